@@ -1,0 +1,1 @@
+"""The rendezvous service, the room protocol and the transports that move KV."""

@@ -1,0 +1,1 @@
+"""The decode phase: admission of handoffs, forks and pre-emption."""

@@ -1,0 +1,1 @@
+"""Runs a batch: the decoder, its weights, the KV pool and the sampler."""

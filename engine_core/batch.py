@@ -1,0 +1,63 @@
+"""What the schedulers hand to the runner, and what comes back. Lists and integers only."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from wire_protocol.errors import RequestError
+from wire_protocol.outputs import Token
+from wire_protocol.request import TokenizedGenerateReqInput
+
+PAGE_TOKENS = 16
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """One choice of a request. Its request, `choice` and `tokens` determine all the rest."""
+
+    request: TokenizedGenerateReqInput
+    tokens: list[int]  # the prompt, then what was generated
+    prompt_length: int
+    choice: int = 0  # draws use the request's seed plus this
+    pages: list[int] = field(default_factory=list)
+    computed: int = 0  # leading tokens whose KV is in `pages`
+    page_keys: list[bytes] = field(default_factory=list)
+    # The runner's caches, such as penalty counts. It rebuilds any that are missing or behind.
+    derived: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+
+@dataclass(slots=True)
+class Span:
+    """Compute the KV of `sequence.tokens[start:end]`, then draw the next token `draws` times.
+
+    Draw i is for choice `sequence.choice + i`. `draws` is 0 unless the span ends the sequence.
+    """
+
+    sequence: Sequence
+    start: int
+    end: int
+    draws: int
+
+
+@dataclass(slots=True)
+class Batch:
+    spans: list[Span] = field(default_factory=list)
+    # (source, target) pages, copied before anything is computed.
+    copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class SpanResult:
+    drawn: list[Token] = field(default_factory=list)
+    # With `return_logprob` and a `logprob_start_len` of 0 or more: the prompt tokens after that
+    # position that this span's rows predict, so those in `start + 1 .. end`.
+    scored: list[Token] = field(default_factory=list)
+    # With `return_hidden_states`: those of this span's prompt positions, if nothing is generated.
+    hidden: list[list[float]] = field(default_factory=list)
+    error: RequestError | None = None
+    # Set when the span was left out, as its grammar is still at work. Try again once it is done.
+    retry_after: Future[Any] | None = None

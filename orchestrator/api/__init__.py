@@ -1,0 +1,1 @@
+"""One module per dialect, each translating to the one internal request."""

@@ -1,0 +1,1 @@
+"""Placement and the life cycle of a request."""

@@ -1,0 +1,71 @@
+"""What the dialects need from routing."""
+
+from typing import Any, Protocol
+
+import msgspec
+
+from wire_protocol.errors import RequestError
+from wire_protocol.outputs import Finish, PromptReport, Token
+from wire_protocol.request import TokenizedGenerateReqInput
+
+
+class Route(msgspec.Struct, kw_only=True):
+    """Where a choice ran, as users see it."""
+
+    bootstrap_host: str | None = None
+    bootstrap_port: int | None = None
+    bootstrap_room: str | None = None
+    prefill_worker: str | None = None
+    prefill_dp_rank: int | None = None
+    decode_worker: str | None = None
+    decode_dp_rank: int | None = None
+    transport: str | None = None
+    transferred_tokens: int = 0
+    handoff_ms: float | None = None
+    attempts: int = 1
+
+
+class Listener(Protocol):
+    """Called on the router's loop, never from inside `submit`. It may stop or cancel its ticket."""
+
+    def on_prompt(self, report: PromptReport) -> None:
+        """Once, before any token."""
+
+    def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
+        """Each position of a choice once, in order. `token` is None if none was asked for."""
+
+    def on_error(self, error: RequestError) -> None:
+        """Ends every choice."""
+
+
+class Ticket(Protocol):
+    def stop(self, choice: int) -> None:
+        """Ends one choice. The listener hears no more of it."""
+
+    def cancel(self) -> None:
+        """Ends every choice. Harmless when they have ended."""
+
+    def route(self, choice: int) -> Route: ...
+
+
+class Pools(Protocol):
+    @property
+    def context_length(self) -> int:
+        """The most tokens, prompt plus output, that a sequence may have."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    def check(self, request: TokenizedGenerateReqInput) -> None:
+        """Raises the `RequestError` that `submit` would, such as for a pin out of range."""
+
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
+        """Starts a valid, normalized request. Its `rid` and `bootstrap_*` fields are replaced."""
+
+    def workers(self) -> list[dict[str, Any]]:
+        """The entries of `/workers`."""
+
+    def rooms(self) -> list[dict[str, Any]]:
+        """The entries of `/rooms`."""
+
+    def flush_cache(self) -> None: ...

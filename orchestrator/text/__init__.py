@@ -1,0 +1,1 @@
+"""Chat templates, detokenizing, stop strings and tool calls."""

@@ -1,0 +1,1 @@
+"""The prefill phase: admission, queue order and chunking."""

@@ -1,0 +1,1 @@
+"""Messages, settings, limits and errors that every process shares."""

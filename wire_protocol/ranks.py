@@ -1,0 +1,83 @@
+"""What ranks and the router tell each other about themselves."""
+
+import enum
+
+import msgspec
+
+from wire_protocol.request import Address, Message
+
+PROTOCOL_VERSION = 1
+
+
+class Role(enum.StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """All that one rank needs in order to start."""
+
+    model: str  # a hub name or a folder
+    group: str  # the `id` in `/workers`
+    dp_rank: int = 0
+    role: Role
+    router: Address
+    host: str = "127.0.0.1"  # where to listen, and what to advertise
+    device: str = "cpu"
+    cores: tuple[int, ...] = ()  # to pin to; none means that the affinity is left alone
+    kv_cache_tokens: int
+    transport: str = "auto"
+
+
+class Peer(msgspec.Struct, array_like=True, frozen=True):
+    """One incarnation of a rank, and how to read its pool."""
+
+    incarnation: str
+    address: Address
+    fingerprint: str  # of the protocol version, weights and page layout
+    doors: tuple[tuple[str, str], ...]  # (transport, where it finds the pool), fastest first
+    probe_page: int
+    probe_digest: bytes
+
+
+class PageCounts(msgspec.Struct, array_like=True, frozen=True):
+    total: int
+    free: int
+    cached: int
+    held: int
+
+
+class Link(msgspec.Struct, array_like=True, frozen=True):
+    """The outcome of reading real bytes from a peer."""
+
+    transport: str | None
+    problem: str | None = None
+
+
+class Heartbeat(Message):
+    group: str
+    dp_rank: int
+    pid: int
+    started: float  # tells a restarted rank from its predecessor
+    peer: Peer
+    pages: PageCounts
+    running: int
+    waiting: int
+    rids: list[str]  # every request that the rank holds
+    links: dict[str, Link]  # by the incarnation that was read from
+
+
+class Roster(Message):
+    """The router's heartbeat: the live incarnations, and the peers that this rank should probe."""
+
+    live: list[str]
+    probe: list[Peer]
+
+
+class Abort(Message):
+    rid: str
+    choice: int | None = None  # None means every choice
+
+
+class FlushCache(Message):
+    pass

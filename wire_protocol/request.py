@@ -1,0 +1,152 @@
+"""The one request that every dialect becomes and every worker receives.
+
+The structs are positional arrays in the order of the TokenSpeed engine wire, so fields may only be
+appended. Twinpool's own follow that wire's.
+"""
+
+import enum
+from typing import Any
+
+import msgspec
+
+
+class Message(msgspec.Struct, array_like=True, tag=True, kw_only=True):
+    """A top-level message: an array that starts with its class name."""
+
+
+class Address(msgspec.Struct, array_like=True, frozen=True):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class SamplingParams(msgspec.Struct, array_like=True, kw_only=True):
+    """Workers get these normalized: `max_new_tokens` and `seed` are set, and stops are a list.
+
+    Greedy is `temperature` 0 or `top_k` 1. A `top_k` below 1, or past the vocabulary, is off.
+    """
+
+    max_new_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_new_tokens: int = 0
+    json_schema: str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    no_stop_trim: bool = False
+    thinking_budget: int | None = None
+    custom_params: dict[str, Any] | None = None
+    stream_interval: int | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    logprobs: int | None = None
+    n: int = 1
+    stop_strs: str | list[str] | None = None
+    stop_str_max_len: int = 0
+    is_normalized: bool = False
+
+    typical_p: float = 1.0
+    min_keep: int = 1
+    # Penalties see only this many of the latest sampled tokens, and never the prompt.
+    penalty_window: int | None = None
+    penalize_newline: bool = True
+    prevent_eos: bool = False
+    # Filters see unscaled logits, and temperature applies to their survivors.
+    temperature_last: bool = False
+    # When the context fills: keep this many leading tokens and drop the older half of the rest.
+    tokens_keep: int | None = None
+
+
+class SessionParams(msgspec.Struct, array_like=True, kw_only=True):
+    id: str | None = None
+    rid: str | None = None
+    offset: int | None = None
+    replace: bool | None = None
+
+
+class WireTensor(msgspec.Struct, array_like=True):
+    dtype: str
+    shape: list[int]
+    # An `Ext` of type 3 holding the raw bytes. The engine wire may name a frame by index instead.
+    data: Any
+
+
+class MultimodalItem(msgspec.Struct, array_like=True, kw_only=True):
+    modality: int = 1
+    hash: int | None = None
+    pad_value: int | None = None
+    offsets: list[tuple[int, int]] | None = None  # inclusive at both ends
+    feature: WireTensor | None = None
+    feature_shm: dict[str, Any] | None = None
+    model_specific_data: dict[str, WireTensor] | None = None
+    encoded: Any = None
+    encoded_deepstack: Any = None
+    encode_handshake: dict[str, Any] | None = None
+
+
+class MultimodalInputs(msgspec.Struct, array_like=True, kw_only=True):
+    mm_items: list[MultimodalItem]
+    im_token_id: int | None = None
+    video_token_id: int | None = None
+    mrope_positions: WireTensor | None = None
+    mrope_position_delta: WireTensor | None = None
+    mrope_position_delta_scalar: int | None = None
+
+
+class Leg(enum.IntEnum):
+    """The part of a request that the receiving rank runs."""
+
+    BOTH = 0
+    PREFILL = 1
+    DECODE = 2
+
+
+class TokenizedGenerateReqInput(Message, kw_only=True):
+    """ADD: start this sequence, or continue it after `output_ids`."""
+
+    rid: str | list[str] | None = None
+    http_worker_ipc: str | None = None
+    input_text: str | None = None
+    input_ids: list[int] | None = None
+    sampling_params: SamplingParams
+    return_logprob: bool = False
+    logprob_start_len: int = -1
+    top_logprobs_num: int = 0
+    token_ids_logprob: list[int] | None = None
+    stream: bool = False
+    input_embeds: list[list[float]] | None = None
+    session_params: SessionParams | None = None
+    custom_logit_processor: str | None = None
+    return_hidden_states: bool = False
+    created_time: float = 0.0
+    bootstrap_host: str | None = None
+    bootstrap_port: int | None = None
+    bootstrap_room: int | None = None
+    input_multi_ids: list[list[int]] | None = None
+    input_extra_infos: list[dict[Any, Any]] | None = None
+    input_ids_unpadded: list[int] | None = None
+    multimodal_inputs: MultimodalInputs | None = None
+    validation_error: str | None = None
+    data_parallel_rank: int | None = None
+
+    disagg_prefill_dp_rank: int | None = None
+    cache_salt: str | None = None
+    priority: int = 0  # lower goes first
+    # (first position affected, digest) for each input that shapes KV but is not in `input_ids`.
+    input_digests: list[tuple[int, bytes]] = []
+    # Generated tokens that are already accepted. They count toward `max_new_tokens`.
+    output_ids: list[int] = []
+    leg: Leg = Leg.BOTH
