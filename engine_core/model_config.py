@@ -1,0 +1,265 @@
+"""What a model's config.json asks for, or a refusal that names what we would not honour."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import msgspec
+
+from engine_core.model_files import read_json
+from wire_protocol.errors import StartupError
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+FAMILIES = {
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "mistral",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+}
+
+# What transformers assumes for a key that is left out, where the families differ.
+_QWEN_DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
+FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+}
+
+# Keys that change nothing in a forward pass.
+HARMLESS_KEYS = {
+    "architectures",
+    "attention_dropout",
+    "bos_token_id",
+    "dtype",
+    "gradient_checkpointing",
+    "id2label",
+    "initializer_range",
+    "is_llama_config",
+    "label2id",
+    "max_sequence_length",
+    "output_attentions",
+    "output_hidden_states",
+    "pad_token_id",
+    "pretraining_tp",
+    "return_dict",
+    "torch_dtype",
+    "transformers.js_config",
+    "transformers_version",
+    "unk_token_id",
+    "unsloth_fixed",
+    "unsloth_version",
+    "use_cache",
+}
+
+# Keys that are accepted only with the value under which they ask for nothing special.
+NEUTRAL_VALUES: dict[str, Any] = {
+    "attention_bias": False,
+    "hidden_act": "silu",
+    "is_causal": True,
+    "mlp_bias": False,
+    "partial_rotary_factor": 1.0,
+    "rope_interleaved": False,
+    "use_mrope": False,
+    "use_sliding_window": False,
+}
+
+
+class PlainRope(
+    msgspec.Struct,
+    frozen=True,
+    kw_only=True,
+    forbid_unknown_fields=True,
+    tag_field="rope_type",
+    tag="default",
+):
+    rope_theta: Positive
+
+
+class LinearRope(PlainRope, frozen=True, kw_only=True, tag="linear"):
+    factor: Positive
+
+
+class Llama3Rope(PlainRope, frozen=True, kw_only=True, tag="llama3"):
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Count
+
+
+class YarnRope(PlainRope, frozen=True, kw_only=True, tag="yarn"):
+    factor: Positive
+    original_max_position_embeddings: Count
+    attention_factor: Positive | None = None
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+
+
+Rope = PlainRope | LinearRope | Llama3Rope | YarnRope
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    family: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_positions: int
+    norm_eps: float
+    rope: Rope
+    windows: tuple[int | None, ...]  # for each layer, how many tokens a query sees; None is all
+    tied_embeddings: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    eos_token_ids: frozenset[int]
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        keys = _Keys(read_json(folder / "config.json"))
+        family = keys.family
+        hidden_size = keys.take("hidden_size", Count)
+        layers = keys.take("num_hidden_layers", Count)
+        heads = keys.take("num_attention_heads", Count)
+        max_positions = keys.take("max_position_embeddings", Count)
+        rope = _read_rope(keys, max_positions)
+        if isinstance(rope, YarnRope):
+            # Model cards turn YaRN on without raising `max_position_embeddings`.
+            stretched = int(rope.original_max_position_embeddings * rope.factor)
+            max_positions = max(max_positions, stretched)
+        attention_bias = family in ("llama", "qwen3") and keys.take("attention_bias", bool, False)
+        config = cls(
+            family=family,
+            vocab_size=keys.take("vocab_size", Count),
+            hidden_size=hidden_size,
+            intermediate_size=keys.take("intermediate_size", Count),
+            layers=layers,
+            heads=heads,
+            kv_heads=keys.take("num_key_value_heads", Count | None) or heads,
+            head_dim=keys.take("head_dim", Count | None) or hidden_size // heads,
+            max_positions=max_positions,
+            norm_eps=keys.take("rms_norm_eps", Positive, 1e-6),
+            rope=rope,
+            windows=_read_windows(keys, layers),
+            tied_embeddings=keys.take("tie_word_embeddings", bool, False),
+            qkv_bias=attention_bias or family == "qwen2",
+            output_bias=attention_bias,
+            mlp_bias=family == "llama" and keys.take("mlp_bias", bool, False),
+            qk_norm=family == "qwen3",
+            eos_token_ids=_read_eos(keys, folder),
+        )
+        keys.refuse_the_rest()
+        if config.heads % config.kv_heads:
+            raise _refusal("num_key_value_heads", "it must divide `num_attention_heads`")
+        if config.head_dim % 16 or not config.head_dim:
+            raise _refusal("head_dim", f"{config.head_dim} is not a multiple of 16")
+        return config
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim * 2
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the matrices, at 16 bits."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        layer = attention + 3 * self.intermediate_size
+        vocabulary = self.vocab_size * (1 if self.tied_embeddings else 2)
+        return 2 * self.hidden_size * (self.layers * layer + vocabulary)
+
+
+class _Keys:
+    """The keys of config.json that have not been read yet."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        self.family = _read_family(content)
+        self.unread = FAMILY_DEFAULTS[self.family] | content
+
+    def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        return _convert(key, self.unread.pop(key, default), kind)
+
+    def refuse_the_rest(self) -> None:
+        neutral = NEUTRAL_VALUES | {"model_type": self.family}
+        for key, value in self.unread.items():
+            if value is None or key in HARMLESS_KEYS or key.startswith("_"):
+                continue
+            if key not in neutral:
+                raise _refusal(key, f"Twinpool does not apply it to a {self.family} model")
+            if value != neutral[key]:
+                raise _refusal(key, f"it is {value!r}, and only {neutral[key]!r} is supported")
+
+
+def _refusal(key: str, reason: str) -> StartupError:
+    return StartupError(f"Cannot honour `{key}` in the model's config: {reason}.")
+
+
+def _convert(key: str, value: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise _refusal(key, str(error)) from error
+
+
+def _read_family(content: dict[str, Any]) -> str:
+    names = _convert("architectures", content.get("architectures"), list[str] | None)
+    name = names[0] if names else str(content.get("model_type"))
+    family = FAMILIES.get(name, name)
+    if family not in FAMILY_DEFAULTS:
+        raise StartupError(
+            f"The architecture {name} is not supported. Twinpool runs {', '.join(FAMILIES)}."
+        )
+    return family
+
+
+def _read_rope(keys: _Keys, max_positions: int) -> Rope:
+    scaling = keys.take("rope_scaling", dict | None)
+    parameters = keys.take("rope_parameters", dict | None)
+    given = {k: v for k, v in (scaling or parameters or {}).items() if v is not None}
+    given.setdefault("rope_theta", keys.take("rope_theta", Positive, 10000.0))
+    given.setdefault("rope_type", given.pop("type", "default"))
+    if given["rope_type"] in ("llama3", "yarn"):
+        given.setdefault("original_max_position_embeddings", max_positions)
+    if given.get("partial_rotary_factor") == 1:
+        del given["partial_rotary_factor"]
+    rope: Rope = _convert("rope_scaling" if scaling else "rope_parameters", given, Rope)
+    return rope
+
+
+def _read_windows(keys: _Keys, layers: int) -> tuple[int | None, ...]:
+    if keys.family == "llama":
+        return (None,) * layers
+    window = keys.take("sliding_window", Count | None, 4096)
+    if keys.family == "mistral":
+        return (window,) * layers
+
+    if not keys.take("use_sliding_window", bool | None):
+        window = None
+    first_sliding = keys.take("max_window_layers", int, 28)
+    layer_types = keys.take("layer_types", list[str] | None)
+    if layer_types is None:
+        return tuple(window if layer >= first_sliding else None for layer in range(layers))
+    if len(layer_types) != layers:
+        raise _refusal("layer_types", f"it needs one entry for each of the {layers} layers")
+    known = {"full_attention": None} | ({"sliding_attention": window} if window else {})
+    for layer_type in layer_types:
+        if layer_type not in known:
+            raise _refusal("layer_types", f"{layer_type!r} is not one of {list(known)}")
+    return tuple(known[layer_type] for layer_type in layer_types)
+
+
+def _read_eos(keys: _Keys, folder: Path) -> frozenset[int]:
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    found: set[int] = set()
+    for value in (keys.take("eos_token_id", Any), generation.get("eos_token_id")):
+        ids = _convert("eos_token_id", value, int | list[int] | None)
+        found.update([ids] if isinstance(ids, int) else ids or [])
+    return frozenset(found)
