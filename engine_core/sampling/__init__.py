@@ -1,0 +1,1 @@
+"""Turns logits into tokens. `checks` and what it imports stay free of torch and numba."""

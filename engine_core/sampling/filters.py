@@ -1,0 +1,143 @@
+"""Top-k, typical-p, top-p and min-p, in that order, each on the survivors of the one before.
+
+Together they keep the tokens whose logits lie between two bounds, so finding the bounds takes only
+a row's largest values. Tokens that tie with a survivor survive.
+"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_core.sampling.kernels import largest_values
+from wire_protocol.request import SamplingParams
+
+_FIRST_WIDTH = 256
+_WIDENING = 16
+_LEAST_TEMPERATURE = 1e-6
+
+
+class _Plan(NamedTuple):
+    """Rows with equal plans are filtered together."""
+
+    width: int  # how many candidates to fetch first
+    top_k: bool
+    typical: bool
+    top_p: bool
+    min_p: bool
+
+
+def draw_temperature(params: SamplingParams) -> float:
+    """Zero for a greedy request."""
+    greedy = params.top_k == 1 or params.temperature < _LEAST_TEMPERATURE
+    return 0.0 if greedy else params.temperature
+
+
+def survivor_bounds(logits: Tensor, params: list[SamplingParams]) -> Tensor:
+    """The (lowest, highest) surviving logit of each row."""
+    vocab_size = logits.shape[1]
+    groups: dict[_Plan, list[int]] = defaultdict(list)
+    for row, row_params in enumerate(params):
+        if plan := _plan(row_params, vocab_size):
+            groups[plan].append(row)
+
+    bounds = logits.new_tensor([[-math.inf, math.inf]] * len(params))
+    for plan, rows in groups.items():
+        settings = logits.new_tensor([_settings(params[row], vocab_size) for row in rows])
+        if len(rows) == len(params):
+            return _group_bounds(logits, settings, plan)
+        bounds[rows] = _group_bounds(logits[rows], settings, plan)
+    return bounds
+
+
+def _plan(params: SamplingParams, vocab_size: int) -> _Plan | None:
+    top_k = 0 < params.top_k < vocab_size
+    typical, top_p, min_p = params.typical_p < 1, params.top_p < 1, params.min_p > 0
+    # Only typical-p can drop the best token, so no other filter matters to a greedy draw.
+    if draw_temperature(params) == 0 and not (typical and params.temperature_last):
+        return None
+    if not (top_k or typical or top_p or min_p):
+        return None
+    needed = params.top_k if top_k else max(_FIRST_WIDTH, params.min_keep)
+    width = min(1 << (needed - 1).bit_length(), vocab_size)
+    return _Plan(width, top_k, typical, top_p, min_p)
+
+
+def _settings(params: SamplingParams, vocab_size: int) -> list[float]:
+    return [
+        1.0 if params.temperature_last else params.temperature,
+        params.top_k,
+        params.typical_p,
+        params.top_p,
+        math.log(params.min_p) if params.min_p > 0 else -math.inf,
+        min(max(params.min_keep, 1), vocab_size),
+    ]
+
+
+def _group_bounds(logits: Tensor, settings: Tensor, plan: _Plan) -> Tensor:
+    bounds, too_narrow = _bounds_from_candidates(logits, settings, plan)
+    vocab_size = logits.shape[1]
+    if too_narrow is not None and plan.width < vocab_size and too_narrow.any():
+        wider = plan._replace(width=min(plan.width * _WIDENING, vocab_size))
+        bounds[too_narrow] = _group_bounds(logits[too_narrow], settings[too_narrow], wider)
+    return bounds
+
+
+def _bounds_from_candidates(
+    logits: Tensor, settings: Tensor, plan: _Plan
+) -> tuple[Tensor, Tensor | None]:
+    """The bounds, and which rows need more candidates before theirs can be trusted."""
+    temperature, top_k, typical_p, top_p, log_min_p, min_keep = settings[:, :, None].unbind(1)
+    values = largest_values(logits, plan.width)
+    rank = torch.arange(plan.width, device=logits.device)
+    if plan.top_k:
+        values = values.masked_fill(rank >= top_k, -math.inf)
+    kept = values > -math.inf
+    high = values[:, :1]
+
+    needs_mass = plan.typical or plan.top_p
+    if needs_mass:
+        population = values if plan.top_k else logits
+        log_p = (population / temperature).log_softmax(1)
+        candidate_log_p = (values - high) / temperature + log_p.amax(1, keepdim=True)
+        p = candidate_log_p.exp()
+    if plan.typical:
+        entropy = -(log_p.exp() * log_p).nansum(1, keepdim=True)
+        kept &= _typical((candidate_log_p + entropy).abs(), p, typical_p, min_keep)
+        # An unfetched token can be typical only if the last candidate is, or is still too likely.
+        too_narrow = kept[:, -1] | (candidate_log_p[:, -1] + entropy[:, 0] > 0)
+        p = p * kept
+        p = p / p.sum(1, keepdim=True)
+        high = values.masked_fill(~kept, -math.inf).amax(1, keepdim=True)
+        rank = kept.cumsum(1) - 1
+
+    protected = kept & (rank < min_keep)
+    if plan.top_p:
+        kept &= (p.cumsum(1) - p < top_p) | protected
+    if plan.top_k or needs_mass:
+        low = _lowest(values, kept)
+    else:
+        low = torch.full_like(high, -math.inf)
+    if plan.min_p:
+        floor = torch.minimum(high + temperature * log_min_p, _lowest(values, protected))
+        low = torch.maximum(low, floor)
+
+    bounds = torch.cat([low, high], 1)
+    if plan.top_k or not needs_mass:
+        return bounds, None
+    return bounds, too_narrow if plan.typical else kept[:, -1]
+
+
+def _typical(distance: Tensor, p: Tensor, typical_p: Tensor, min_keep: Tensor) -> Tensor:
+    """The tokens nearest the entropy, until their mass exceeds `typical_p`."""
+    distance_in_order, order = distance.sort(1)
+    p = p.gather(1, order)
+    rank = torch.arange(p.shape[1], device=p.device)
+    taken = (p.cumsum(1) - p <= typical_p) | (rank < min_keep)
+    return distance <= distance_in_order.masked_fill(~taken, 0).amax(1, keepdim=True)
+
+
+def _lowest(values: Tensor, among: Tensor) -> Tensor:
+    return values.where(among, math.inf).amin(1, keepdim=True)
