@@ -1,0 +1,123 @@
+"""Tiny random models that the whole server can serve. Making one does not import transformers."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from engine_core.model_config import FAMILIES
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+ARCHITECTURES = {family: architecture for architecture, family in FAMILIES.items()}
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+EOS_TOKEN_ID = 2
+VOCAB_SIZE = len(SPECIAL_TOKENS) + 256  # then one token for each byte
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+BASE_CONFIG = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "hidden_act": "silu",
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": EOS_TOKEN_ID,
+    "dtype": "bfloat16",
+}
+FAMILY_CONFIG = {"mistral": {"sliding_window": 40}, "qwen3": {"head_dim": 32}}
+
+
+def make_tiny_model(family: str, folder: Path, *, seed=0, shards=1, **overrides) -> Path:
+    """Writes a llama, mistral, qwen2 or qwen3 model. `overrides` are keys of config.json."""
+    config = {"architectures": [ARCHITECTURES[family]], "model_type": family}
+    config |= BASE_CONFIG | FAMILY_CONFIG.get(family, {}) | overrides
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    _write_weights(folder, _random_weights(config, seed), shards)
+    _write_tokenizer(folder)
+    return folder
+
+
+def _random_weights(config, seed):
+    generator = torch.Generator().manual_seed(seed)
+    family, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
+    head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
+    queries = config["num_attention_heads"] * head_dim
+    keys = config["num_key_value_heads"] * head_dim
+    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    qkv_bias = attention_bias or family == "qwen2"
+    weights = {}
+
+    def norm(name, size):
+        weights[f"{name}.weight"] = 1 + 0.2 * torch.randn(size, generator=generator)
+
+    def linear(name, outputs, inputs, bias=False, gain=1.0):
+        matrix = torch.randn(outputs, inputs, generator=generator)
+        weights[f"{name}.weight"] = matrix * gain / inputs**0.5
+        if bias:
+            weights[f"{name}.bias"] = 0.3 * torch.randn(outputs, generator=generator)
+
+    # Sharp attention and small embeddings make the output depend on the whole context.
+    linear("model.embed_tokens", config["vocab_size"], hidden, gain=2.0)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
+        norm(f"{layer}.input_layernorm", hidden)
+        linear(f"{layer}.self_attn.q_proj", queries, hidden, qkv_bias, gain=2.0)
+        linear(f"{layer}.self_attn.k_proj", keys, hidden, qkv_bias)
+        linear(f"{layer}.self_attn.v_proj", keys, hidden, qkv_bias)
+        linear(f"{layer}.self_attn.o_proj", hidden, queries, attention_bias)
+        if family == "qwen3":
+            norm(f"{layer}.self_attn.q_norm", head_dim)
+            norm(f"{layer}.self_attn.k_norm", head_dim)
+        norm(f"{layer}.post_attention_layernorm", hidden)
+        linear(f"{layer}.mlp.gate_proj", inner, hidden, mlp_bias)
+        linear(f"{layer}.mlp.up_proj", inner, hidden, mlp_bias)
+        linear(f"{layer}.mlp.down_proj", hidden, inner, mlp_bias)
+    norm("model.norm", hidden)
+    if not config["tie_word_embeddings"]:
+        linear("lm_head", config["vocab_size"], hidden, gain=2.0)
+    return {name: tensor.to(getattr(torch, config["dtype"])) for name, tensor in weights.items()}
+
+
+def _write_weights(folder, weights, shards):
+    if shards == 1:
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        return
+    weight_map = {}
+    for shard in range(shards):
+        file = f"model-{shard + 1:05}-of-{shards:05}.safetensors"
+        names = list(weights)[shard::shards]
+        save_file({name: weights[name] for name in names}, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _write_tokenizer(folder):
+    pieces = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": SPECIAL_TOKENS[1],
+        "eos_token": SPECIAL_TOKENS[EOS_TOKEN_ID],
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
