@@ -22,6 +22,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # leading tokens whose KV is in `pages`
     page_keys: list[bytes] = field(default_factory=list)
+    paused: bool = False  # left out of steps until its `SpanResult.retry_after` is done
     # The runner's caches, such as penalty counts. It rebuilds any that are missing or behind.
     derived: dict[str, Any] = field(default_factory=dict)
 

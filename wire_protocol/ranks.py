@@ -7,6 +7,8 @@ import msgspec
 from wire_protocol.request import Address, Message
 
 PROTOCOL_VERSION = 1
+HEARTBEAT_SECONDS = 0.25
+SILENCE_SECONDS = 3.0  # a peer that owes an answer for this long is taken for dead
 
 
 class Role(enum.StrEnum):
@@ -25,6 +27,7 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"  # where to listen, and what to advertise
     device: str = "cpu"
     cores: tuple[int, ...] = ()  # to pin to; none means that the affinity is left alone
+    threads: int | None = None  # None means one for each of those cores
     kv_cache_tokens: int
     transport: str = "auto"
 
@@ -57,12 +60,14 @@ class Link(msgspec.Struct, array_like=True, frozen=True):
 class Heartbeat(Message):
     group: str
     dp_rank: int
+    role: Role  # the one that it started with
     pid: int
     started: float  # tells a restarted rank from its predecessor
     peer: Peer
     pages: PageCounts
     running: int
     waiting: int
+    roster: int  # serial of the last roster, so all that was sent before it has arrived
     rids: list[str]  # every request that the rank holds
     links: dict[str, Link]  # by the incarnation that was read from
 
@@ -70,6 +75,7 @@ class Heartbeat(Message):
 class Roster(Message):
     """The router's heartbeat: the live incarnations, and the peers that this rank should probe."""
 
+    serial: int
     live: list[str]
     probe: list[Peer]
 

@@ -150,3 +150,5 @@ class TokenizedGenerateReqInput(Message, kw_only=True):
     # Generated tokens that are already accepted. They count toward `max_new_tokens`.
     output_ids: list[int] = []
     leg: Leg = Leg.BOTH
+    # (rid, choice) of a sequence on the same rank that this one replaces, taking over its KV.
+    adopt: tuple[str, int] | None = None

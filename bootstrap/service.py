@@ -1,0 +1,39 @@
+"""The rendezvous: tells a receiver which rank holds a room, whichever of them comes first."""
+
+from collections.abc import Callable
+
+from wire_protocol.ranks import SILENCE_SECONDS, Peer
+from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
+from wire_protocol.rooms import FindRoom, OpenRoom, RoomFound
+
+Send = Callable[[Address, Message], None]
+
+
+def room_of(request: TokenizedGenerateReqInput) -> tuple[int, Address]:
+    """The room of one leg of a handoff, and the service that knows who holds it."""
+    assert request.bootstrap_room and request.bootstrap_host and request.bootstrap_port
+    return request.bootstrap_room, Address(request.bootstrap_host, request.bootstrap_port)
+
+
+class BootstrapService:
+    """Forgets a room once both sides have met, or one has stopped asking."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._holders: dict[int, tuple[Peer, float]] = {}
+        self._readers: dict[int, tuple[Address, float]] = {}
+
+    def receive(self, message: OpenRoom | FindRoom, now: float) -> None:
+        room = message.room
+        if isinstance(message, OpenRoom):
+            self._holders[room] = message.holder, now
+        else:
+            self._readers[room] = message.reader, now
+        if room in self._holders and room in self._readers:
+            (holder, _), (reader, _) = self._holders.pop(room), self._readers.pop(room)
+            self._send(reader, RoomFound(room, holder))
+
+    def tick(self, now: float) -> None:
+        cutoff = now - SILENCE_SECONDS
+        self._holders = {room: held for room, held in self._holders.items() if held[1] > cutoff}
+        self._readers = {room: read for room, read in self._readers.items() if read[1] > cutoff}

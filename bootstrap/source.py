@@ -1,0 +1,83 @@
+"""The source's half of the room protocol: announce pages, then vouch for them."""
+
+from dataclasses import dataclass
+
+from bootstrap.service import Send, room_of
+from engine_core.batch import PAGE_TOKENS, Sequence
+from wire_protocol.outputs import PromptReport, TokenReport
+from wire_protocol.ranks import Peer
+from wire_protocol.request import Address
+from wire_protocol.rooms import AskCommit, Commit, CommitRefused, Offer, OpenRoom, Watch
+
+
+@dataclass(slots=True)
+class _Outcome:
+    prompt: PromptReport
+    first_tokens: list[TokenReport]
+    time: float
+
+
+@dataclass(slots=True)
+class _Room:
+    sequence: Sequence
+    bootstrap: Address
+    reader: Address | None = None
+    outcome: _Outcome | None = None
+
+
+class Source:
+    """A room stays open only while its sequence holds its pages, so an open room can commit."""
+
+    def __init__(self, me: Peer, send: Send) -> None:
+        self._me = me
+        self._send = send
+        self._rooms: dict[int, _Room] = {}
+
+    @property
+    def finished(self) -> list[Sequence]:
+        """Prompts that only wait to be read, oldest first."""
+        return [room.sequence for room in self._rooms.values() if room.outcome]
+
+    def open(self, sequence: Sequence) -> None:
+        number, bootstrap = room_of(sequence.request)
+        assert number not in self._rooms, "rooms are never reused"
+        self._rooms[number] = _Room(sequence, bootstrap)
+        self._send(bootstrap, OpenRoom(number, self._me))
+
+    def close(self, sequence: Sequence) -> None:
+        self._rooms.pop(room_of(sequence.request)[0], None)
+
+    def announce(self, sequence: Sequence) -> None:
+        number, _ = room_of(sequence.request)
+        room = self._rooms[number]
+        if room.reader:
+            ready = len(sequence.pages) if room.outcome else sequence.computed // PAGE_TOKENS
+            self._send(room.reader, Offer(number, list(sequence.pages), ready))
+
+    def finish(
+        self, sequence: Sequence, prompt: PromptReport, first_tokens: list[TokenReport], now: float
+    ) -> None:
+        self._rooms[room_of(sequence.request)[0]].outcome = _Outcome(prompt, first_tokens, now)
+        self.announce(sequence)
+
+    def on_watch(self, message: Watch) -> None:
+        if room := self._rooms.get(message.room):
+            room.reader = message.reader
+            self.announce(room.sequence)
+
+    def on_ask_commit(self, message: AskCommit, now: float) -> Sequence | None:
+        """Returns the sequence that was handed over, which this rank can now drop."""
+        room = self._rooms.get(message.room)
+        if not room or not (outcome := room.outcome):
+            self._send(message.reader, CommitRefused(message.room))
+            return None
+        waited_ms = (now - outcome.time) * 1000
+        self._send(
+            message.reader, Commit(message.room, outcome.prompt, outcome.first_tokens, waited_ms)
+        )
+        return room.sequence
+
+    def tick(self) -> None:
+        for number, room in self._rooms.items():
+            if not room.reader:
+                self._send(room.bootstrap, OpenRoom(number, self._me))

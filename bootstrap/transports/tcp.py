@@ -1,0 +1,123 @@
+"""TCP: the reader lists pages, and the source sends each straight from its pool with a checksum."""
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+
+import xxhash
+
+from bootstrap.transports.contract import Pool, page_view
+from wire_protocol.ranks import SILENCE_SECONDS
+from wire_protocol.request import Address
+
+_COUNT = struct.Struct("<I")
+_CHECKSUM_BYTES = 8
+
+
+class Tcp:
+    def __init__(self, pool: Pool, host: str, secret: bytes) -> None:
+        self._pool = pool
+        self._secret = secret
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        self.door: str | None = str(Address(host, self._listener.getsockname()[1]))
+        threading.Thread(target=self._accept, name="kv-listener", daemon=True).start()
+
+    def connect(self, door: str) -> "_Reader":
+        host, _, port = door.rpartition(":")
+        link = socket.create_connection((host.strip("[]"), int(port)), SILENCE_SECONDS)
+        try:
+            _authenticate(link, self._secret, dialled=True)
+        except OSError:
+            link.close()
+            raise
+        return _Reader(link)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # wakes `accept`
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                link, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=[link], daemon=True).start()
+
+    def _serve(self, link: socket.socket) -> None:
+        with link, contextlib.suppress(OSError):
+            _authenticate(link, self._secret, dialled=False)
+            _set_timeout(link, socket.SO_RCVTIMEO, 0)  # a reader may be idle for any time
+            while True:
+                (count,) = _COUNT.unpack(_receive(link, _COUNT.size))
+                if count > self._pool.pages + 1:
+                    return
+                for (page,) in _COUNT.iter_unpack(_receive(link, count * _COUNT.size)):
+                    if page > self._pool.pages:
+                        return
+                    view = page_view(self._pool, page)
+                    link.sendall(view)
+                    link.sendall(xxhash.xxh3_64_digest(view))
+
+
+class _Reader:
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        self._turn = threading.Lock()
+
+    def read(self, sources: list[int], targets: list[memoryview]) -> None:
+        with self._turn:
+            try:
+                self._link.sendall(struct.pack(f"<{len(sources) + 1}I", len(sources), *sources))
+                for target in targets:
+                    _receive_into(self._link, target)
+                    if _receive(self._link, _CHECKSUM_BYTES) != xxhash.xxh3_64_digest(target):
+                        raise OSError("a page arrived with the wrong checksum")
+            except OSError:
+                self._link.close()  # the next read would get the rest of this one's pages
+                raise
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)  # ends a read in progress
+        with self._turn:
+            self._link.close()
+
+
+def _authenticate(link: socket.socket, secret: bytes, dialled: bool) -> None:
+    """Each side proves that it knows the secret, by the standard library's HMAC challenge."""
+    link.setblocking(True)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    _set_timeout(link, socket.SO_RCVTIMEO, SILENCE_SECONDS)
+    _set_timeout(link, socket.SO_SNDTIMEO, SILENCE_SECONDS)
+    steps = [answer_challenge, deliver_challenge]
+    with Connection(os.dup(link.fileno())) as connection:
+        try:
+            for step in steps if dialled else reversed(steps):
+                step(connection, secret)
+        except (AuthenticationError, EOFError, AssertionError) as error:
+            raise OSError("the peer does not share the cluster secret") from error
+
+
+def _set_timeout(link: socket.socket, option: int, seconds: float) -> None:
+    # The kernel's timeouts, unlike Python's, also cover the challenge and work with MSG_WAITALL.
+    link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), 0))
+
+
+def _receive_into(link: socket.socket, target: memoryview) -> None:
+    while target:
+        received = link.recv_into(target, 0, socket.MSG_WAITALL)
+        if not received:
+            raise ConnectionResetError("the peer hung up")
+        target = target[received:]
+
+
+def _receive(link: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    _receive_into(link, memoryview(data))
+    return data

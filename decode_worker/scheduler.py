@@ -1,0 +1,82 @@
+"""Chooses which handoffs get memory, and which sequences give it up when it runs short."""
+
+from engine_core.batch import Batch, Sequence, Span
+from engine_core.fair_queue import FairQueue
+from engine_core.pages import PageTable
+
+MAX_RUNNING = 256  # bounds a step's logits; the forks of one request may pass it
+
+
+class DecodeScheduler:
+    def __init__(self, pages: PageTable) -> None:
+        self._pages = pages
+        self._offered = FairQueue()
+        self._arriving: set[Sequence] = set()
+        self._running: dict[Sequence, None] = {}
+
+    @property
+    def running(self) -> int:
+        return len(self._running) + len(self._arriving)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._offered)
+
+    @property
+    def has_room(self) -> bool:
+        return self.running < MAX_RUNNING
+
+    @property
+    def spare_pages(self) -> int:
+        """What newcomers must leave, so that they do not pre-empt a sequence at once."""
+        return self.running
+
+    def expect(self, sequence: Sequence) -> None:
+        """Queues a handoff for memory. Its source must hold its own pages first."""
+        self._offered.add(sequence, len(sequence.tokens))
+
+    def admit(self) -> list[Sequence]:
+        """Reserves the pages that this rank's cache lacks, for as many handoffs as fit."""
+        admitted = []
+        while self._offered and self.has_room:
+            sequence = next(iter(self._offered))
+            if not self._pages.admit(sequence, len(sequence.tokens), self.spare_pages):
+                break
+            self._offered.discard(sequence)
+            self._offered.charge(len(sequence.tokens))
+            self._arriving.add(sequence)
+            admitted.append(sequence)
+        return admitted
+
+    def fork(self, parent: Sequence, choice: int, token: int) -> Sequence:
+        """Starts decoding one choice of a finished prompt, on the prompt's own pages."""
+        child = Sequence(parent.request, [*parent.tokens, token], parent.prompt_length, choice)
+        self._pages.share(parent, child, parent.computed)
+        self._running[child] = None
+        return child
+
+    def discard(self, sequence: Sequence) -> None:
+        self._offered.discard(sequence)
+        self._arriving.discard(sequence)
+        self._running.pop(sequence, None)
+
+    def fill(self, batch: Batch) -> list[Sequence]:
+        """Adds a row for each running sequence. Returns those pre-empted, their pages released."""
+        preempted = []
+        waiting = sorted(self._running, key=_expendability, reverse=True)
+        while waiting:
+            sequence = waiting[-1]
+            if sequence.paused:
+                waiting.pop()
+            elif self._pages.grow(sequence):
+                batch.spans.append(Span(waiting.pop(), sequence.computed, len(sequence.tokens), 1))
+            else:
+                victim = waiting.pop(0)
+                self._pages.release(victim.pages)
+                victim.pages = []
+                preempted.append(victim)
+        return preempted
+
+
+def _expendability(sequence: Sequence) -> tuple[int, float, int]:
+    return sequence.request.priority, sequence.request.created_time, sequence.choice

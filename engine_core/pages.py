@@ -1,0 +1,129 @@
+"""Page accounting: who holds each page of the KV pool, and which pages are worth keeping."""
+
+from collections import OrderedDict
+
+from engine_core.batch import PAGE_TOKENS, Sequence
+from engine_core.page_keys import extend_keys
+from wire_protocol.ranks import PageCounts
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class PageTable:
+    """A page is free, cached (findable by its key, and evictable) or held by counted references."""
+
+    def __init__(self, total: int, fingerprint: str) -> None:
+        self.total = total
+        self._fingerprint = fingerprint
+        self._references = [0] * total
+        self._free = list(reversed(range(total)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self._copies: list[tuple[int, int]] = []
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def counts(self) -> PageCounts:
+        held = self.total - self.available
+        return PageCounts(self.total, len(self._free), len(self._cached), held)
+
+    def lookup(self, sequence: Sequence, limit: int) -> list[int]:
+        """The pages that already hold the start of `sequence`, up to `limit` tokens."""
+        found = []
+        for key in self._keys(sequence)[: limit // PAGE_TOKENS]:
+            if (page := self._page_of.get(key)) is None:
+                break
+            found.append(page)
+        return found
+
+    def admit(self, sequence: Sequence, reuse_limit: int, spare: int) -> bool:
+        """Gives `sequence` pages for all its tokens, if that leaves `spare` available."""
+        reused = self.lookup(sequence, reuse_limit)
+        missing = pages_for(len(sequence.tokens)) - len(reused)
+        if missing + spare + sum(page in self._cached for page in reused) > self.available:
+            return False
+        self.hold(reused)
+        sequence.pages = reused + [self._allocate() for _ in range(missing)]
+        sequence.computed = len(reused) * PAGE_TOKENS
+        return True
+
+    def share(self, source: Sequence, target: Sequence, tokens: int) -> None:
+        """Starts `target` on the KV of the first `tokens` of `source`."""
+        target.pages = source.pages[: pages_for(tokens)]
+        target.page_keys = source.page_keys[: tokens // PAGE_TOKENS]
+        target.computed = tokens
+        self.hold(target.pages)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Makes room to write the KV of the one token after `computed`, if there is any."""
+        index = sequence.computed // PAGE_TOKENS
+        if index < len(sequence.pages) and self._is_private(sequence.pages[index]):
+            return True
+        if not self.available:
+            return False
+        page = self._allocate()
+        if index == len(sequence.pages):
+            sequence.pages.append(page)
+        else:
+            # Copy on write. The copy inherits the reference to its source, and takes one of its
+            # own to its target, so neither can be reused before it has run.
+            self._copies.append((sequence.pages[index], page))
+            self.hold([page])
+            sequence.pages[index] = page
+        return True
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """The copies that `grow` has promised. Release both pages of each once it has run."""
+        copies, self._copies = self._copies, []
+        return copies
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Records that the KV up to `computed` is right, and opens its full pages to reuse."""
+        for index in range(sequence.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
+            key, page = self._keys(sequence)[index], sequence.pages[index]
+            if key not in self._page_of:
+                self._page_of[key], self._key_of[page] = page, key
+        sequence.computed = computed
+
+    def hold(self, pages: list[int]) -> None:
+        for page in pages:
+            self._references[page] += 1
+            self._cached.pop(page, None)
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # so that a prefix outlives its continuations
+            assert self._references[page] > 0, f"page {page} was released twice"
+            self._references[page] -= 1
+            if self._references[page]:
+                continue
+            if page in self._key_of:
+                self._cached[page] = None
+            else:
+                self._free.append(page)
+
+    def flush(self) -> None:
+        """Forgets every cached prefix. Held pages stay with their holders."""
+        self._free.extend(self._cached)
+        self._cached.clear()
+        self._page_of.clear()
+        self._key_of.clear()
+
+    def _keys(self, sequence: Sequence) -> list[bytes]:
+        return extend_keys(sequence.page_keys, sequence.tokens, sequence.request, self._fingerprint)
+
+    def _is_private(self, page: int) -> bool:
+        return self._references[page] == 1 and page not in self._key_of
+
+    def _allocate(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._cached.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._references[page] = 1
+        return page

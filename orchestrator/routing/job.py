@@ -1,0 +1,96 @@
+"""The router's record of one request: the tokens it has accepted, and the attempts to get more."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from orchestrator.routing.contract import Listener, Route
+from orchestrator.routing.fleet import RankView
+from wire_protocol.outputs import TokenReport
+from wire_protocol.request import Leg, TokenizedGenerateReqInput
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    index: int
+    route: Route = field(default_factory=Route)
+    tokens: list[int] = field(default_factory=list)
+    done: bool = False
+    attempt: "Attempt | None" = None  # the only one whose output counts
+    early: dict[int, TokenReport] = field(default_factory=dict)  # those that overtook another
+    fruitless: int = 0  # failed attempts since the last one that got to decode
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: str
+    request: TokenizedGenerateReqInput
+    listener: Listener
+    choices: list[Choice]
+    accepted: float
+    prompt_reported: bool = False
+    attempts_started: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One try at some choices: either all of a fresh request's, or one that is under way."""
+
+    rid: str
+    job: Job
+    choices: list[Choice]  # in the order that the ranks number them
+    prefill: RankView
+    decode: RankView
+    request: TokenizedGenerateReqInput
+    started: float
+    roster: int  # a heartbeat that cites a later roster was made after the ADD arrived
+    prefilled: bool = False
+    handed_off: bool = False
+    missing_since: dict[RankView, float] = field(default_factory=dict)
+    gap_since: float | None = None
+
+    @property
+    def live_choices(self) -> list[Choice]:
+        return [choice for choice in self.choices if choice.attempt is self]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.request.input_ids or ()) + len(self.request.output_ids)
+
+    @property
+    def ranks(self) -> list[RankView]:
+        """Those that it still depends on."""
+        if self.handed_off or self.prefill is self.decode:
+            return [self.decode]
+        # A request for one token ends with its prefill.
+        left = (self.request.sampling_params.max_new_tokens or 0) - len(self.request.output_ids)
+        return [self.prefill, self.decode] if left > 1 else [self.prefill]
+
+    def leg_for(self, rank: RankView) -> TokenizedGenerateReqInput:
+        if len(self.ranks) == 1:
+            return self.request
+        if rank is self.prefill:
+            return replace(self.request, leg=Leg.PREFILL)
+        return replace(without_prompt_payloads(self.request), leg=Leg.DECODE)
+
+
+def without_prompt_payloads(request: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:
+    """Leaves out what only prefill reads. `input_digests` stands for it in page keys."""
+    return replace(request, input_embeds=None, multimodal_inputs=None, input_ids_unpadded=None)
+
+
+def continuation(job: Job, choices: list[Choice], rid: str) -> TokenizedGenerateReqInput:
+    """The request that yields the tokens which `choices` still lack."""
+    first, params = choices[0], job.request.sampling_params
+    assert params.seed is not None
+    seed = (params.seed + first.index) % 2**64
+    return replace(
+        job.request,
+        rid=rid,
+        input_text=None,
+        sampling_params=replace(params, n=len(choices), seed=seed),
+        output_ids=list(first.tokens),
+        bootstrap_host=None,
+        bootstrap_port=None,
+        bootstrap_room=None,
+    )

@@ -1,0 +1,178 @@
+"""Runs the life cycle on real sockets and a real clock, as the `Pools` that dialects use."""
+
+import asyncio
+import logging
+import random
+import time
+from dataclasses import dataclass
+from typing import Any, Self
+
+from orchestrator.routing.contract import Listener, Route, Ticket
+from orchestrator.routing.fleet import RankView
+from orchestrator.routing.job import Job, without_prompt_payloads
+from orchestrator.routing.lifecycle import Lifecycle
+from wire_protocol.errors import RequestError
+from wire_protocol.mailbox import Mailbox, encode
+from wire_protocol.outputs import AnyEvent, StepOutput
+from wire_protocol.ranks import HEARTBEAT_SECONDS, FlushCache, Heartbeat, Role
+from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
+
+log = logging.getLogger(__name__)
+
+MAX_OPEN_REQUESTS = 4096
+
+
+@dataclass(slots=True, frozen=True)
+class _Ticket:
+    lifecycle: Lifecycle
+    job: Job
+
+    def stop(self, choice: int) -> None:
+        self.lifecycle.stop(self.job, [self.job.choices[choice]])
+
+    def cancel(self) -> None:
+        self.lifecycle.stop(self.job, self.job.choices)
+
+    def route(self, choice: int) -> Route:
+        return self.job.choices[choice].route
+
+
+class Router:
+    def __init__(
+        self,
+        *,
+        host: str,
+        secret: bytes,
+        disaggregate: str,
+        context_length: int,
+        expected_ranks: int,
+    ) -> None:
+        self.context_length = context_length
+        self.closing = False
+        self._host = host
+        self._secret = secret
+        self._expected_ranks = expected_ranks
+        self._started = False
+        self._lifecycle = Lifecycle(disaggregate, self._send, random.SystemRandom())
+        self._fleet = self._lifecycle.fleet
+
+    async def __aenter__(self) -> Self:
+        self._mailbox = Mailbox(self._host, self._secret, self._on_hangup)
+        self.address = self._mailbox.address
+        self._loops = [
+            asyncio.create_task(self._mailbox.deliver(self._receive)),
+            asyncio.create_task(self._tick_for_ever()),
+        ]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for job in list(self._lifecycle.jobs):
+            self._lifecycle.fail(job, RequestError("the server is shutting down", status=503))
+        for task in self._loops:
+            task.cancel()
+        await asyncio.wait(self._loops)
+        self._mailbox.close()
+
+    @property
+    def ready(self) -> bool:
+        return self._started and not self.closing and any(rank.usable for rank in self._fleet)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._lifecycle.jobs)
+
+    @property
+    def problem(self) -> str | None:
+        """Names a pair of ranks between which no transport works."""
+        for reader, source in self._pairs():
+            link = reader.beat.links.get(source.peer.incarnation)
+            if link and link.problem:
+                return f"{reader.name} cannot read KV from {source.name}: {link.problem}"
+        return None
+
+    def check(self, request: TokenizedGenerateReqInput) -> None:
+        if self.closing:
+            raise RequestError("the server is shutting down", status=503)
+        if not self._started:
+            raise RequestError("the workers are still starting", status=503)
+        self._lifecycle.placer.check_pins(request)
+        if len(self._lifecycle.jobs) >= MAX_OPEN_REQUESTS:
+            raise RequestError(f"{MAX_OPEN_REQUESTS} requests are open already", status=429)
+        try:
+            encode(without_prompt_payloads(request))
+        except OverflowError:
+            raise RequestError("an integer in this request does not fit in 64 bits") from None
+
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
+        self.check(request)
+        return _Ticket(self._lifecycle, self._lifecycle.submit(request, listener, time.monotonic()))
+
+    def workers(self) -> list[dict[str, Any]]:
+        entries = [rank.describe() for rank in self._fleet]
+        return sorted(entries, key=lambda entry: (entry["id"], entry["dp_rank"]))
+
+    def rooms(self) -> list[dict[str, Any]]:
+        now = time.monotonic()
+        return [
+            {
+                "bootstrap_room": str(attempt.request.bootstrap_room),
+                "state": "transferring" if attempt.prefilled else "prefilling",
+                "age_s": round(now - attempt.started, 3),
+                "prefill_worker": attempt.prefill.group.id,
+                "prefill_dp_rank": attempt.prefill.dp_rank,
+                "decode_worker": attempt.decode.group.id,
+                "decode_dp_rank": attempt.decode.dp_rank,
+            }
+            for attempt in self._lifecycle.attempts.values()
+            if len(attempt.ranks) > 1
+        ]
+
+    def flush_cache(self) -> None:
+        for rank in self._fleet:
+            self._send(rank.address, FlushCache())
+
+    def _pairs(self) -> list[tuple[RankView, RankView]]:
+        """Each (reader, source) that handoffs will cross."""
+        if not self._lifecycle.placer.hands_off:
+            return []
+        readers = [r for r in self._fleet if r.alive and r.group.role == Role.DECODE]
+        sources = [r for r in self._fleet if r.alive and r.group.role == Role.PREFILL]
+        return [(reader, source) for reader in readers for source in sources]
+
+    def _send(self, to: Address, message: Message) -> None:
+        self._mailbox.send(to, message)
+
+    def _receive(self, message: Message) -> None:
+        now = time.monotonic()
+        if isinstance(message, StepOutput):
+            for event in message.events:
+                self._on_event(event, now)
+        elif isinstance(message, Heartbeat):
+            self._lifecycle.on_heartbeat(message, now)
+            self._started = self._started or self._all_joined()
+
+    def _on_event(self, event: AnyEvent, now: float) -> None:
+        attempt = self._lifecycle.attempts.get(event.rid)
+        try:
+            self._lifecycle.on_event(event, now)
+        except Exception:  # listeners run here, and one request's must not end the others
+            log.exception("request %s could not be answered", event.rid)
+            if attempt:
+                self._lifecycle.stop(attempt.job, attempt.job.choices)
+                attempt.job.listener.on_error(RequestError("internal error", status=500))
+
+    def _all_joined(self) -> bool:
+        return sum(rank.alive for rank in self._fleet) >= self._expected_ranks and all(
+            reader.can_pull(source) for reader, source in self._pairs()
+        )
+
+    def _on_hangup(self, address: Address) -> None:
+        for rank in self._fleet:
+            if rank.address == address and not self.closing:
+                self._lifecycle.on_death(rank, time.monotonic())
+
+    async def _tick_for_ever(self) -> None:
+        while True:
+            self._lifecycle.tick(time.monotonic())
+            self._mailbox.close_idle()
+            await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -1,0 +1,149 @@
+"""One-way messages between processes that share the cluster secret."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+from zmq.auth.asyncio import AsyncioAuthenticator
+from zmq.utils import z85
+
+from wire_protocol import rooms
+from wire_protocol.outputs import StepOutput
+from wire_protocol.ranks import Abort, FlushCache, Heartbeat, Roster
+from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
+
+log = logging.getLogger(__name__)
+
+AnyMessage = (
+    TokenizedGenerateReqInput
+    | Abort
+    | FlushCache
+    | Roster
+    | Heartbeat
+    | StepOutput
+    | rooms.OpenRoom
+    | rooms.FindRoom
+    | rooms.RoomFound
+    | rooms.Watch
+    | rooms.Offer
+    | rooms.AskCommit
+    | rooms.Commit
+    | rooms.CommitRefused
+)
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(AnyMessage).decode
+
+QUEUED_MESSAGES = 50_000  # for each destination; more are dropped
+IDLE_SECONDS = 30.0  # an outlet unused for this long is closed
+
+
+class _ClusterKey:
+    """The CURVE key pair that every member derives from the secret, and the only one let in."""
+
+    def __init__(self, secret: bytes) -> None:
+        self.private = z85.encode(hashlib.sha256(b"mailbox" + secret).digest())
+        self.public = zmq.curve_public(self.private)
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return bool(key == self.public)
+
+
+@dataclass(slots=True)
+class _Outlet:
+    socket: zmq.Socket[bytes]
+    watcher: asyncio.Task[None] | None
+    used: float = 0.0
+
+
+class Mailbox:
+    """Listens on a free port of `host`. Sending never blocks, and delivery is not promised."""
+
+    def __init__(
+        self, host: str, secret: bytes, on_hangup: Callable[[Address], None] | None = None
+    ) -> None:
+        self._key = _ClusterKey(secret)
+        self._on_hangup = on_hangup
+        self._outlets: dict[Address, _Outlet] = {}
+        self._context = zmq.asyncio.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.IPV6, ":" in host)
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._authenticator = AsyncioAuthenticator(self._context)
+        self._authenticator.configure_curve_callback(credentials_provider=self._key)
+        self._authenticator.start()
+        self._inlet = self._context.socket(zmq.PULL)
+        self._inlet.curve_secretkey = self._key.private
+        self._inlet.curve_server = True
+        self._inlet.bind(f"tcp://{Address(host, 0)}")
+        endpoint = self._inlet.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address = Address(host, int(endpoint.rpartition(":")[2]))
+
+    async def deliver(self, receive: Callable[[Any], None]) -> None:
+        """Hands each incoming message to `receive`, until cancelled."""
+        while True:
+            frame = await self._inlet.recv()
+            try:
+                message = decode(frame)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                log.warning("dropped a malformed message: %s", error)
+            else:
+                receive(message)
+            await asyncio.sleep(0)  # `recv` does not yield while messages are queued
+
+    def send(self, to: Address, message: Message) -> None:
+        outlet = self._outlets.get(to) or self._dial(to)
+        outlet.used = time.monotonic()
+        try:
+            outlet.socket.send(encode(message), zmq.DONTWAIT)
+        except zmq.Again:
+            log.debug("dropped a message for %s, which is not reading", to)
+
+    def close_idle(self) -> None:
+        cutoff = time.monotonic() - IDLE_SECONDS
+        for address in [a for a, outlet in self._outlets.items() if outlet.used < cutoff]:
+            self._hang_up(address)
+
+    def close(self) -> None:
+        for address in list(self._outlets):
+            self._hang_up(address)
+        self._authenticator.stop()
+        self._context.destroy()
+
+    def _dial(self, to: Address) -> _Outlet:
+        socket: Any = self._context.socket(zmq.PUSH, socket_class=zmq.Socket)
+        socket.curve_secretkey = self._key.private
+        socket.curve_publickey = socket.curve_serverkey = self._key.public
+        socket.sndhwm = QUEUED_MESSAGES
+        # After a cut link heals, a fresh connection beats waiting out TCP's back-off.
+        socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, 5000
+        watcher = None
+        if self._on_hangup:
+            hangups = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+            watcher = asyncio.create_task(self._watch(hangups, to, self._on_hangup))
+        socket.connect(f"tcp://{to}")
+        self._outlets[to] = _Outlet(socket, watcher)
+        return self._outlets[to]
+
+    def _hang_up(self, address: Address) -> None:
+        outlet = self._outlets.pop(address)
+        if outlet.watcher:
+            outlet.socket.disable_monitor()
+            outlet.watcher.cancel()
+        outlet.socket.close()
+
+    @staticmethod
+    async def _watch(
+        hangups: zmq.asyncio.Socket, address: Address, on_hangup: Callable[[Address], None]
+    ) -> None:
+        with hangups:
+            while True:
+                await hangups.recv_multipart()
+                on_hangup(address)

@@ -1,0 +1,168 @@
+"""Runs one rank: an I/O thread that makes every decision, beside a thread that only computes."""
+
+import asyncio
+import logging
+import os
+import secrets
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+
+from bootstrap.receiver import Copy
+from bootstrap.transports.links import Links
+from engine_core.batch import PAGE_TOKENS, Batch, Sequence, SpanResult
+from engine_core.model_config import ModelConfig
+from engine_core.model_files import fetch_model
+from wire_protocol.errors import RequestError
+from wire_protocol.mailbox import Mailbox
+from wire_protocol.ranks import HEARTBEAT_SECONDS, PROTOCOL_VERSION, Peer, RankSettings
+from wire_protocol.request import Message
+from worker_host.presence import Identity, Probe, Unlink
+from worker_host.rank import Rank, Send
+
+if TYPE_CHECKING:
+    from engine_core.runner import Runner
+
+log = logging.getLogger(__name__)
+
+COPY_THREADS = 8
+
+
+def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> None:
+    """Loads the model and serves until `stop` is set."""
+    if settings.cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, settings.cores)
+    from engine_core.runner import Runner  # after pinning, so that its threads inherit the cores
+
+    folder = fetch_model(settings.model)
+    config = ModelConfig.load(folder)
+    pages = settings.kv_cache_tokens // PAGE_TOKENS
+    with ThreadPoolExecutor(1, "compute") as compute:
+        threads = settings.threads or len(settings.cores) or 1
+        runner = compute.submit(Runner, folder, config, pages, settings.device, threads).result()
+        compute.submit(runner.warm_up).result()
+
+        async def serve() -> None:
+            await RankHost(settings, secret, runner, compute, config.eos_token_ids).run(stop)
+
+        uvloop.run(serve())
+
+
+def run_isolated(runner: "Runner", batch: Batch) -> list[SpanResult]:
+    """Runs a batch so that a request which breaks the step fails alone."""
+    try:
+        return runner.run(batch)
+    except Exception as error:
+        if len(batch.spans) > 1:
+            return [
+                run_isolated(runner, Batch([span], [] if index else batch.copies))[0]
+                for index, span in enumerate(batch.spans)
+            ]
+        if not batch.spans:
+            raise
+        log.exception("request %s broke a step", batch.spans[0].sequence.request.rid)
+        message = f"the model failed on this request ({type(error).__name__})"
+        return [SpanResult(error=RequestError(message, status=500))]
+
+
+class RankHost:
+    """Carries out a `Rank`'s actions with real sockets, transports and a runner."""
+
+    def __init__(
+        self,
+        settings: RankSettings,
+        secret: bytes,
+        runner: "Runner",
+        compute: ThreadPoolExecutor,
+        eos: frozenset[int],
+    ) -> None:
+        self._runner = runner
+        self._compute = compute
+        self._loop = asyncio.get_running_loop()
+        self._copiers = ThreadPoolExecutor(COPY_THREADS, "copy")
+        self._mailbox = Mailbox(settings.host, secret)
+        fingerprint = f"{PROTOCOL_VERSION}:{runner.fingerprint}"
+        self._links = Links(runner.pool, fingerprint, settings.host, secret, settings.transport)
+        me = Peer(
+            incarnation=secrets.token_hex(8),
+            address=self._mailbox.address,
+            fingerprint=fingerprint,
+            doors=self._links.doors,
+            probe_page=runner.pool.pages,
+            probe_digest=self._links.probe_digest,
+        )
+        identity = Identity(settings, me, os.getpid(), time.time())
+        self._rank = Rank(identity, runner.pool.pages, runner.chunk_tokens, eos)
+        self._has_news = asyncio.Event()
+        self._tasks = asyncio.TaskGroup()
+
+    async def run(self, stop: threading.Event) -> None:
+        try:
+            async with self._tasks:
+                loops = [
+                    self._tasks.create_task(self._mailbox.deliver(self._receive)),
+                    self._tasks.create_task(self._step_for_ever()),
+                ]
+                while not stop.is_set():
+                    self._rank.tick(time.monotonic())
+                    self._act()
+                    self._mailbox.close_idle()
+                    await asyncio.sleep(HEARTBEAT_SECONDS)
+                for task in loops:
+                    task.cancel()
+        finally:
+            self._links.close()
+            self._copiers.shutdown()
+            self._mailbox.close()
+
+    async def _step_for_ever(self) -> None:
+        while True:
+            batch = self._rank.begin_step()
+            self._act()
+            if batch is None:
+                self._has_news.clear()
+                await self._has_news.wait()
+                continue
+            results = await self._loop.run_in_executor(
+                self._compute, run_isolated, self._runner, batch
+            )
+            self._rank.end_step(batch, results, time.monotonic())
+            self._act()
+            for span, result in zip(batch.spans, results, strict=True):
+                if result.retry_after:
+                    result.retry_after.add_done_callback(partial(self._resume, span.sequence))
+
+    def _resume(self, sequence: Sequence, _: Future[Any]) -> None:
+        sequence.paused = False
+        self._loop.call_soon_threadsafe(self._has_news.set)
+
+    def _receive(self, message: Message) -> None:
+        self._rank.receive(message, time.monotonic())
+        self._act()
+
+    def _act(self) -> None:
+        for action in self._rank.take_actions(time.monotonic()):
+            match action:
+                case Send():
+                    self._mailbox.send(action.to, action.message)
+                case Copy():
+                    self._tasks.create_task(self._copy(action))
+                case Probe():
+                    self._tasks.create_task(self._probe(action.peer))
+                case Unlink():
+                    self._copiers.submit(self._links.forget, action.incarnation)
+        self._has_news.set()
+
+    async def _copy(self, copy: Copy) -> None:
+        transport = await self._loop.run_in_executor(
+            self._copiers, self._links.copy, copy.peer, copy.sources, copy.targets
+        )
+        self._rank.end_copy(copy, transport, time.monotonic())
+        self._act()
+
+    async def _probe(self, peer: Peer) -> None:
+        self._rank.end_probe(peer, await asyncio.to_thread(self._links.probe, peer))

@@ -1,0 +1,82 @@
+"""A rank's place in the cluster: its heartbeat, its router, and the peers that it can read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from wire_protocol.ranks import Heartbeat, Link, PageCounts, Peer, RankSettings, Roster
+
+ORPHAN_SECONDS = 10.0  # without a word from the router, its requests are dropped
+
+
+@dataclass(slots=True, frozen=True)
+class Probe:
+    """Read real bytes from the peer, then call `Rank.end_probe`."""
+
+    peer: Peer
+
+
+@dataclass(slots=True, frozen=True)
+class Unlink:
+    """Let go of the connection to an incarnation that has ended."""
+
+    incarnation: str
+
+
+@dataclass(slots=True, frozen=True)
+class Identity:
+    settings: RankSettings
+    peer: Peer
+    pid: int
+    started: float
+
+
+class Presence:
+    def __init__(self, identity: Identity, act: Callable[[Probe | Unlink], None]) -> None:
+        self._identity = identity
+        self._act = act
+        self._roster_serial = 0
+        self._roster_time: float | None = None
+        self._links: dict[str, Link] = {}
+        self._probing: set[str] = set()
+
+    def is_orphaned(self, now: float) -> bool:
+        return self._roster_time is not None and now - self._roster_time > ORPHAN_SECONDS
+
+    def on_roster(self, roster: Roster, now: float) -> None:
+        self._roster_serial, self._roster_time = roster.serial, now
+        live = set(roster.live)
+        for incarnation in [known for known in self._links if known not in live]:
+            del self._links[incarnation]
+            self._act(Unlink(incarnation))
+        for peer in roster.probe:
+            link = self._links.get(peer.incarnation)
+            if not (link and link.transport) and peer.incarnation not in self._probing:
+                self._probing.add(peer.incarnation)
+                self._act(Probe(peer))
+
+    def on_probed(self, peer: Peer, link: Link) -> None:
+        self._probing.discard(peer.incarnation)
+        self._links[peer.incarnation] = link
+
+    def distrust(self, peer: Peer) -> None:
+        """The router avoids this link until a new probe proves it."""
+        self._links[peer.incarnation] = Link(None, "a handoff failed")
+
+    def heartbeat(
+        self, pages: PageCounts, running: int, waiting: int, rids: list[str]
+    ) -> Heartbeat:
+        identity, settings = self._identity, self._identity.settings
+        return Heartbeat(
+            group=settings.group,
+            dp_rank=settings.dp_rank,
+            role=settings.role,
+            pid=identity.pid,
+            started=identity.started,
+            peer=identity.peer,
+            pages=pages,
+            running=running,
+            waiting=waiting,
+            roster=self._roster_serial,
+            rids=rids,
+            links=dict(self._links),
+        )

@@ -1,0 +1,303 @@
+"""Every decision of one rank. Messages and the time go in, and actions come out."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from bootstrap.receiver import Arrival, Copy, Receiver
+from bootstrap.service import BootstrapService
+from bootstrap.source import Source
+from decode_worker.scheduler import DecodeScheduler
+from engine_core.batch import Batch, Sequence, Span, SpanResult
+from engine_core.pages import PageTable
+from prefill_worker.scheduler import PrefillScheduler
+from wire_protocol import rooms
+from wire_protocol.outputs import (
+    AnyEvent,
+    Cause,
+    Failed,
+    Finish,
+    HandoffReport,
+    Released,
+    StepOutput,
+    Token,
+    TokenReport,
+)
+from wire_protocol.ranks import Abort, FlushCache, Link, Peer, Roster
+from wire_protocol.request import Address, Leg, Message, TokenizedGenerateReqInput
+from worker_host.presence import Identity, Presence, Probe, Unlink
+
+TOMBSTONES = 65_536
+SHARED_STEP_DIVISOR = 4  # prompt chunks are this much smaller while streams wait on each step
+
+
+@dataclass(slots=True, frozen=True)
+class Send:
+    to: Address
+    message: Message
+
+
+Action = Send | Copy | Probe | Unlink
+
+
+@dataclass(slots=True)
+class _Work:
+    """One request: its prompt until the first tokens exist, then a sequence for each choice."""
+
+    prompt: Sequence | None
+    choices: dict[int, Sequence] = field(default_factory=dict)
+    stopped: set[int] = field(default_factory=set)
+
+
+def _rid(sequence: Sequence) -> str:
+    return str(sequence.request.rid)
+
+
+class Rank:
+    def __init__(
+        self, identity: Identity, pages: int, chunk_tokens: int, eos: frozenset[int]
+    ) -> None:
+        me = identity.peer
+        self.pages = PageTable(pages, me.fingerprint)
+        self._router = identity.settings.router
+        self._presence = Presence(identity, self._act)
+        self._chunk_tokens = chunk_tokens
+        self._eos = eos
+        self._actions: list[Action] = []
+        self._events: list[AnyEvent] = []
+        self._prefill = PrefillScheduler(self.pages)
+        self._decode = DecodeScheduler(self.pages)
+        self._bootstrap = BootstrapService(self._send)
+        self._source = Source(me, self._send)
+        self._receiver = Receiver(me, self.pages, self, self._send, self._act)
+        self._work: dict[str, _Work] = {}
+        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._stepping: set[Sequence] = set()
+        self._held_for_step: list[int] = []
+
+    @property
+    def running(self) -> int:
+        return self._prefill.running + self._decode.running
+
+    def receive(self, message: Message, now: float) -> None:
+        match message:
+            case TokenizedGenerateReqInput():
+                self._add(message, now)
+            case Abort():
+                self._abort(message.rid, message.choice)
+            case Roster():
+                self._presence.on_roster(message, now)
+            case FlushCache():
+                self.pages.flush()
+            case rooms.OpenRoom() | rooms.FindRoom():
+                self._bootstrap.receive(message, now)
+            case rooms.Watch():
+                self._source.on_watch(message)
+            case rooms.AskCommit():
+                if handed_over := self._source.on_ask_commit(message, now):
+                    self._end(_rid(handed_over))
+            case rooms.RoomFound() | rooms.Offer() | rooms.Commit() | rooms.CommitRefused():
+                self._receiver.receive(message, now)
+
+    def tick(self, now: float) -> None:
+        if self._presence.is_orphaned(now):
+            for rid in list(self._work):
+                self._end(rid)
+        self._bootstrap.tick(now)
+        self._source.tick()
+        self._receiver.tick(now)
+        waiting = self._prefill.waiting + self._decode.waiting
+        beat = self._presence.heartbeat(self.pages.counts(), self.running, waiting, [*self._work])
+        self._send(self._router, beat)
+
+    def end_copy(self, copy: Copy, transport: str | None, now: float) -> None:
+        self._receiver.on_copied(copy, transport, now)
+
+    def end_probe(self, peer: Peer, link: Link) -> None:
+        self._presence.on_probed(peer, link)
+
+    def take_actions(self, now: float) -> list[Action]:
+        """Call this after any other method, and carry out what it returns, in order."""
+        self._admit_handoffs(now)
+        actions, self._actions = self._actions, []
+        if self._events:
+            actions.insert(0, Send(self._router, StepOutput(self._events)))
+            self._events = []
+        return actions
+
+    def begin_step(self) -> Batch | None:
+        """The next batch to run, if there is any work. Only one may be in progress."""
+        batch = Batch()
+        for sequence in self._decode.fill(batch):
+            self._events.append(Released(_rid(sequence), sequence.choice, Cause.PREEMPTED))
+            self._abort(_rid(sequence), sequence.choice)
+        budget = self._chunk_tokens // (SHARED_STEP_DIVISOR if batch.spans else 1)
+        # Handoffs come before new prompts: their streams have begun, and their sources hold pages.
+        admitting = self._decode.has_room and not self._decode.waiting
+        self._prefill.fill(batch, max(1, budget), self._decode.spare_pages, admitting)
+        batch.copies = self.pages.take_copies()
+        self._held_for_step = [page for copy in batch.copies for page in copy]
+        self._stepping = {span.sequence for span in batch.spans}
+        return batch if batch.spans or batch.copies else None
+
+    def end_step(self, batch: Batch, results: list[SpanResult], now: float) -> None:
+        for span, result in zip(batch.spans, results, strict=True):
+            sequence = span.sequence
+            if sequence not in self._stepping:
+                continue  # it ended during the step
+            self._stepping.remove(sequence)
+            if result.retry_after:
+                sequence.paused = True
+            elif error := result.error:
+                self._events.append(
+                    Failed(_rid(sequence), error.message, error.field, error.status)
+                )
+                self._end(_rid(sequence))
+            else:
+                self.pages.advance(sequence, span.end)
+                if self._prefill.owns(sequence):
+                    self._on_chunk(span, result, now)
+                else:
+                    self._on_token(sequence, result.drawn[0])
+        self.pages.release(self._held_for_step)
+        self._held_for_step = []
+
+    def on_offered(self, sequence: Sequence) -> None:
+        self._decode.expect(sequence)
+
+    def on_arrived(self, sequence: Sequence, arrival: Arrival) -> None:
+        # The first tokens go to the router again, in case the source's own report never arrives.
+        self._events += [
+            HandoffReport(
+                _rid(sequence), arrival.transport, arrival.transferred_tokens, arrival.handoff_ms
+            ),
+            arrival.commit.prompt,
+            *arrival.commit.first_tokens,
+        ]
+        self._fork(sequence, arrival.commit.first_tokens)
+
+    def on_lost(self, sequence: Sequence, holder: Peer | None) -> None:
+        if holder:
+            self._presence.distrust(holder)
+        self._give_back(sequence, Cause.HANDOFF_FAILED)
+
+    def _add(self, request: TokenizedGenerateReqInput, now: float) -> None:
+        rid, prompt = str(request.rid), request.input_ids or []
+        if rid in self._work or rid in self._ended:
+            return
+        sequence = Sequence(request, prompt + request.output_ids, len(prompt))
+        self._work[rid] = _Work(sequence)
+        if request.leg == Leg.DECODE:
+            self._receiver.open(sequence, now)
+            return
+        if request.adopt:
+            self._adopt(sequence, *request.adopt)
+        self._prefill.add(sequence)
+        if request.leg == Leg.PREFILL:
+            self._source.open(sequence)
+
+    def _adopt(self, sequence: Sequence, rid: str, choice: int) -> None:
+        old = self._work[rid].choices.get(choice) if rid in self._work else None
+        known = len(sequence.tokens) - 1
+        if not old or old.computed < known or old.tokens[:known] != sequence.tokens[:known]:
+            return
+        self.pages.share(old, sequence, known)
+        self._abort(rid, choice)
+        if not self.pages.grow(sequence):
+            self.pages.release(sequence.pages)
+            sequence.pages, sequence.computed = [], 0
+
+    def _on_chunk(self, span: Span, result: SpanResult, now: float) -> None:
+        sequence = span.sequence
+        hands_off = sequence.request.leg == Leg.PREFILL
+        report = self._prefill.advance(_rid(sequence), span, result)
+        if report is None:
+            if hands_off:
+                self._source.announce(sequence)
+            return
+        drawn = result.drawn or [None] * sequence.request.sampling_params.n
+        first_tokens = [self._report(sequence, choice, t) for choice, t in enumerate(drawn)]
+        self._events += [report, *first_tokens]
+        if hands_off and not all(first.finish for first in first_tokens):
+            self._source.finish(sequence, report, first_tokens, now)
+        else:
+            self._fork(sequence, first_tokens)
+
+    def _on_token(self, sequence: Sequence, token: Token) -> None:
+        report = self._report(sequence, sequence.choice, token)
+        self._events.append(report)
+        sequence.tokens.append(token.id)
+        if report.finish:
+            self._abort(report.rid, sequence.choice)
+
+    def _report(self, sequence: Sequence, choice: int, token: Token | None) -> TokenReport:
+        params = sequence.request.sampling_params
+        finish = None
+        if token and (
+            (token.id in self._eos and not params.ignore_eos)
+            or token.id in (params.stop_token_ids or ())
+        ):
+            finish = Finish.STOP
+        elif sequence.generated + 1 >= (params.max_new_tokens or 0):
+            finish = Finish.LENGTH
+        return TokenReport(_rid(sequence), choice, sequence.generated, token, finish)
+
+    def _fork(self, prompt: Sequence, first_tokens: list[TokenReport]) -> None:
+        work = self._work[_rid(prompt)]
+        for first in first_tokens:
+            if first.token and not first.finish and first.choice not in work.stopped:
+                work.choices[first.choice] = self._decode.fork(prompt, first.choice, first.token.id)
+        work.prompt = None
+        self._drop(prompt)
+        if not work.choices:
+            self._end(_rid(prompt))
+
+    def _admit_handoffs(self, now: float) -> None:
+        while self._decode.waiting:
+            for sequence in self._decode.admit():
+                self._receiver.pull(sequence, now)
+            # If only our own offers fill the pool, their receivers may be waiting on us in turn.
+            stuck = self._decode.waiting and not self.running
+            if not stuck or not (offers := self._source.finished):
+                return
+            self._give_back(offers[-1], Cause.REVOKED)
+
+    def _give_back(self, prompt: Sequence, cause: Cause) -> None:
+        self._events.append(Released(_rid(prompt), None, cause))
+        self._end(_rid(prompt))
+
+    def _abort(self, rid: str, choice: int | None) -> None:
+        if choice is None:
+            self._end(rid)
+        elif work := self._work.get(rid):
+            work.stopped.add(choice)
+            if sequence := work.choices.pop(choice, None):
+                self._drop(sequence)
+            if not work.prompt and not work.choices:
+                self._end(rid)
+
+    def _end(self, rid: str) -> None:
+        self._ended[rid] = None  # an ADD that comes late, or twice, must not start it again
+        if len(self._ended) > TOMBSTONES:
+            self._ended.popitem(last=False)
+        if work := self._work.pop(rid, None):
+            for sequence in [work.prompt] if work.prompt else work.choices.values():
+                self._drop(sequence)
+
+    def _drop(self, sequence: Sequence) -> None:
+        self._prefill.discard(sequence)
+        self._decode.discard(sequence)
+        if sequence.request.leg == Leg.PREFILL:
+            self._source.close(sequence)
+        elif sequence.request.leg == Leg.DECODE:
+            self._receiver.close(sequence)
+        if sequence in self._stepping:
+            self._stepping.remove(sequence)
+            self._held_for_step += sequence.pages  # the runner is still writing them
+        else:
+            self.pages.release(sequence.pages)
+
+    def _send(self, to: Address, message: Message) -> None:
+        self._act(Send(to, message))
+
+    def _act(self, action: Action) -> None:
+        self._actions.append(action)
