@@ -1,0 +1,1 @@
+"""`twinpool bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,160 @@
+"""The `twinpool` command. Each subcommand imports its own code, which keeps `--help` quick."""
+
+import inspect
+import math
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from wire_protocol.errors import StartupError
+from wire_protocol.settings import ENV_PREFIX, OPTIONS, flag, load_settings
+
+Command = Callable[..., None]
+
+DEFAULT_CONCURRENCY = 8
+
+app = typer.Typer(
+    help="Serve an LLM from a prefill pool and a decode pool.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _parameter(option: msgspec.structs.FieldInfo) -> inspect.Parameter:
+    """Values stay text here, so that one parser checks flags, variables and files alike."""
+    schema = msgspec.json.schema(option.type)
+    described = schema["description"]
+    kind: Any = str | None
+    if option.required:
+        default = typer.Argument(None, help=described, metavar=option.name.upper())
+    elif option.default is False:
+        kind = bool | None
+        default = typer.Option(None, flag(option.name), help=described)
+    else:
+        if option.default is not None:
+            described += f"  [default: {option.default}]"
+        is_number = schema.get("anyOf", [schema])[0].get("type") == "integer"
+        metavar = "|".join(schema.get("enum", ["N" if is_number else "TEXT"]))
+        default = typer.Option(None, flag(option.name), help=described, metavar=metavar)
+    return inspect.Parameter(
+        option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
+    )
+
+
+def _with_settings(command: Command) -> Command:
+    """Replaces a command's `**flags` with one parameter for each setting."""
+    *own, _ = inspect.signature(command).parameters.values()
+    parameters = [*own, *map(_parameter, OPTIONS.values())]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+@app.command()
+@_with_settings
+def serve(
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            envvar=ENV_PREFIX + "CONFIG", metavar="FILE", help="A YAML or TOML file of options."
+        ),
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Serve MODEL over HTTP, with both pools as Ray actors.
+
+    Each option can also come from the config file, or from a variable such as TWINPOOL_DP_SIZE.
+    """
+    settings = load_settings(flags, os.environ, config)
+    from orchestrator.listener import listen
+
+    listener = listen(settings)
+    from orchestrator.serve import run_server
+
+    run_server(settings, listener)
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("it must be above 0")
+    return value
+
+
+def _number(metavar: str, described: str) -> Any:
+    return typer.Option(metavar=metavar, help=described, callback=_positive)
+
+
+@app.command()
+def bench(
+    url: Annotated[str, typer.Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")],
+    requests: Annotated[int, _number("N", "How many to send.")] = 32,
+    rate: Annotated[float | None, _number("R", "Poisson arrivals, in requests a second.")] = None,
+    concurrency: Annotated[
+        int | None,
+        _number("N", f"Requests kept running, with no --rate.  [default: {DEFAULT_CONCURRENCY}]"),
+    ] = None,
+    input_len: Annotated[str, typer.Option(metavar="N[-M]", help="Prompt tokens.")] = "64-256",
+    output_len: Annotated[str, typer.Option(metavar="N[-M]", help="Output tokens.")] = "32-128",
+    seed: Annotated[int, typer.Option(metavar="N", help="Fixes the lengths and arrivals.")] = 0,
+    ttft_target: Annotated[float, _number("S", "Goodput's limit on TTFT.")] = 2.0,
+    gap_target: Annotated[float, _number("S", "Goodput's limit on a request's mean gap.")] = 0.1,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the first that is listed.")
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", envvar=ENV_PREFIX + "API_KEY", help="The bearer token."),
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send chats, not completions.")] = False,
+    ignore_eos: Annotated[
+        bool, typer.Option(help="Send `ignore_eos`, so that outputs reach their length.")
+    ] = True,
+    timeout: Annotated[float, _number("S", "How long one request may take.")] = 600.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Load any OpenAI-compatible server, and report latency, throughput and goodput."""
+    import uvloop
+
+    from orchestrator.bench.load import Endpoint, run_load
+    from orchestrator.bench.report import Targets, print_report
+    from orchestrator.bench.workload import parse_lengths, synthetic_mix
+
+    if rate and concurrency:
+        raise StartupError("--rate and --concurrency each set the pace. Give only one.")
+    inputs = parse_lengths(input_len, "--input-len")
+    outputs = parse_lengths(output_len, "--output-len")
+    workload = synthetic_mix(requests, rate, inputs, outputs, seed)
+    endpoint = Endpoint(
+        url=url, model=model, api_key=api_key, chat=chat, ignore_eos=ignore_eos, timeout=timeout
+    )
+    limit = None if rate else concurrency or DEFAULT_CONCURRENCY
+    report = uvloop.run(run_load(endpoint, workload, limit, Targets(ttft_target, gap_target)))
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(report)).decode())
+    else:
+        print_report(report)
+    if not report.completed:
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    status = 0
+    try:
+        app(prog_name="twinpool")
+    except StartupError as error:
+        print("twinpool:", *str(error).splitlines(), file=sys.stderr)
+        status = 1
+    except SystemExit as ending:
+        status = int(ending.code or 0)
+    # A normal exit would wait for the threads of an interrupted download.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

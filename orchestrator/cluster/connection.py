@@ -1,0 +1,131 @@
+"""Connects to Ray: to the cluster that this job was submitted to, or to a private one.
+
+Ray reads its environment as it is imported, so nothing may import it before these functions do.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from orchestrator.cluster.layout import Node
+from wire_protocol.errors import StartupError
+
+LOOPBACK = "127.0.0.1"
+OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum, since no object is ever stored
+LONGEST_TEMP_ROOT = 24  # Ray's socket paths below it must fit in 107 bytes
+EXIT_SECONDS = 5.0
+
+DRIVER_ENVIRONMENT = {
+    # Under `uv run`, Ray would otherwise rebuild the environment for each worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Ray's handler would print a stack dump on SIGTERM, which is our ordinary way to stop.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+}
+PRIVATE_ENVIRONMENT = {
+    # Despite its name, this keeps a cluster on loopback and stops the search for an outward IP.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",
+    # Ray would kill a rank whenever other programs fill the machine's memory.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+
+
+def submitted_as_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+@contextlib.contextmanager
+def joined_cluster() -> Iterator[tuple[str, list[Node]]]:
+    """Yields this node's address, and what each node of the cluster offers."""
+    os.environ.update(DRIVER_ENVIRONMENT)
+    import ray
+
+    try:
+        ray.init(address="auto", logging_level=logging.ERROR)
+    except Exception as error:
+        raise StartupError(f"Cannot join the Ray cluster: {error}") from error
+    try:
+        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = [Node(int(offer.get("CPU", 0)), int(offer.get("memory", 0))) for offer in offers]
+        yield ray.util.get_node_ip_address(), nodes
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def private_cluster(cpus: int) -> Iterator[None]:
+    """A cluster on loopback that leaves nothing behind.
+
+    The kernel ends Ray's processes when the calling thread ends, so that thread must last.
+    """
+    root = tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(
+        prefix="twinpool-", dir=root if len(root) <= LONGEST_TEMP_ROOT else "/tmp"
+    ) as folder:
+        for variable in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH"):
+            os.environ.pop(variable, None)
+        os.environ.update(DRIVER_ENVIRONMENT | PRIVATE_ENVIRONMENT)
+        os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        import ray
+
+        try:
+            _start_head(Path(folder), cpus)
+            yield
+        finally:
+            processes = psutil.Process().children(recursive=True)
+            ray.shutdown()
+            _end(processes)
+
+
+def _start_head(folder: Path, cpus: int) -> None:
+    import ray
+
+    # Only this file, in its home folder, stops Ray from asking the cloud metadata addresses.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    home = str(Path.home())
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(folder))
+    try:
+        # Workers import from the current folder first, so make it the one that holds this code.
+        with contextlib.chdir(Path(__file__).parents[2]):
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=0,
+                include_dashboard=False,
+                object_store_memory=OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
+    except Exception as error:
+        raise StartupError(f"Cannot start Ray: {error}") from error
+    finally:
+        os.environ["HOME"] = home
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    """Ray's agents and workers would outlive its shutdown by some seconds."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + EXIT_SECONDS
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,74 @@
+"""What this process may use of its machine, within its CPU affinity and its cgroups' limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+Core = tuple[int, ...]  # the logical CPUs of one physical core
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: tuple[Core, ...]
+    free_memory: int
+    cpu_quota: float = math.inf  # CPU time allowed, in cores
+
+
+def detect_machine(root: Path = Path("/")) -> Machine:
+    cgroups = list(_cgroups(root))
+    return Machine(
+        cores=physical_cores(os.sched_getaffinity(0), root),
+        free_memory=int(min([psutil.virtual_memory().available, *map(_memory_left, cgroups)])),
+        cpu_quota=min(map(_cpu_quota, cgroups), default=math.inf),
+    )
+
+
+def physical_cores(cpus: set[int], root: Path) -> tuple[Core, ...]:
+    """Groups SMT siblings, and keeps the cores of one socket next to each other."""
+    cores: dict[tuple[str, str], list[int]] = {}
+    for cpu in sorted(cpus):
+        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        package = _read(topology / "physical_package_id")
+        siblings = _read(topology / "thread_siblings_list") or str(cpu)
+        cores.setdefault((package, siblings), []).append(cpu)
+    return tuple(tuple(cores[key]) for key in sorted(cores, key=lambda key: key[0]))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """The folders of our cgroups and of their ancestors, since any of them may set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _cpu_quota(cgroup: Path) -> float:
+    version_1 = [_read(cgroup / "cpu.cfs_quota_us"), _read(cgroup / "cpu.cfs_period_us")]
+    quota, period = _read(cgroup / "cpu.max").split() or version_1
+    return int(quota) / int(period) if quota.isdigit() else math.inf
+
+
+def _memory_left(cgroup: Path) -> float:
+    limit = _read(cgroup / "memory.max") or _read(cgroup / "memory.limit_in_bytes")
+    if not limit.isdigit():
+        return math.inf
+    used = _read(cgroup / "memory.current") or _read(cgroup / "memory.usage_in_bytes")
+    stats = dict(line.split() for line in _read(cgroup / "memory.stat").splitlines())
+    # Cached files count as used, but the kernel gives them up on demand.
+    cached = sum(
+        int(stats.get(f"total_{name}", stats.get(name, 0)))
+        for name in ("active_file", "inactive_file")
+    )
+    return int(limit) - int(used or 0) + cached

@@ -1,0 +1,70 @@
+"""What `twinpool serve` tells its operator."""
+
+import json
+import shlex
+import time
+
+import psutil
+from rich.console import Console
+from rich.text import Text
+
+from orchestrator.cluster.layout import Layout
+from wire_protocol.ranks import Role
+
+
+class Progress:
+    """A spinner on a terminal, and one plain line for each step anywhere else."""
+
+    def __init__(self) -> None:
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._spinner = self._console.status("")
+        self._step = ""
+
+    def say(self, line: str, style: str | None = None) -> None:
+        self._console.print(line, style=style)
+
+    def step(self, text: str) -> None:
+        if text == self._step:
+            return
+        self._step = text
+        if self._console.is_terminal:
+            self._spinner.update(Text(text))
+            self._spinner.start()
+        else:
+            self.say(text)
+
+    def stop(self) -> None:
+        self._spinner.stop()
+
+    def show_layout(self, layout: Layout) -> None:
+        for role in Role:
+            groups = [group for group in layout.groups if group.role is role]
+            ranks = [share for group in groups for share in group.ranks]
+            threads = sum(share.threads for share in ranks)
+            counts = {"group": len(groups), "rank": len(ranks), "thread": threads}
+            parts = (f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+            self.say(f"{role.capitalize()} pool: {', '.join(parts)}")
+        self.say(
+            f"KV cache: {layout.kv_cache_tokens:,} tokens a rank, "
+            f"for sequences of up to {layout.context_length:,}"
+        )
+
+    def show_ready(self, url: str, model_name: str, *, chat: bool, needs_key: bool) -> None:
+        self.stop()
+        seconds = time.time() - psutil.Process().create_time()
+        self.say(f"Ready at {url} after {seconds:.1f} s. Try:", style="bold green")
+        self.say(f"\n{curl_line(url, model_name, chat=chat, needs_key=needs_key)}\n")
+
+
+def curl_line(url: str, model_name: str, *, chat: bool, needs_key: bool) -> str:
+    body: dict[str, object] = {"model": model_name}
+    if chat:
+        route = "/v1/chat/completions"
+        body["messages"] = [{"role": "user", "content": "Hello"}]
+    else:
+        route = "/v1/completions"
+        body["prompt"] = "Once upon a time"
+    words = ["curl", shlex.quote(url + route), "-H 'Content-Type: application/json'"]
+    if needs_key:
+        words.append('-H "Authorization: Bearer $TWINPOOL_API_KEY"')
+    return " ".join([*words, "-d", shlex.quote(json.dumps(body))])

@@ -1,0 +1,174 @@
+"""The options of `twinpool serve`, declared once for flags, variables and config files."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from wire_protocol.errors import StartupError
+
+ENV_PREFIX = "TWINPOOL_"
+
+Count = Annotated[int, Meta(ge=1)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+def _doc(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class ServeSettings(msgspec.Struct, frozen=True, kw_only=True):
+    model: Annotated[Text, _doc("A name on the Hugging Face hub, or a folder.")]
+    host: Annotated[Text, _doc("Where to listen. Beyond loopback, set --api-key or --no-auth.")] = (
+        "127.0.0.1"
+    )
+    port: Annotated[int, Meta(ge=0, le=65535), _doc("The HTTP port; 0 picks a free one.")] = 8000
+    prefill: Annotated[
+        Count | None, _doc("Worker groups that read prompts. By default, from the hardware.")
+    ] = None
+    decode: Annotated[
+        Count | None, _doc("Worker groups that write tokens. By default, from the hardware.")
+    ] = None
+    dp_size: Annotated[Count, _doc("Attention-DP ranks in each group.")] = 1
+    prefill_dp_size: Annotated[Count | None, _doc("--dp-size for the prefill pool alone.")] = None
+    decode_dp_size: Annotated[Count | None, _doc("--dp-size for the decode pool alone.")] = None
+    disaggregate: Annotated[
+        Literal["auto", "always", "never"],
+        _doc("Whether a request is prefilled in one pool and decoded in the other."),
+    ] = "auto"
+    transport: Annotated[
+        Literal["auto", "shm", "tcp"], _doc("How KV moves; auto takes the fastest that works.")
+    ] = "auto"
+    kv_cache_tokens: Annotated[
+        Count | None, _doc("The size of each rank's KV pool. By default, from free memory.")
+    ] = None
+    max_model_len: Annotated[
+        Count | None,
+        _doc("The most tokens, prompt plus output. By default, what the model and pool allow."),
+    ] = None
+    served_model_name: Annotated[
+        Text | None, _doc("The name that clients ask for. By default, MODEL.")
+    ] = None
+    api_key: Annotated[Text | None, _doc("The bearer token that clients must send.")] = None
+    admin_key: Annotated[Text | None, _doc("The bearer token for the admin routes.")] = None
+    no_auth: Annotated[bool, _doc("Serve beyond loopback with no API key.")] = False
+    device: Annotated[Literal["auto", "cpu", "cuda"], _doc("What runs the model.")] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.api_key and self.no_auth:
+            raise StartupError("--api-key and --no-auth contradict each other. Set only one.")
+        if self.device == "cuda":
+            raise StartupError("--device cuda: this release has no CUDA path. Use --device cpu.")
+
+    def __repr__(self) -> str:
+        return f"ServeSettings(model={self.model!r}, ...)"  # never the keys
+
+
+OPTIONS = {field.name: field for field in msgspec.structs.fields(ServeSettings)}
+
+Given = tuple[str, Any, str]  # an option, its value, and how an error refers to its source
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def load_settings(
+    flags: Mapping[str, Any], environment: Mapping[str, str], config: Path | None = None
+) -> ServeSettings:
+    """Flags win over the environment, which wins over the config file. None means not given."""
+    given = [
+        *(_from_file(config) if config else ()),
+        *_from_environment(environment),
+        *((option, value, flag(option)) for option, value in flags.items()),
+    ]
+    values = {
+        option: _convert(option, value, source)
+        for option, value, source in given
+        if value is not None
+    }
+    if "model" not in values:
+        raise StartupError(
+            "Name a model, as in: twinpool serve HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    return ServeSettings(**values)
+
+
+def _convert(option: str, value: Any, source: str) -> Any:
+    kind = OPTIONS[option].type
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        choices = msgspec.json.schema(kind).get("enum")
+        reason = f"Choose from {', '.join(choices)}" if choices else str(error)
+        reason = reason.replace(" | null", "").removesuffix(", got `str`")
+        raise StartupError(f"Bad value for {source}. {reason}.") from error
+
+
+def _nearest(name: str, cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name, OPTIONS, n=1, cutoff=cutoff)), None)
+
+
+def _from_environment(environment: Mapping[str, str]) -> Iterator[Given]:
+    for variable, value in environment.items():
+        # Kubernetes sets TWINPOOL_PORT=tcp://... in every pod beside a Service of that name.
+        if not variable.startswith(ENV_PREFIX) or not value or value.startswith("tcp://"):
+            continue
+        option = variable.removeprefix(ENV_PREFIX).lower()
+        if option in OPTIONS:
+            yield option, value, variable
+        elif meant := _nearest(option, cutoff=0.8):
+            raise StartupError(
+                f"Unknown variable {variable}. Did you mean {ENV_PREFIX}{meant.upper()}?"
+            )
+
+
+def _from_file(path: Path) -> Iterator[Given]:
+    seen = set()
+    for key, value in _read_entries(path):
+        option = key.replace("-", "_")
+        if option not in OPTIONS:
+            meant = _nearest(option.lower(), cutoff=0.6)
+            hint = f"Did you mean {flag(meant)[2:]!r}?" if meant else "See twinpool serve --help."
+            raise StartupError(f"Unknown key {key!r} in {path}. {hint}")
+        if option in seen:
+            raise StartupError(f"The key {key!r} appears twice in {path}.")
+        seen.add(option)
+        yield option, value, f"{key!r} in {path}"
+
+
+def _read_entries(path: Path) -> Iterable[tuple[str, Any]]:
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
+        raise StartupError(f"The config file {path} must end in .yaml, .yml or .toml.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text).items() if suffix == ".toml" else _yaml_entries(text)
+    except OSError as error:
+        raise StartupError(f"Cannot read the config file {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise StartupError(f"Cannot read the config file {path}: {error}.") from error
+
+
+def _yaml_entries(text: str) -> list[tuple[str, Any]]:
+    """Keeps values as they were typed: YAML's own guesses would turn a key of 0123 into 83."""
+    import yaml
+
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        # The library's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError("bad YAML" + (f" at line {mark.line + 1}" if mark else "")) from error
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError("it must map options to values")
+    return [
+        (str(key.value), None if value.tag.endswith(":null") else value.value)
+        for key, value in root.value
+    ]

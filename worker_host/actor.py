@@ -1,0 +1,50 @@
+"""The Ray actor around one rank. The router imports this module, so torch is imported late."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+
+import msgspec
+import ray
+
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import RankSettings
+
+# Lets the router read why the rank failed, and paces the restarts of one that keeps failing.
+LINGER_SECONDS = 1.0
+
+
+class RankActor:
+    """Starts its rank when constructed, since that is all that Ray repeats after a crash."""
+
+    def __init__(self, settings: RankSettings, secret: bytes, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        settings = msgspec.structs.replace(settings, host=ray.util.get_node_ip_address())
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._failure: Future[str] = Future()
+        threading.Thread(
+            target=self._run, args=(settings, secret), name="rank", daemon=True
+        ).start()
+
+    def failure(self) -> str:
+        """Waits until the rank fails, and says why."""
+        return self._failure.result()
+
+    def _run(self, settings: RankSettings, secret: bytes) -> None:
+        try:
+            from worker_host.host import run_rank
+
+            run_rank(settings, secret, threading.Event())
+        except StartupError as error:
+            if self._restarted:  # the router reports only a first start's failure
+                print(error, file=sys.stderr, flush=True)
+            self._failure.set_result(str(error))
+        except Exception as error:
+            traceback.print_exc()
+            self._failure.set_result(f"{type(error).__name__}: {error}")
+        finally:
+            time.sleep(LINGER_SECONDS)
+            os._exit(1)
