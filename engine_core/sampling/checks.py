@@ -2,12 +2,26 @@
 
 from pathlib import Path
 
+from engine_core.sampling.grammars import GrammarCompiler
+from engine_core.sampling.guide import Guide, needs_guide
+from engine_core.sampling.vocabulary import Vocabulary
+from wire_protocol.errors import RequestError
 from wire_protocol.request import TokenizedGenerateReqInput
 
 
 class SamplingChecks:
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._vocab_size = vocab_size
+        self._vocabulary = Vocabulary(folder, vocab_size, eos_token_ids)
+        self._compiler = GrammarCompiler(self._vocabulary)
+
+    @staticmethod
+    def is_needed(request: TokenizedGenerateReqInput) -> bool:
+        """False for most requests, which can skip the trip to a thread."""
+        return needs_guide(request) or bool(request.sampling_params.custom_params)
 
     def check(self, request: TokenizedGenerateReqInput) -> None:
         """Raise `RequestError` naming the field at fault. It can be slow: call it in a thread."""
+        if request.sampling_params.custom_params and not request.custom_logit_processor:
+            raise RequestError("custom_params needs a custom_logit_processor.", "custom_params")
+        if needs_guide(request):
+            Guide(request, [], self._vocabulary, self._compiler)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_core.sampling.kernels import largest_values
+from engine_core.sampling.kernels import largest
 from wire_protocol.request import SamplingParams
 
 _FIRST_WIDTH = 256
@@ -90,7 +90,7 @@ def _bounds_from_candidates(
 ) -> tuple[Tensor, Tensor | None]:
     """The bounds, and which rows need more candidates before theirs can be trusted."""
     temperature, top_k, typical_p, top_p, log_min_p, min_keep = settings[:, :, None].unbind(1)
-    values = largest_values(logits, plan.width)
+    values, _ = largest(logits, plan.width)
     rank = torch.arange(plan.width, device=logits.device)
     if plan.top_k:
         values = values.masked_fill(rank >= top_k, -math.inf)

@@ -10,18 +10,36 @@ from torch import Tensor
 
 NO_TOKEN = -1
 
-_BLOCK = 128
+_LEAST_GROUPS = 1024
+_LOWEST_FINITE = np.finfo(np.float32).min
+_BLOCK = 256
+_IN_BLOCK = np.arange(_BLOCK, dtype=np.uint32)
 _UINT64 = 2**64 - 1
 _NOISE_BITS = 31
+_MAX_NOISE = np.float32(math.log(2) * (_NOISE_BITS + 1) + 0.01)
 # Read as an integer, a float32 is a lower bound on its own logarithm, scaled and shifted.
 _LOG_PER_BIT = np.float32(math.log(2) / 2**23)
 _LOG_SHIFT = np.float32(math.log(2) * (127 + _NOISE_BITS) + 0.01)
 
 
-def largest_values(logits: Tensor, count: int) -> Tensor:
-    """Each row's `count` largest values, best first. NumPy selects and sorts with SIMD."""
-    values = np.partition(logits.numpy(), -count)[:, -count:]
-    return torch.from_numpy(np.sort(values)[:, ::-1].copy())
+def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`logits.topk(count)`, except that the ids beside -inf values mean nothing.
+
+    Split a row into groups. At least `count` tokens reach the count-th best of the groups' maxima,
+    and few more do, so only those are sorted.
+    """
+    table = logits.numpy()
+    rows, vocab_size = table.shape
+    groups = min(max(4 * count, _LEAST_GROUPS), vocab_size)
+    maxima = table[:, : vocab_size - vocab_size % groups].reshape(rows, -1, groups).max(1)
+    thresholds = np.sort(maxima)[:, -count].clip(min=_LOWEST_FINITE)
+    values = np.full((rows, count), -np.inf, np.float32)
+    ids = np.zeros((rows, count), np.int64)
+    for index, row in enumerate(table):
+        reaching = (row >= thresholds[index]).nonzero()[0]
+        best = reaching[(-row[reaching]).argsort()[:count]]
+        values[index, : len(best)], ids[index, : len(best)] = row[best], best
+    return torch.from_numpy(values), torch.from_numpy(ids)
 
 
 def noise_key(seed: int, position: int) -> int:
@@ -39,7 +57,7 @@ def gumbel_max(
     """
     table, limits = logits.numpy(), bounds.tolist()
     return [
-        _best_token(table[row], *limits[row], float(temperature), key >> 32, key & 0xFFFFFFFF)
+        _best_token(table[row], *limits[row], float(temperature), divmod(key, 2**32))
         for row, temperature, key in zip(rows, temperatures, keys, strict=True)
     ]
 
@@ -60,7 +78,7 @@ def _mix32(value: np.uint32) -> np.uint32:
 
 
 @numba.njit(inline="always")
-def _random_bits(token: int, key_high: int, key_low: int) -> np.int32:
+def _random_bits(token: np.uint32, key_high: np.uint32, key_low: np.uint32) -> np.int32:
     mixed = _mix32(np.uint32(token ^ key_low))
     return np.int32(_mix32(np.uint32(mixed + key_high)) >> np.uint32(32 - _NOISE_BITS))
 
@@ -73,31 +91,38 @@ def _noise_ceiling(bits: np.int32) -> np.float32:
 
 @numba.njit(cache=True, nogil=True)
 def _best_token(
-    row: NDArray[np.float32],
-    low: float,
-    high: float,
-    temperature: float,
-    key_high: int,
-    key_low: int,
+    row: NDArray[np.float32], low: float, high: float, temperature: float, key: tuple[int, int]
 ) -> int:
+    """Two vectorized passes rule out nearly every token, so few pay for the exact noise."""
     least, most, scale = np.float32(low), np.float32(high), np.float32(temperature)
+    key_high, key_low = np.uint32(key[0]), np.uint32(key[1])
     winner, best = NO_TOKEN, -math.inf
-    hopeful = np.empty(_BLOCK, np.int32)
+    to_beat = _LOWEST_FINITE  # `best`, less what rounding to float32 could cost a rival
+    ceilings = np.empty(_BLOCK, np.float32)
     for start in range(0, len(row), _BLOCK):
         block = row[start : start + _BLOCK]
-        # A vectorized pass rules out nearly every token, so few pay for the two logarithms.
-        to_beat = np.float32(best - 1e-6 * abs(best))
-        any_hopeful = np.int32(0)
+        if not _reaches(block, max(least, to_beat - scale * _MAX_NOISE)):
+            continue
+        first = np.uint32(start)
         for i in range(len(block)):
-            ceiling = block[i] + scale * _noise_ceiling(_random_bits(start + i, key_high, key_low))
-            hopeful[i] = (ceiling > to_beat) & (block[i] >= least) & (block[i] <= most)
-            any_hopeful = np.int32(any_hopeful | hopeful[i])
-        if not any_hopeful:
+            bits = _random_bits(np.uint32(first + _IN_BLOCK[i]), key_high, key_low)
+            ceilings[i] = block[i] + scale * _noise_ceiling(bits)
+        if not _reaches(ceilings[: len(block)], to_beat):
             continue
         for i in range(len(block)):
-            if hopeful[i]:
-                uniform = (_random_bits(start + i, key_high, key_low) + 0.5) / 2**_NOISE_BITS
+            if ceilings[i] > to_beat and least <= block[i] <= most:
+                bits = _random_bits(np.uint32(start + i), key_high, key_low)
+                uniform = (bits + 0.5) / 2**_NOISE_BITS
                 score = block[i] - temperature * math.log(-math.log1p(-uniform))
                 if score > best:
                     winner, best = start + i, score
+                    to_beat = np.float32(best - 1e-6 * abs(best))
     return winner
+
+
+@numba.njit(inline="always")
+def _reaches(values: NDArray[np.float32], threshold: np.float32) -> bool:
+    found = False
+    for i in range(len(values)):
+        found |= values[i] >= threshold
+    return found

@@ -2,13 +2,11 @@
 
 import math
 
-import torch
 from torch import Tensor
 
+from engine_core.sampling.kernels import largest
 from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput
-
-_MAX_GROUP = 64
 
 
 def wants_logprobs(request: TokenizedGenerateReqInput) -> bool:
@@ -38,20 +36,10 @@ def describe(
 
 
 def _top(logprobs: Tensor, count: int) -> list[list[tuple[int, float]]]:
-    """Like `topk`, but faster: the best tokens lie in the groups that have the best maxima."""
-    rows, vocab_size = logprobs.shape
     if count <= 0:
-        return [[]] * rows
-    group_size = math.gcd(vocab_size, _MAX_GROUP)
-    groups = vocab_size // group_size
-    maxima = logprobs.view(rows, groups, group_size).amax(2)
-    best_groups = maxima.topk(min(count, groups)).indices
-    members = torch.arange(group_size, device=logprobs.device)
-    candidates = (best_groups[:, :, None] * group_size + members).flatten(1)
-    values, places = logprobs.gather(1, candidates).topk(min(count, vocab_size))
+        return [[]] * len(logprobs)
+    values, ids = largest(logprobs, min(count, logprobs.shape[1]))
     return [
-        list(zip(row_ids, row_values, strict=True))
-        for row_ids, row_values in zip(
-            candidates.gather(1, places).tolist(), values.tolist(), strict=True
-        )
+        [(token, value) for token, value in zip(*row, strict=True) if value > -math.inf]
+        for row in zip(ids.tolist(), values.tolist(), strict=True)
     ]

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import Sequence, Span
+from engine_core.sampling.adjustments import adjust
+from engine_core.sampling.background import BackgroundGuides
 from engine_core.sampling.filters import draw_temperature, survivor_bounds
 from engine_core.sampling.kernels import NO_TOKEN, gumbel_max, noise_key
 from engine_core.sampling.logprobs import describe, wants_logprobs
+from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Token
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
@@ -24,17 +27,18 @@ class Sampler:
     """A draw depends on its row of logits and its sequence, never on the rest of the batch."""
 
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._vocab_size = vocab_size
+        self._vocabulary = Vocabulary(folder, vocab_size, eos_token_ids)
+        self._guides = BackgroundGuides(self._vocabulary)
 
     def warm_up(self) -> None:
         """Compile the kernel, or load it from the disk cache."""
         params = SamplingParams(seed=0, top_k=2, top_p=0.9)
         sequence = Sequence(TokenizedGenerateReqInput(sampling_params=params), [0], 1)
-        self.draw(torch.zeros(1, self._vocab_size), [Span(sequence, 0, 1, 1)])
+        self.draw(torch.zeros(1, self._vocabulary.size), [Span(sequence, 0, 1, 1)])
 
     def prepare(self, sequences: list[Sequence]) -> list[Future[Any] | None]:
         """A future means: leave that sequence out of this step, and retry once it is done."""
-        return [None] * len(sequences)
+        return self._guides.prepare(sequences)
 
     @torch.inference_mode()
     def draw(self, logits: Tensor, spans: list[Span]) -> list[list[Token] | RequestError]:
@@ -48,7 +52,8 @@ class Sampler:
         if reported:
             logprobs = (logits if len(reported) == len(spans) else logits[reported]).log_softmax(1)
 
-        errors: dict[int, RequestError] = {}
+        guides = [self._guides.current(sequence) for sequence in sequences]
+        errors = adjust(logits, sequences, guides, self._vocabulary.eos_token_ids)
         tokens = _choose(logits, spans)
         for row, peak in enumerate(peaks.tolist()):
             if not math.isfinite(peak):

@@ -1,0 +1,91 @@
+"""Compiles a request's grammar with llguidance, and follows a sequence through it."""
+
+from functools import lru_cache
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, grammar_from
+
+from engine_core.sampling.structural_tags import bounded_schema, structural_tag_grammar
+from engine_core.sampling.vocabulary import Vocabulary
+from wire_protocol.errors import RequestError
+from wire_protocol.request import SamplingParams
+
+GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
+
+_CACHED_GRAMMARS = 64
+_MAX_ERROR_LENGTH = 500
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def grammar_fields(params: SamplingParams) -> list[str]:
+    return [field for field in GRAMMAR_FIELDS if getattr(params, field) is not None]
+
+
+class Grammar:
+    """One sequence's place in a grammar."""
+
+    def __init__(self, matcher: LLMatcher, field: str, vocabulary: Vocabulary) -> None:
+        self._matcher = matcher
+        self._field = field
+        self._vocabulary = vocabulary
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._field, self._vocabulary)
+
+    def consume(self, token: int) -> None:
+        matcher, tokenizer = self._matcher, self._vocabulary.tokenizer
+        if matcher.is_stopped():
+            return  # with `ignore_eos`, the sequence goes on drawing EOS
+        if tokenizer.is_special_token(token) and not matcher.validate_tokens([token]):
+            # llguidance offers a special token where a literal spells it, yet takes only the text.
+            matcher.consume_tokens(tokenizer.greedy_tokenize(tokenizer.decode_str([token])))
+        else:
+            matcher.consume_token(token)
+
+    def bitmask(self) -> bytes:
+        """One bit for each token, set if it may come next. A finished grammar allows only EOS."""
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise _refusal(self._field, self._matcher.get_error())
+        return mask[: -(-self._vocabulary.size // 8)]
+
+
+class GrammarCompiler:
+    """Safe to share between threads."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def start(self, params: SamplingParams) -> Grammar | None:
+        match grammar_fields(params):
+            case []:
+                return None
+            case [field]:
+                return self._compiled(field, getattr(params, field)).copy()
+            case fields:
+                raise RequestError(f"Give only one of {' and '.join(fields)}.", fields[-1])
+
+    def _compile(self, field: str, text: str) -> Grammar:
+        if not self._vocabulary.eos_token_ids:
+            raise _refusal(field, "this model has no end-of-sequence token to finish with")
+        try:
+            definition = self._translate(field, text)
+        except (ValueError, RecursionError) as error:
+            raise _refusal(field, str(error)) from error
+        matcher = LLMatcher(self._vocabulary.tokenizer, definition, log_level=0, limits=_LIMITS)
+        grammar = Grammar(matcher, field, self._vocabulary)
+        grammar.bitmask()  # raises for a bad grammar, and warms the lexer that copies inherit
+        return grammar
+
+    def _translate(self, field: str, text: str) -> str:
+        if field == "json_schema":
+            return LLMatcher.grammar_from_json_schema(bounded_schema(msgspec.json.decode(text)))
+        if field == "structural_tag":
+            return structural_tag_grammar(text, self._vocabulary)
+        return grammar_from("regex" if field == "regex" else "ebnf", text)
+
+
+def _refusal(field: str, reason: str) -> RequestError:
+    reason = reason.replace("<non-verbose/>", "").strip()[:_MAX_ERROR_LENGTH]
+    return RequestError(f"Cannot follow {field}: {reason}", field)

@@ -1,0 +1,62 @@
+"""What sampling needs to know about tokens. The tokenizer is loaded when first asked for."""
+
+import re
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLTokenizer
+
+from wire_protocol.errors import RequestError
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, size: int, eos_token_ids: frozenset[int]) -> None:
+        self.size = size
+        self.eos_token_ids = eos_token_ids
+        self._file = folder / "tokenizer.json"
+        self._tokenizer: LLTokenizer | None = None
+        self._loading = threading.Lock()
+
+    @property
+    def tokenizer(self) -> LLTokenizer:
+        with self._loading:
+            if self._tokenizer is None:
+                self._tokenizer = self._load()
+            return self._tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.tokenize_str(text)
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The tokens that no text in a grammar matches: special ones, and added ones like <this>."""
+        tokenizer = self.tokenizer
+        special = filter(tokenizer.is_special_token, range(self.size))
+        return {tokenizer.decode_str([token]): token for token in special}
+
+    def split_on_special(self, text: str) -> list[str]:
+        """Plain text at the even places, which may be empty, and special tokens at the odd."""
+        return self._special_pattern.split(text) if self.special_ids else [text]
+
+    def bitmask(self, tokens: Iterable[int], allowed: bool = True) -> bytes:
+        """A mask as grammars give it, for only these tokens or else for all but these."""
+        bits = np.full(-(-self.size // 8) * 8, not allowed)
+        bits[list(tokens)] = allowed
+        return np.packbits(bits, bitorder="little").tobytes()
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+    def _load(self) -> LLTokenizer:
+        try:
+            definition = self._file.read_text(encoding="utf-8").lstrip()
+            return LLTokenizer(definition, self.size, sorted(self.eos_token_ids) or None)
+        except OSError as error:
+            raise RequestError("This request needs a model with a tokenizer.json.") from error
+        except ValueError as error:
+            raise RequestError(f"This request cannot use the model's tokenizer: {error}") from error
