@@ -1,6 +1,6 @@
 """What a model's config.json asks for, or a refusal that names what we would not honour."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -11,6 +11,8 @@ from wire_protocol.errors import StartupError
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+MAX_HEAD_DIM = 256
 
 FAMILIES = {
     "LlamaForCausalLM": "llama",
@@ -159,9 +161,15 @@ class ModelConfig:
         keys.refuse_the_rest()
         if config.heads % config.kv_heads:
             raise _refusal("num_key_value_heads", "it must divide `num_attention_heads`")
-        if config.head_dim % 16 or not config.head_dim:
-            raise _refusal("head_dim", f"{config.head_dim} is not a multiple of 16")
+        if config.head_dim not in range(16, MAX_HEAD_DIM + 1, 16):
+            reason = f"{config.head_dim} is not a multiple of 16 up to {MAX_HEAD_DIM}"
+            raise _refusal("head_dim", reason)
         return config
+
+    @property
+    def computation(self) -> str:
+        """The same text for configs that compute the same from the same weights."""
+        return repr(replace(self, eos_token_ids=frozenset(), max_positions=0))
 
     @property
     def kv_bytes_per_token(self) -> int:

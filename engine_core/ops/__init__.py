@@ -1,0 +1,1 @@
+"""The few operations that a decoder needs from a device."""

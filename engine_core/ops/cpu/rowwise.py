@@ -1,0 +1,109 @@
+"""Kernels that treat each row by itself: RMS norm, and RoPE with the store to the KV pool."""
+
+import math
+from typing import NamedTuple
+
+from engine_core.batch import PAGE_TOKENS
+from engine_core.ops.cpu.jit import Floats, Halves, Ints, inline, job_reader, task
+from engine_core.ops.cpu.simd import LANES, load, multiply_add, splat, store, store_halves, total
+
+ROWS_PER_ITEM = 16
+FP16_MAX = 65504.0
+
+
+class NormJob(NamedTuple):
+    x: Floats
+    weight: Floats
+    out: Floats
+    rows: int
+    columns: int
+    eps: float
+
+
+class StoreJob(NamedTuple):
+    qkv: Floats
+    head_norms: Floats
+    has_head_norms: bool
+    layer: Halves  # this layer's keys for the first head of the first page
+    rows: int
+    slots: Ints  # for each row, page * PAGE_TOKENS + its place in the page
+    rotations: Floats  # for each row, head_dim / 2 cosines and then as many sines
+    overflowed: Ints  # for each row
+    eps: float
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_stride: int
+    head_stride: int
+
+
+_read_norm_job = job_reader(NormJob)
+_read_store_job = job_reader(StoreJob)
+
+
+@inline
+def _normalize(x: Floats, weight: Floats, out: Floats, count: int, eps: float) -> None:
+    whole = count - count % LANES
+    squares = splat(0.0)
+    for i in range(0, whole, LANES):
+        squares = multiply_add(load(x + i), load(x + i), squares)
+    sum_of_squares = total(squares)
+    for i in range(whole, count):
+        sum_of_squares += x[i] * x[i]
+    scale = 1.0 / math.sqrt(sum_of_squares / count + eps)
+    for i in range(0, whole, LANES):
+        store(out + i, load(x + i) * splat(scale) * load(weight + i))
+    for i in range(whole, count):
+        out[i] = x[i] * scale * weight[i]
+
+
+@task
+def norm_task(address: Ints, item: int) -> None:
+    job = _read_norm_job(address)
+    for row in range(item * ROWS_PER_ITEM, min((item + 1) * ROWS_PER_ITEM, job.rows)):
+        offset = row * job.columns
+        _normalize(job.x + offset, job.weight, job.out + offset, job.columns, job.eps)
+
+
+@inline
+def _rotate(head: Floats, rotation: Floats, half: int) -> None:
+    for i in range(half):
+        first, second = head[i], head[half + i]
+        cos, sin = rotation[i], rotation[half + i]
+        head[i] = first * cos - second * sin
+        head[half + i] = second * cos + first * sin
+
+
+@inline
+def _fits_fp16(values: Floats, count: int) -> bool:
+    fits = True
+    for i in range(count):
+        fits &= abs(values[i]) <= FP16_MAX  # false for NaN too
+    return fits
+
+
+@task
+def store_task(address: Ints, item: int) -> None:
+    job = _read_store_job(address)
+    dim = job.head_dim
+    for row in range(item * ROWS_PER_ITEM, min((item + 1) * ROWS_PER_ITEM, job.rows)):
+        queries = job.qkv + row * (job.heads + 2 * job.kv_heads) * dim
+        for head in range(job.heads + job.kv_heads):
+            vector = queries + head * dim
+            if job.has_head_norms:
+                weight = job.head_norms + (0 if head < job.heads else dim)
+                _normalize(vector, weight, vector, dim, job.eps)
+            _rotate(vector, job.rotations + row * dim, dim // 2)
+
+        keys = queries + job.heads * dim
+        values = keys + job.kv_heads * dim
+        if not _fits_fp16(keys, 2 * job.kv_heads * dim):
+            job.overflowed[row] = 1
+        page, place = divmod(job.slots[row], PAGE_TOKENS)
+        for head in range(job.kv_heads):
+            key_tile = job.layer + (page * job.page_stride + head * job.head_stride)
+            value_tile = key_tile + PAGE_TOKENS * dim
+            for i in range(0, dim, LANES):
+                source = head * dim + i
+                store_halves(key_tile + (i * PAGE_TOKENS + place), PAGE_TOKENS, load(keys + source))
+                store_halves(value_tile + (place * dim + i), 1, load(values + source))

@@ -1,0 +1,146 @@
+"""Vectors of 16 floats for numba, as portable LLVM IR.
+
+LLVM maps one to a single AVX-512 register, two of AVX2 or four of NEON.
+"""
+
+import math
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+from engine_core.ops.cpu.jit import FLOATS, HALVES, INT, INTS, Function, instruction
+
+LANES = 16
+
+Vector = Any  # exists only inside kernels
+
+I32 = ir.IntType(32)
+FLOAT_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+HALF_VECTOR = ir.VectorType(ir.HalfType(), LANES)
+INT_VECTOR = ir.VectorType(I32, LANES)
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+VECTOR = VectorType("float32x16")
+FLOAT = types.float32
+register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOAT_VECTOR))
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def constant(value: float) -> ir.Value:
+    return FLOAT_VECTOR([value] * LANES)
+
+
+for _pointer in (FLOATS, HALVES, INTS):
+    instruction(_pointer(_pointer, INT), operator.add)(lambda b, base, i: b.gep(base, [i]))
+for _operator, _emit in {
+    operator.add: ir.IRBuilder.fadd,
+    operator.sub: ir.IRBuilder.fsub,
+    operator.mul: ir.IRBuilder.fmul,
+    operator.truediv: ir.IRBuilder.fdiv,
+}.items():
+    instruction(VECTOR(VECTOR, VECTOR), _operator)(_emit)
+
+
+def scratch(floats: int) -> Function:
+    """An instruction that reserves this many floats on the stack."""
+
+    @instruction(FLOATS())
+    def reserve(builder: ir.IRBuilder) -> ir.Value:
+        with builder.goto_entry_block():
+            memory = builder.alloca(ir.FloatType(), floats)
+        memory.align = 64
+        return memory
+
+    return reserve
+
+
+@instruction(VECTOR(FLOATS))
+def load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.load(builder.bitcast(address, FLOAT_VECTOR.as_pointer()), align=4)
+
+
+@instruction(types.void(FLOATS, VECTOR))
+def store(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
+    builder.store(vector, builder.bitcast(address, FLOAT_VECTOR.as_pointer()), align=4)
+
+
+@instruction(VECTOR(HALVES))
+def load_halves(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    halves = builder.load(builder.bitcast(address, HALF_VECTOR.as_pointer()), align=2)
+    return builder.fpext(halves, FLOAT_VECTOR)
+
+
+@instruction(types.void(HALVES, INT, VECTOR))
+def store_halves(
+    builder: ir.IRBuilder, address: ir.Value, stride: ir.Value, vector: ir.Value
+) -> None:
+    bits = builder.bitcast(
+        builder.fptrunc(vector, HALF_VECTOR), ir.VectorType(ir.IntType(16), LANES)
+    )
+    for lane in range(LANES):
+        target = builder.gep(address, [builder.mul(stride, stride.type(lane))])
+        builder.store(builder.extract_element(bits, I32(lane)), target)
+
+
+@instruction(VECTOR(FLOAT))
+def splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    single = builder.insert_element(FLOAT_VECTOR(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(single, single, INT_VECTOR(None))
+
+
+@instruction(VECTOR(VECTOR, VECTOR, VECTOR))
+def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOAT_VECTOR, a, b, c)
+
+
+@instruction(VECTOR(VECTOR, VECTOR))
+def maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _fold(builder: ir.IRBuilder, vector: ir.Value, combine: Function) -> ir.Value:
+    for distance in (8, 4, 2, 1):
+        partners = INT_VECTOR([lane ^ distance for lane in range(LANES)])
+        vector = combine(builder, vector, builder.shuffle_vector(vector, vector, partners))
+    return builder.extract_element(vector, I32(0))
+
+
+@instruction(FLOAT(VECTOR))
+def total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return _fold(builder, vector, ir.IRBuilder.fadd)
+
+
+@instruction(FLOAT(VECTOR))
+def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return _fold(builder, vector, maximum)
+
+
+# Fits 2**x on [-0.5, 0.5] to 2e-7, highest power first.
+_POWER_OF_TWO = (1.32647e-3, 9.671513e-3, 5.5507337e-2, 0.24022242, 0.69314698, 1.0)
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a float's biased exponent in the low bits
+LOG2_E = math.log2(math.e)
+
+
+@instruction(VECTOR(VECTOR))
+def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """2**x for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
+    x = maximum(builder, constant(-127.0), x)
+    shifted = builder.fadd(x, constant(_ROUNDER))
+    fraction = builder.fsub(x, builder.fsub(shifted, constant(_ROUNDER)))
+    result = constant(_POWER_OF_TWO[0])
+    for coefficient in _POWER_OF_TWO[1:]:
+        result = multiply_add(builder, result, fraction, constant(coefficient))
+    exponent = builder.shl(builder.bitcast(shifted, INT_VECTOR), INT_VECTOR([23] * LANES))
+    return builder.fmul(result, builder.bitcast(exponent, FLOAT_VECTOR))
