@@ -76,32 +76,33 @@ class Server:
         await deployment.plan(config)
         layout = deployment.layout
         secret = secrets.token_bytes(32)
-        async with Router(
+        router = Router(
             host=deployment.host,
             secret=secret,
             disaggregate=settings.disaggregate,
             context_length=layout.context_length,
             expected_ranks=layout.ranks,
-        ) as router:
-            service = Service(router, folder, config, self._model_name)
-            async with self._http(service):
-                if deployment.private:  # on a shared cluster, each node fetches its own
-                    folder = await _fetch(settings.model, weights=True)
-                progress.say(f"Listening at {self._listener.url}")
-                progress.show_layout(layout)
-                progress.step("Starting Ray")
-                await deployment.start(folder, router.address, secret)
-                await self._wait_until_ready(deployment, router)
-                gc.freeze()  # so that no later collection walks all that was imported
-                self._serving = True
-                progress.show_ready(
-                    self._listener.url,
-                    self._model_name,
-                    chat=True,
-                    needs_key=settings.api_key is not None,
-                )
-                await self._drain.wait()
-                await self._finish_requests(router)
+        )
+        service = Service(router, folder, config, self._model_name)
+        # The router closes first, so that clients are told why their requests ended.
+        async with self._http(service), router:
+            if deployment.private:  # on a shared cluster, each node fetches its own
+                folder = await _fetch(settings.model, weights=True)
+            progress.say(f"Listening at {self._listener.url}")
+            progress.show_layout(layout)
+            progress.step("Starting Ray")
+            await deployment.start(folder, router.address, secret)
+            await self._wait_until_ready(deployment, router)
+            gc.freeze()  # so that no later collection walks all that was imported
+            self._serving = True
+            progress.show_ready(
+                self._listener.url,
+                self._model_name,
+                chat=True,
+                needs_key=settings.api_key is not None,
+            )
+            await self._drain.wait()
+            await self._finish_requests(router)
 
     @contextlib.asynccontextmanager
     async def _http(self, service: Service) -> AsyncIterator[None]:

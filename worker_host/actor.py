@@ -23,14 +23,15 @@ class RankActor:
     def __init__(self, settings: RankSettings, secret: bytes, environment: dict[str, str]) -> None:
         os.environ.update(environment)
         settings = msgspec.structs.replace(settings, host=ray.util.get_node_ip_address())
-        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        self._watched = False
         self._failure: Future[str] = Future()
         threading.Thread(
             target=self._run, args=(settings, secret), name="rank", daemon=True
         ).start()
 
     def failure(self) -> str:
-        """Waits until the rank fails, and says why."""
+        """Waits until the rank fails, and says why. The router asks this of a first start only."""
+        self._watched = True
         return self._failure.result()
 
     def _run(self, settings: RankSettings, secret: bytes) -> None:
@@ -39,7 +40,7 @@ class RankActor:
 
             run_rank(settings, secret, threading.Event())
         except StartupError as error:
-            if self._restarted:  # the router reports only a first start's failure
+            if not self._watched:
                 print(error, file=sys.stderr, flush=True)
             self._failure.set_result(str(error))
         except Exception as error:
