@@ -116,13 +116,11 @@ def _bounds_from_candidates(
     protected = kept & (rank < min_keep)
     if plan.top_p:
         kept &= (p.cumsum(1) - p < top_p) | protected
-    if plan.top_k or needs_mass:
-        low = _lowest(values, kept)
-    else:
-        low = torch.full_like(high, -math.inf)
+    low = _lowest(values, kept)
     if plan.min_p:
         floor = torch.minimum(high + temperature * log_min_p, _lowest(values, protected))
-        low = torch.maximum(low, floor)
+        # Alone, min-p reaches past the candidates: its bound follows from the best logit.
+        low = torch.maximum(low, floor) if plan.top_k or needs_mass else floor
 
     bounds = torch.cat([low, high], 1)
     if plan.top_k or not needs_mass:

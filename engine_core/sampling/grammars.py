@@ -5,13 +5,15 @@ from functools import lru_cache
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, grammar_from
 
-from engine_core.sampling.structural_tags import bounded_schema, structural_tag_grammar
+from engine_core.sampling.notations import bounded_schema, ebnf_to_lark
+from engine_core.sampling.structural_tags import structural_tag_grammar
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
 from wire_protocol.request import SamplingParams
 
 GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
 
+_MAX_GRAMMAR_LENGTH = 2**20
 _CACHED_GRAMMARS = 64
 _MAX_ERROR_LENGTH = 500
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -67,6 +69,8 @@ class GrammarCompiler:
                 raise RequestError(f"Give only one of {' and '.join(fields)}.", fields[-1])
 
     def _compile(self, field: str, text: str) -> Grammar:
+        if len(text) > _MAX_GRAMMAR_LENGTH:
+            raise _refusal(field, f"it is longer than {_MAX_GRAMMAR_LENGTH:,} characters")
         if not self._vocabulary.eos_token_ids:
             raise _refusal(field, "this model has no end-of-sequence token to finish with")
         try:
@@ -83,7 +87,9 @@ class GrammarCompiler:
             return LLMatcher.grammar_from_json_schema(bounded_schema(msgspec.json.decode(text)))
         if field == "structural_tag":
             return structural_tag_grammar(text, self._vocabulary)
-        return grammar_from("regex" if field == "regex" else "ebnf", text)
+        if field == "ebnf":
+            return grammar_from("lark", ebnf_to_lark(text))
+        return grammar_from("regex", text)
 
 
 def _refusal(field: str, reason: str) -> RequestError:

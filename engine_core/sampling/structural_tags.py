@@ -7,28 +7,19 @@ anywhere in a tag's text, and in the free text between tags.
 from __future__ import annotations
 
 import json
+from functools import cache
 from itertools import groupby
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
+from engine_core.sampling.notations import bounded_schema, ebnf_to_lark
 from engine_core.sampling.vocabulary import Vocabulary
 
-_JSON_WHITESPACE = r"[ \t\n]{1,32}"
-
-
-def bounded_schema(schema: Any) -> str:
-    """The schema as JSON, with a bound on each run of whitespace in what it matches."""
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict) or not isinstance(schema.get("x-guidance", {}), dict):
-        raise ValueError("a JSON schema must be an object, as must its x-guidance")
-    options = schema.get("x-guidance", {})
-    if options.get("whitespace_flexible", True):
-        options = {"whitespace_pattern": _JSON_WHITESPACE, **options}
-    return json.dumps({**schema, "x-guidance": options})
+# Each is written out once for every alternative that it can follow, so they are kept small.
+_Marker = Annotated[str, msgspec.Meta(max_length=256)]
+_Triggers = Annotated[list[_Marker], msgspec.Meta(max_length=256)]
 
 
 class _Format(msgspec.Struct, tag_field="type", forbid_unknown_fields=True):
@@ -67,11 +58,11 @@ class _Or(_Format, tag="or"):
 class _Tag(_Format, tag="tag"):
     begin: str
     content: _AnyFormat
-    end: str
+    end: _Marker
 
 
 class _TriggeredTags(_Format, tag="triggered_tags"):
-    triggers: list[str]
+    triggers: _Triggers
     tags: list[_Tag]
     at_least_one: bool = False
     stop_after_first: bool = False
@@ -100,14 +91,14 @@ _AnyFormat = (
 
 class _Structure(msgspec.Struct, forbid_unknown_fields=True):
     begin: str
-    end: str
+    end: _Marker
     schema: dict[str, Any] | bool | None = None
 
 
 class _StructuralTag(_Format, tag="structural_tag"):
     format: _AnyFormat | None = None
     structures: list[_Structure] = []
-    triggers: list[str] = []
+    triggers: _Triggers = []
     at_least_one: bool = False
 
 
@@ -129,6 +120,7 @@ class _LarkWriter:
         self._vocabulary = vocabulary
         self._rules: list[str] = []
         self._side_grammars: list[dict[str, str]] = []
+        self._free_special_tokens = cache(self._special_tokens_outside)
 
     def finish(self, root: _AnyFormat) -> str:
         start = self._expression(root, closing="")
@@ -209,7 +201,7 @@ class _LarkWriter:
         """Free text, then `marker`. The text holds no special token that belongs to a marker."""
         if marker is None:
             raise ValueError("any_text and triggered_tags must come last in a tag or the output")
-        free = self._free_special_tokens([marker, *other_markers])
+        free = self._free_special_tokens(frozenset([marker, *other_markers]))
         before = f"(TEXT {free})* " if free else ""
         head = self._vocabulary.split_on_special(marker)[0]
         if not head:
@@ -221,7 +213,7 @@ class _LarkWriter:
             lexeme = self._rule(lexeme, "[lazy]")
         return self._rule(f"{before}{lexeme} {self._literal(marker[len(head) :])}")
 
-    def _free_special_tokens(self, markers: list[str]) -> str:
+    def _special_tokens_outside(self, markers: frozenset[str]) -> str:
         vocabulary = self._vocabulary
         prefixes = tuple(filter(None, markers))
         taken = {name for each in markers for name in vocabulary.split_on_special(each)[1:2]}
@@ -252,10 +244,7 @@ class _LarkWriter:
 
     def _side_grammar(self, grammar: str) -> str:
         name = f"grammar_{len(self._side_grammars)}"
-        try:
-            self._side_grammars.append({"name": name, "lark_grammar": any_to_lark(grammar)})
-        except Exception as error:  # the converter raises plain `Exception`
-            raise ValueError(str(error)) from error
+        self._side_grammars.append({"name": name, "lark_grammar": ebnf_to_lark(grammar)})
         return f"@{name}"
 
 

@@ -32,7 +32,7 @@ class Vocabulary:
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        """The tokens that no text in a grammar matches: special ones, and added ones like <this>."""
+        """What llguidance treats as special: special tokens, and added ones like <this>."""
         tokenizer = self.tokenizer
         special = filter(tokenizer.is_special_token, range(self.size))
         return {tokenizer.decode_str([token]): token for token in special}

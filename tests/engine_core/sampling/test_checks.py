@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from engine_core.model_files import fetch_model
+from engine_core.sampling.checks import SamplingChecks
+from tests.support.sampling import EOS, make_sequence
+from wire_protocol.errors import RequestError
+
+
+@cache
+def checks():
+    folder = fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
+    return SamplingChecks(folder, 49152, frozenset({EOS}))
+
+
+def processor(name, **params):
+    return {"custom_logit_processor": name, "custom_params": params}
+
+
+def tagged(**fields):
+    return {"structural_tag": json.dumps({"type": "structural_tag", **fields})}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"json_schema": "true"},
+        {"json_schema": '{"type": "object"}'},
+        {"regex": ""},
+        {"ebnf": 'root ::= "a"'},
+        tagged(structures=[{"begin": "<a>", "schema": {}, "end": ""}], triggers=["<a"]),
+        processor("bad_words", words=["cat"]),
+    ],
+)
+def test_accepts(fields):
+    request = make_sequence(**fields).request
+    assert checks().is_needed(request)
+    checks().check(request)
+
+
+@pytest.mark.parametrize(
+    ("fields", "field", "cause"),
+    [
+        ({"json_schema": "{"}, "json_schema", "truncated"),
+        ({"json_schema": "[]"}, "json_schema", "must be an object"),
+        ({"json_schema": '{"uniqueItems": true}'}, "json_schema", "uniqueItems"),
+        ({"json_schema": '{"enum": []}'}, "json_schema", "(?i)unsatisfiable"),
+        ({"json_schema": '{"items":' * 5000 + "{}" + "}" * 5000}, "json_schema", "recursion"),
+        ({"regex": "("}, "regex", "unclosed group"),
+        ({"regex": "\ud800"}, "regex", "surrogate"),
+        ({"ebnf": "root ::= missing"}, "ebnf", "missing"),
+        ({"ebnf": "start: <no_such_token>"}, "ebnf", "no_such_token"),
+        ({"ebnf": "start: start"}, "ebnf", "Cannot follow"),
+        ({"ebnf": "root ::= " + "[a] " * 20_000}, "ebnf", "characters"),
+        ({"regex": "a", "json_schema": "{}"}, "regex", "only one"),
+        (tagged(), "structural_tag", "either format"),
+        (tagged(format={"type": "qwen_xml_parameter"}), "structural_tag", "qwen_xml_parameter"),
+        (tagged(structures=[{"begin": "a", "end": ""}], triggers=["b"]), "structural_tag", "'a'"),
+        ({"thinking_budget": 5}, "thinking_budget", "thinking tokens"),
+        (processor('{"callable": "80049500"}'), "custom_logit_processor", "never loaded"),
+        (processor("os:system"), "custom_logit_processor", "no_repeat_ngram"),
+        (processor("allowed_tokens", token_ids=[49152]), "custom_params", "49151"),
+        (processor("banned_tokens", token_ids=[1], extra=1), "custom_params", "extra"),
+        (processor("bad_words", words=[" "]), "custom_params", "words"),
+        (processor("no_repeat_ngram"), "custom_params", "ngram_size"),
+        ({"custom_params": {"a": 1}}, "custom_params", "needs a custom_logit_processor"),
+    ],
+)
+def test_refuses_by_field_and_cause(fields, field, cause):
+    request = make_sequence(**fields).request
+    assert checks().is_needed(request)
+    with pytest.raises(RequestError, match=cause) as refusal:
+        checks().check(request)
+    assert (refusal.value.field, refusal.value.status) == (field, 400)
+
+
+def test_a_plain_request_needs_no_check():
+    assert not checks().is_needed(make_sequence(top_k=5, presence_penalty=1.0).request)
+
+
+def test_imports_no_tensor_library():
+    code = "import sys, engine_core.sampling.checks; print({'torch', 'numba'} & {*sys.modules})"
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[3])
+    assert output.strip() == b"set()"
