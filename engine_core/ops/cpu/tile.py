@@ -4,6 +4,8 @@ Each output is summed from first term to last, whatever the tile's shape. So a r
 not depend on the batch that it is in, or on the number of threads.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from llvmlite import binding, ir
@@ -20,7 +22,7 @@ TILE_ROWS = 6
 if binding.get_host_cpu_features().get("avx512f"):
     PANELS_AT_ONCE = {1: 4, 2: 4, 3: 4, 4: 4, 5: 4, 6: 4}
 else:
-    PANELS_AT_ONCE = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
+    PANELS_AT_ONCE = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
 
 I64 = ir.IntType(64)
 
@@ -55,9 +57,9 @@ def multiply(builder: ir.IRBuilder, rows: ir.Value, panels: ir.Value, *rest: ir.
     for height, width in PANELS_AT_ONCE.items():
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
             wide_end = builder.and_(panels, I64(-width))
-            with cgutils.for_range_slice(builder, I64(0), wide_end, I64(width)) as (panel, _):
+            with _loop(builder, I64(0), wide_end, width) as panel:
                 _emit_tile(builder, operands, panel, height, width)
-            with cgutils.for_range_slice(builder, wide_end, panels, I64(1)) as (panel, _):
+            with _loop(builder, wide_end, panels) as panel:
                 _emit_tile(builder, operands, panel, height, 1)
 
 
@@ -79,8 +81,7 @@ def _emit_tile(
         sums[row, panel] = cgutils.alloca_once_value(builder, initial)
 
     ahead = at(op.ahead, (builder.mul(first_panel, op.depth), op.ahead_step))
-    with cgutils.for_range(builder, op.depth) as loop:
-        k = loop.index
+    with _loop(builder, I64(0), op.depth) as k:
         for panel in range(0, width, 2):  # two rows of a panel fill a cache line
             rows_read = builder.add(builder.mul(k, I64(width)), I64(panel))
             _prefetch(builder, at(ahead, (rows_read, op.ahead_step)))
@@ -93,6 +94,20 @@ def _emit_tile(
 
     for cell in cells:
         simd.store(builder, outputs[cell], builder.load(sums[cell]))
+
+
+@contextmanager
+def _loop(
+    builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1
+) -> Iterator[ir.Value]:
+    """A loop that LLVM may not unroll, as it would then spill the sums and lose a third."""
+    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
+        yield index
+        last_block = builder.block
+    module = builder.module
+    identity = ir.MDValue(module, [], name=str(len(module.metadata)))
+    identity.operands = (identity, module.add_metadata(["llvm.loop.unroll.disable"]))
+    last_block.terminator.set_metadata("llvm.loop", identity)
 
 
 def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
