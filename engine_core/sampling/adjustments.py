@@ -14,17 +14,13 @@ from torch import Tensor
 
 from engine_core.batch import Sequence
 from engine_core.sampling.guide import Guide
+from engine_core.sampling.kernels import apply_bitmasks
 from engine_core.sampling.penalties import Penalty, current_penalty, is_penalized
 from engine_core.sampling.processors import Processor
 from wire_protocol.errors import RequestError
 
 # (token ids, what to add to their logits)
 _Bias = tuple[NDArray[np.int64], NDArray[np.float32]]
-
-# Row b holds what the eight bits of a mask's byte b add to their tokens' logits.
-_BYTE_TO_BIASES = torch.tensor(
-    [[0.0 if byte >> bit & 1 else -math.inf for bit in range(8)] for byte in range(256)]
-)
 
 
 def adjust(
@@ -68,7 +64,7 @@ def adjust(
         seen = flat[places]
         flat[places] = torch.where(seen > 0, seen / repetition, seen * repetition) - subtracted
     if masks:
-        _apply_masks(logits, masks)
+        apply_bitmasks(logits, masks)
     return errors
 
 
@@ -111,10 +107,3 @@ def _batched(edits: list[tuple[int, Any]], logits: Tensor) -> list[Tensor]:
     shifted = [(ids + row * logits.shape[1], *values) for row, (ids, *values) in edits]
     columns = zip(*shifted, strict=True)
     return [torch.from_numpy(np.concatenate(column)).to(logits.device) for column in columns]
-
-
-def _apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
-    packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8)
-    biases = _BYTE_TO_BIASES.to(logits.device).index_select(0, packed.to(logits.device).int())
-    rows = torch.tensor(list(masks), device=logits.device)
-    logits.index_add_(0, rows, biases.view(len(masks), -1)[:, : logits.shape[1]])

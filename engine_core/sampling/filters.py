@@ -47,8 +47,8 @@ def survivor_bounds(logits: Tensor, params: list[SamplingParams]) -> Tensor:
     for plan, rows in groups.items():
         settings = logits.new_tensor([_settings(params[row], vocab_size) for row in rows])
         if len(rows) == len(params):
-            return _group_bounds(logits, settings, plan)
-        bounds[rows] = _group_bounds(logits[rows], settings, plan)
+            return _widened_bounds(logits, settings, plan)
+        bounds[rows] = _widened_bounds(logits[rows], settings, plan)
     return bounds
 
 
@@ -76,12 +76,13 @@ def _settings(params: SamplingParams, vocab_size: int) -> list[float]:
     ]
 
 
-def _group_bounds(logits: Tensor, settings: Tensor, plan: _Plan) -> Tensor:
+def _widened_bounds(logits: Tensor, settings: Tensor, plan: _Plan) -> Tensor:
     bounds, too_narrow = _bounds_from_candidates(logits, settings, plan)
     vocab_size = logits.shape[1]
     if too_narrow is not None and plan.width < vocab_size and too_narrow.any():
         wider = plan._replace(width=min(plan.width * _WIDENING, vocab_size))
-        bounds[too_narrow] = _group_bounds(logits[too_narrow], settings[too_narrow], wider)
+        rows = too_narrow.nonzero().flatten()
+        bounds[rows] = _widened_bounds(logits.index_select(0, rows), settings[rows], wider)
     return bounds
 
 
@@ -90,18 +91,20 @@ def _bounds_from_candidates(
 ) -> tuple[Tensor, Tensor | None]:
     """The bounds, and which rows need more candidates before theirs can be trusted."""
     temperature, top_k, typical_p, top_p, log_min_p, min_keep = settings[:, :, None].unbind(1)
-    values, _ = largest(logits, plan.width)
+    values, ids = largest(logits, plan.width)
     rank = torch.arange(plan.width, device=logits.device)
     if plan.top_k:
-        values = values.masked_fill(rank >= top_k, -math.inf)
+        values.masked_fill_(rank >= top_k, -math.inf)
     kept = values > -math.inf
     high = values[:, :1]
 
     needs_mass = plan.typical or plan.top_p
     if needs_mass:
-        population = values if plan.top_k else logits
-        log_p = (population / temperature).log_softmax(1)
-        candidate_log_p = (values - high) / temperature + log_p.amax(1, keepdim=True)
+        if plan.top_k:
+            candidate_log_p = log_p = (values / temperature).log_softmax(1)
+        else:
+            log_p = (logits / temperature).log_softmax(1)
+            candidate_log_p = log_p.gather(1, ids).where(kept, -math.inf)
         p = candidate_log_p.exp()
     if plan.typical:
         entropy = -(log_p.exp() * log_p).nansum(1, keepdim=True)
@@ -113,12 +116,12 @@ def _bounds_from_candidates(
         high = values.masked_fill(~kept, -math.inf).amax(1, keepdim=True)
         rank = kept.cumsum(1) - 1
 
-    protected = kept & (rank < min_keep)
+    protected = rank < min_keep
     if plan.top_p:
         kept &= (p.cumsum(1) - p < top_p) | protected
     low = _lowest(values, kept)
     if plan.min_p:
-        floor = torch.minimum(high + temperature * log_min_p, _lowest(values, protected))
+        floor = torch.minimum(high + temperature * log_min_p, _lowest(values, kept & protected))
         # Alone, min-p reaches past the candidates: its bound follows from the best logit.
         low = torch.maximum(low, floor) if plan.top_k or needs_mass else floor
 

@@ -1,5 +1,7 @@
 """Compiles a request's grammar with llguidance, and follows a sequence through it."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import msgspec
@@ -11,16 +13,20 @@ from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
 from wire_protocol.request import SamplingParams
 
-GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
+MAX_GRAMMAR_LENGTH = 2**18
+CACHED_GRAMMARS = 64
 
-_MAX_GRAMMAR_LENGTH = 2**20
-_CACHED_GRAMMARS = 64
+_GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
 _MAX_ERROR_LENGTH = 500
 _LIMITS = LLParserLimits(verbose_errors=False)
+# llguidance recurses along chains of rules and of $refs, and an overflow would kill the process.
+_STACK_BYTES = 2**23
+_STACK_BYTES_PER_CHARACTER = 2**12
+_setting_stack_size = threading.Lock()
 
 
 def grammar_fields(params: SamplingParams) -> list[str]:
-    return [field for field in GRAMMAR_FIELDS if getattr(params, field) is not None]
+    return [field for field in _GRAMMAR_FIELDS if getattr(params, field) is not None]
 
 
 class Grammar:
@@ -57,7 +63,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile_on_deep_stack)
 
     def start(self, params: SamplingParams) -> Grammar | None:
         match grammar_fields(params):
@@ -68,11 +74,21 @@ class GrammarCompiler:
             case fields:
                 raise RequestError(f"Give only one of {' and '.join(fields)}.", fields[-1])
 
-    def _compile(self, field: str, text: str) -> Grammar:
-        if len(text) > _MAX_GRAMMAR_LENGTH:
-            raise _refusal(field, f"it is longer than {_MAX_GRAMMAR_LENGTH:,} characters")
+    def _compile_on_deep_stack(self, field: str, text: str) -> Grammar:
+        if len(text) > MAX_GRAMMAR_LENGTH:
+            raise _refusal(field, f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters")
         if not self._vocabulary.eos_token_ids:
             raise _refusal(field, "this model has no end-of-sequence token to finish with")
+        with ThreadPoolExecutor(1, "grammar-compile") as thread:
+            with _setting_stack_size:
+                usual = threading.stack_size(_STACK_BYTES + _STACK_BYTES_PER_CHARACTER * len(text))
+                try:
+                    compiled = thread.submit(self._compile, field, text)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, field: str, text: str) -> Grammar:
         try:
             definition = self._translate(field, text)
         except (ValueError, RecursionError) as error:

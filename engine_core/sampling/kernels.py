@@ -1,4 +1,4 @@
-"""The two passes over a whole row that torch has no fast form of on a CPU."""
+"""The passes over a whole row that torch has no fast form of on a CPU."""
 
 import math
 
@@ -42,6 +42,14 @@ def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(values), torch.from_numpy(ids)
 
 
+def apply_bitmasks(logits: Tensor, masks: dict[int, bytes]) -> None:
+    """In each row that has a mask, set the logits of the tokens whose bit is clear to -inf."""
+    table = logits.numpy()
+    for row, mask in masks.items():
+        allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+        _keep_allowed(table[row], allowed)
+
+
 def noise_key(seed: int, position: int) -> int:
     return _splitmix64(_splitmix64(seed) + position)
 
@@ -55,9 +63,9 @@ def gumbel_max(
     A token's noise depends on nothing else, so a change in the logits' last bits moves the draw
     only when the best two scores are that close.
     """
-    table, limits = logits.numpy(), bounds.tolist()
+    table, (lows, highs) = logits.numpy(), zip(*bounds.tolist(), strict=True)
     return [
-        _best_token(table[row], *limits[row], float(temperature), divmod(key, 2**32))
+        _best_token(table[row], lows[row], highs[row], float(temperature), divmod(key, 2**32))
         for row, temperature, key in zip(rows, temperatures, keys, strict=True)
     ]
 
@@ -67,6 +75,12 @@ def _splitmix64(value: int) -> int:
     value = ((value ^ value >> 30) * 0xBF58476D1CE4E5B9) & _UINT64
     value = ((value ^ value >> 27) * 0x94D049BB133111EB) & _UINT64
     return value ^ value >> 31
+
+
+@numba.njit(cache=True, nogil=True)
+def _keep_allowed(row: NDArray[np.float32], allowed: NDArray[np.uint8]) -> None:
+    for i in range(len(row)):
+        row[i] = row[i] if allowed[i] else np.float32(-np.inf)
 
 
 @numba.njit(inline="always")

@@ -12,7 +12,7 @@ from engine_core.batch import Sequence, Span
 from engine_core.sampling.adjustments import adjust
 from engine_core.sampling.background import BackgroundGuides
 from engine_core.sampling.filters import draw_temperature, survivor_bounds
-from engine_core.sampling.kernels import NO_TOKEN, gumbel_max, noise_key
+from engine_core.sampling.kernels import NO_TOKEN, apply_bitmasks, gumbel_max, noise_key
 from engine_core.sampling.logprobs import describe, wants_logprobs
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
@@ -29,12 +29,15 @@ class Sampler:
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self._vocabulary = Vocabulary(folder, vocab_size, eos_token_ids)
         self._guides = BackgroundGuides(self._vocabulary)
+        self._logprobs = torch.empty(0)
 
     def warm_up(self) -> None:
-        """Compile the kernel, or load it from the disk cache."""
+        """Compile the kernels, or load them from the disk cache."""
         params = SamplingParams(seed=0, top_k=2, top_p=0.9)
         sequence = Sequence(TokenizedGenerateReqInput(sampling_params=params), [0], 1)
-        self.draw(torch.zeros(1, self._vocabulary.size), [Span(sequence, 0, 1, 1)])
+        logits = torch.zeros(1, self._vocabulary.size)
+        apply_bitmasks(logits, {0: self._vocabulary.bitmask([0])})
+        self.draw(logits, [Span(sequence, 0, 1, 1)])
 
     def prepare(self, sequences: list[Sequence]) -> list[Future[Any] | None]:
         """A future means: leave that sequence out of this step, and retry once it is done."""
@@ -50,7 +53,9 @@ class Sampler:
         peaks = logits.amax(1)
         reported = [row for row, each in enumerate(sequences) if wants_logprobs(each.request)]
         if reported:
-            logprobs = (logits if len(reported) == len(spans) else logits[reported]).log_softmax(1)
+            logprobs = self._log_softmax(
+                logits if len(reported) == len(spans) else logits[reported]
+            )
 
         guides = [self._guides.current(sequence) for sequence in sequences]
         errors = adjust(logits, sequences, guides, self._vocabulary.eos_token_ids)
@@ -78,6 +83,12 @@ class Sampler:
         tokens = [Token(target) for target in targets]
         describe(logits.log_softmax(1), [request] * len(tokens), [[token] for token in tokens])
         return tokens
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
+        """Into a reused buffer: page faults on a new one cost more than the arithmetic."""
+        if len(self._logprobs) < len(logits):
+            self._logprobs = torch.empty_like(logits)
+        return torch.log_softmax(logits, 1, out=self._logprobs[: len(logits)])
 
 
 def _choose(logits: Tensor, spans: list[Span]) -> list[list[Token]]:

@@ -14,9 +14,9 @@ from wire_protocol.errors import RequestError
 
 class Vocabulary:
     def __init__(self, folder: Path, size: int, eos_token_ids: frozenset[int]) -> None:
+        self.folder = folder
         self.size = size
         self.eos_token_ids = eos_token_ids
-        self._file = folder / "tokenizer.json"
         self._tokenizer: LLTokenizer | None = None
         self._loading = threading.Lock()
 
@@ -54,7 +54,7 @@ class Vocabulary:
 
     def _load(self) -> LLTokenizer:
         try:
-            definition = self._file.read_text(encoding="utf-8").lstrip()
+            definition = (self.folder / "tokenizer.json").read_text(encoding="utf-8").lstrip()
             return LLTokenizer(definition, self.size, sorted(self.eos_token_ids) or None)
         except OSError as error:
             raise RequestError("This request needs a model with a tokenizer.json.") from error

@@ -8,7 +8,14 @@ import pytest
 
 from engine_core.model_files import fetch_model
 from engine_core.sampling.checks import SamplingChecks
-from tests.support.sampling import EOS, make_sequence
+from tests.support.sampling import (
+    EOS,
+    make_sequence,
+    next_id,
+    preferring,
+    real_sampler,
+    real_vocabulary,
+)
 from wire_protocol.errors import RequestError
 
 
@@ -51,6 +58,8 @@ def test_accepts(fields):
         ({"json_schema": '{"uniqueItems": true}'}, "json_schema", "uniqueItems"),
         ({"json_schema": '{"enum": []}'}, "json_schema", "(?i)unsatisfiable"),
         ({"json_schema": '{"items":' * 5000 + "{}" + "}" * 5000}, "json_schema", "recursion"),
+        ({"regex": "a" * 300_000}, "regex", "longer than"),
+        ({"regex": "a?" * 100_000}, "regex", "compiling it takes over"),
         ({"regex": "("}, "regex", "unclosed group"),
         ({"regex": "\ud800"}, "regex", "surrogate"),
         ({"ebnf": "root ::= missing"}, "ebnf", "missing"),
@@ -77,6 +86,14 @@ def test_refuses_by_field_and_cause(fields, field, cause):
     with pytest.raises(RequestError, match=cause) as refusal:
         checks().check(request)
     assert (refusal.value.field, refusal.value.status) == (field, 400)
+
+
+@pytest.mark.parametrize("name", ["rule_", "TERMINAL_"])
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(name):
+    chain = "".join(f"{name}{link}: (((({name}{link + 1}))))\n" for link in range(5000))
+    sequence = make_sequence(ebnf=f'start: {name}0\n{chain}{name}5000: "7"')
+    checks().check(sequence.request)
+    assert [next_id(real_sampler(), preferring(), sequence)] == real_vocabulary().encode("7")
 
 
 def test_a_plain_request_needs_no_check():
