@@ -46,8 +46,8 @@ def apply_bitmasks(logits: Tensor, masks: dict[int, bytes]) -> None:
     """In each row that has a mask, set the logits of the tokens whose bit is clear to -inf."""
     table = logits.numpy()
     for row, mask in masks.items():
-        allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-        _keep_allowed(table[row], allowed)
+        packed = np.frombuffer(mask, np.uint8)
+        _keep_allowed(table[row], np.unpackbits(packed, count=table.shape[1], bitorder="little"))
 
 
 def noise_key(seed: int, position: int) -> int:
