@@ -1,0 +1,1 @@
+"""The real routing and scheduling code, run on a simulated clock."""

@@ -1,0 +1,260 @@
+"""One seeded run of the real life-cycle, room, scheduler and page code, under every fault.
+
+python -m tests.simulation.faults FIRST_SEED COUNT
+"""
+
+import logging
+import random
+import sys
+from collections import Counter
+from concurrent.futures import Future
+from functools import partial
+
+from engine_core.batch import PAGE_TOKENS, SpanResult
+from orchestrator.planning.world import ROUTER, World
+from tests.simulation import toy_model
+from wire_protocol.mailbox import decode, encode
+from wire_protocol.outputs import Released, StepOutput
+from wire_protocol.ranks import Link, Role
+from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
+from worker_host.rank import Rank
+
+FAULTY_SECONDS = 6.0
+SETTLING_SECONDS = 120.0
+
+
+class Client:
+    """Checks each token as it comes, and sometimes stops a choice or hangs up."""
+
+    def __init__(self, world, request):
+        self.world, self.request = world, request
+        self.expected = [toy_model.expected(request, i) for i in range(request.sampling_params.n)]
+        self.received = [0] * len(self.expected)
+        self.open = set(range(len(self.expected)))
+        self.prompts = 0
+        self.job = world.lifecycle.submit(request, self, world.now)
+
+    def on_prompt(self, report):
+        self.prompts += 1
+        assert self.prompts == 1 and self.open
+        assert report.cached_tokens < len(self.request.input_ids)
+
+    def on_token(self, choice, token, finish):
+        assert choice in self.open and self.prompts == 1, "a token outside its stream"
+        tokens, reason = self.expected[choice]
+        if tokens:
+            assert token.id == tokens[self.received[choice]], "a wrong token"
+            self.received[choice] += 1
+        assert finish == (reason if self.received[choice] == len(tokens) else None), "a wrong end"
+        if finish:
+            self.open.remove(choice)
+            self.world.seen["finished"] += 1
+        elif self.world.rng.random() < 0.005:
+            self.stop([choice])
+
+    def on_error(self, error):
+        assert self.open, "ended twice"
+        # The one error that faults may cause is the cap on attempts that get nowhere.
+        assert max(choice.route.attempts for choice in self.job.choices) > 5, error.message
+        self.world.seen["gave up"] += 1
+        self.open.clear()
+
+    def stop(self, choices):
+        self.open -= set(choices)
+        self.world.lifecycle.stop(self.job, [self.job.choices[index] for index in choices])
+
+
+class FaultyWorld(World):
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.seen = Counter()
+        self.faulty = False
+        self.loss, self.repeats = rng.choice([0, 0, 0.01, 0.05]), rng.choice([0, 0.05])
+        self.lateness = rng.choice([0, 0.02, 0.2])
+        self.page_count, self.chunk = rng.choice([5, 8, 12, 24]), rng.choice([8, 16, 40])
+        self.pools, self.frozen_until, self.cut_until, self.clients = {}, {}, {}, []
+        self.openings = [self.random_tokens(64) for _ in range(3)]
+        self.dp_size = {role: rng.choice([1, 1, 2]) for role in Role}
+        super().__init__(rng.choice(["always", "always", "auto", "auto", "never"]), seed)
+        for role in Role:
+            for number in range(rng.choice([1, 1, 2])):
+                for dp_rank in range(self.dp_size[role]):
+                    self.start_rank(f"{role}-{number}", dp_rank, role)
+
+    def random_tokens(self, count):
+        return [self.rng.randrange(1, toy_model.VOCABULARY) for _ in range(count)]
+
+    def chance(self, probability):
+        return self.faulty and self.rng.random() < probability
+
+    def start_rank(self, group, dp_rank, role):
+        build = partial(
+            Rank, pages=self.page_count, chunk_tokens=self.chunk, eos=frozenset([toy_model.EOS])
+        )
+        node = self.add_rank(group, dp_rank, role, build)
+        self.pools[node.address] = [[0] * PAGE_TOKENS for _ in range(self.page_count)]
+
+    def is_cut(self, one, other):
+        return self.cut_until.get(frozenset([one, other]), 0) > self.now
+
+    def can_read(self, node, peer):
+        return peer.address in self.nodes and not self.is_cut(node.address, peer.address)
+
+    def send(self, sender, to, message):
+        if isinstance(message, StepOutput):
+            for event in message.events:
+                self.seen[event.cause if isinstance(event, Released) else type(event).__name__] += 1
+        if self.is_cut(sender, to) or self.chance(self.loss):
+            return
+        data = encode(message)
+        for _ in range(1 + self.chance(self.repeats)):
+            delay = self.rng.expovariate(10) if self.chance(self.lateness) else 0.001
+            self.after(delay, lambda: self.deliver(to, decode(data)))
+
+    def visit(self, node, action):
+        if (thaw := self.frozen_until.get(node, 0)) > self.now:
+            self.after(thaw - self.now + 1e-9, partial(self.visit, node, action))
+        else:
+            super().visit(node, action)
+
+    def compute(self, node, batch):
+        def finish():  # the writes land as late as they can
+            pool = self.pools[node.address]
+            self.assert_held(node, [page for copy in batch.copies for page in copy])
+            for source, target in batch.copies:
+                pool[target] = list(pool[source])
+            self.end_step(node, batch, [self.run_span(node, span) for span in batch.spans])
+
+        seconds = self.rng.uniform(1, 4) if self.chance(0.002) else self.rng.uniform(0.005, 0.04)
+        self.after(seconds, finish)
+
+    def run_span(self, node, span):
+        self.assert_held(node, span.sequence.pages)
+        if span.draws and self.chance(0.01):  # a slow grammar
+            resume = partial(setattr, span.sequence, "paused", False)
+            thaw = max(0, self.frozen_until.get(node, 0) - self.now)
+            self.after(thaw + self.rng.uniform(0.01, 0.3), partial(self.visit, node, resume))
+            return SpanResult(retry_after=Future())
+        return toy_model.run_span(self.pools[node.address], span)
+
+    def copy(self, node, copy):
+        def finish():
+            works = self.can_read(node, copy.peer) and not self.chance(0.02)
+            self.assert_held(node, copy.targets)
+            for source, target in zip(copy.sources, copy.targets, strict=True):
+                data = self.pools[copy.peer.address][source] if works else [1] * PAGE_TOKENS
+                self.pools[node.address][target] = list(data)
+            node.rank.end_copy(copy, "simulated" if works else None, self.now)
+
+        seconds = self.rng.uniform(0.1, 1) if self.chance(0.1) else 0.002
+        self.after(seconds, partial(self.visit, node, finish))
+
+    def probe(self, node, peer):
+        link = Link("simulated") if self.can_read(node, peer) else Link(None, "out of reach")
+        self.after(0.002, partial(self.visit, node, lambda: node.rank.end_probe(peer, link)))
+
+    def assert_held(self, node, pages):
+        references = node.rank.pages._references
+        assert all(references[page] for page in pages), "a page in use was freed"
+
+    def submit(self):
+        rng, capacity = self.rng, min(self.page_count * PAGE_TOKENS, 128)
+        length = rng.choice([1, 15, 16, 17, 32, 33, rng.randrange(1, capacity)])
+        prompt = (rng.choice(self.openings)[: rng.randrange(65)] + self.random_tokens(128))[:length]
+        params = SamplingParams(
+            max_new_tokens=min(capacity - length, rng.choice([0, 1, 2, 5, 20, 40, 60])),
+            n=rng.choice([1, 1, 1, 2, 3]),
+            seed=rng.randrange(1000),
+            ignore_eos=rng.random() < 0.5,
+        )
+        request = TokenizedGenerateReqInput(
+            input_ids=prompt,
+            sampling_params=params,
+            created_time=self.now,
+            cache_salt=rng.choice([None, None, "salt"]),
+            priority=rng.choice([0, 0, 0, 1]),
+            data_parallel_rank=rng.choice([None, None, rng.randrange(self.dp_size[Role.DECODE])]),
+        )
+        client = Client(self, request)
+        self.clients.append(client)
+        if rng.random() < 0.15:
+            self.after(rng.expovariate(8), lambda: client.stop(range(params.n)))
+
+    def crash(self, node):
+        del self.nodes[node.address]
+        settings = node.identity.settings
+        restart = partial(self.start_rank, settings.group, settings.dp_rank, settings.role)
+        self.after(self.rng.uniform(0.1, 3), restart)
+        for view in self.lifecycle.fleet:
+            if view.address == node.address and self.rng.random() < 0.7:  # its socket closes
+                self.after(0.01, lambda view=view: self.lifecycle.on_death(view, self.now))
+
+    def freeze(self, node):
+        until = self.now + self.rng.uniform(0.1, 6)
+        self.frozen_until[node] = max(until, self.frozen_until.get(node, 0))
+
+    def cut(self, node):
+        other = self.rng.choice([ROUTER, *self.nodes])
+        self.cut_until[frozenset([node.address, other])] = self.now + self.rng.uniform(0.1, 6)
+
+    def drain(self, node):
+        group = self.lifecycle.fleet.groups[node.identity.settings.group]
+        group.draining = True
+        self.lifecycle.evacuate(group, self.now)
+        self.after(self.rng.uniform(0.1, 3), partial(setattr, group, "draining", False))
+
+    def swap_role(self, node):
+        group = self.lifecycle.fleet.groups[node.identity.settings.group]
+        group.role = Role.PREFILL if group.role == Role.DECODE else Role.DECODE
+
+    def flush(self, node):
+        self.visit(node, node.rank.pages.flush)
+
+    def strike(self):
+        faults = [self.crash, self.freeze, self.cut, self.drain, self.swap_role, self.flush]
+        if self.nodes:
+            self.rng.choice(faults)(self.rng.choice(list(self.nodes.values())))
+
+    def settled(self):
+        return not self.lifecycle.jobs and not any(
+            node.rank.pages.counts().held or node.rank._work for node in self.nodes.values()
+        )
+
+
+def simulate(seed):
+    """Raises AssertionError if a promise is broken. Returns counts of what happened."""
+    world = FaultyWorld(seed)
+    rng = world.rng
+    world.run(until=lambda: world.now > 0.8)
+    world.faulty = True
+    for _ in range(rng.randrange(2, 6)):
+        burst = rng.uniform(0, FAULTY_SECONDS - 1)
+        for _ in range(rng.randrange(1, 8)):
+            world.after(burst + rng.uniform(0, 0.3), world.submit)
+        for _ in range(rng.randrange(3)):
+            world.after(burst + rng.uniform(0, 0.8), world.strike)
+    end = world.now + FAULTY_SECONDS
+    world.run(until=lambda: world.now > end)
+    world.faulty = False
+    world.run(until=lambda: world.settled() or world.now > end + SETTLING_SECONDS)
+    assert world.settled(), "work or pages are left after the faults stopped"
+    assert not any(client.open for client in world.clients), "a request never ended"
+    assert not world.lifecycle.attempts
+    assert not any(view.streams or view.prompt_tokens for view in world.lifecycle.fleet)
+    return world.seen
+
+
+def simulate_many(first, count):
+    seen = Counter()
+    for seed in range(first, first + count):
+        try:
+            seen += simulate(seed)
+        except Exception as error:
+            error.add_note(f"replay with: python -m tests.simulation.faults {seed} 1")
+            raise
+    return seen
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    print(dict(simulate_many(int(sys.argv[1]), int(sys.argv[2]))))

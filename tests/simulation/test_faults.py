@@ -1,0 +1,76 @@
+import inspect
+import logging
+import sys
+import textwrap
+
+import pytest
+
+from bootstrap.receiver import Receiver
+from bootstrap.source import Source
+from engine_core.pages import PageTable
+from orchestrator.routing.lifecycle import Lifecycle
+from tests.simulation.faults import simulate, simulate_many
+from wire_protocol.outputs import Cause
+from worker_host.rank import Rank
+
+SEEDS = 400
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR)
+
+
+def test_every_promise_holds_under_faults():
+    seen = simulate_many(0, SEEDS)
+    assert all(seen[cause] for cause in Cause), "the faults no longer reach every path"
+    assert seen["gave up"] < seen["finished"] / 1000
+
+
+def test_a_seed_replays_exactly():
+    assert simulate(7) == simulate(7)
+
+
+BUGS = {
+    "an abort frees pages under a copy": [
+        (Receiver._advance, "self._pages.hold(targets)", "pass"),
+        (Receiver.on_copied, "self._pages.release(copy.targets)", "pass"),
+    ],
+    "an abort frees pages under a step": [
+        (Rank._drop, "self._held_for_step += sequence.pages", "self.pages.release(sequence.pages)")
+    ],
+    "a half-written page is announced": [
+        (Source.announce, "sequence.computed // PAGE_TOKENS", "-(-sequence.computed // 16)")
+    ],
+    "pulled pages are cached before the commit": [
+        (
+            Receiver.pull,
+            "self._advance(room, now)",
+            "self._pages.advance(sequence, len(sequence.tokens)); self._advance(room, now)",
+        )
+    ],
+    "forks write to a shared page": [(PageTable._is_private, "return self", "return True or self")],
+    "the first token is delivered twice": [
+        (Lifecycle._on_token, "report.position == len(choice.tokens)", "True")
+    ],
+    "a lost abort is never repeated": [
+        (Lifecycle._reconcile, "self._send(rank.address, Abort(rid))", "pass")
+    ],
+}
+
+
+def plant(monkeypatch, method, right, wrong):
+    source = textwrap.dedent(inspect.getsource(method))
+    assert right in source
+    module, defined = sys.modules[method.__module__], {}
+    exec(source.replace(right, wrong), vars(module), defined)
+    owner = getattr(module, method.__qualname__.split(".")[0])
+    monkeypatch.setattr(owner, method.__name__, defined[method.__name__])
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    for edit in BUGS[bug]:
+        plant(monkeypatch, *edit)
+    with pytest.raises(AssertionError):
+        simulate_many(0, SEEDS)
