@@ -5,7 +5,6 @@ from pathlib import Path
 
 from engine_core.sampling.grammars import (
     CACHED_GRAMMARS,
-    MAX_GRAMMAR_LENGTH,
     GrammarCompiler,
     grammar_fields,
 )
@@ -13,6 +12,7 @@ from engine_core.sampling.guide import Guide, needs_guide
 from engine_core.sampling.trial import LONGEST_UNTRIED, refuse_if_costly
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
+from wire_protocol.limits import MAX_SCHEMA_BYTES
 from wire_protocol.request import TokenizedGenerateReqInput
 
 
@@ -33,7 +33,7 @@ class SamplingChecks:
         if params.custom_params and not request.custom_logit_processor:
             raise RequestError("custom_params needs a custom_logit_processor.", "custom_params")
         for field in grammar_fields(params):
-            if LONGEST_UNTRIED < len(text := getattr(params, field)) <= MAX_GRAMMAR_LENGTH:
+            if LONGEST_UNTRIED < len(text := getattr(params, field)) <= MAX_SCHEMA_BYTES:
                 self._refuse_if_costly(self._vocabulary, field, text)
         if needs_guide(request):
             Guide(request, [], self._vocabulary, self._compiler)

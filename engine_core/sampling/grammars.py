@@ -11,9 +11,9 @@ from engine_core.sampling.notations import bounded_schema, ebnf_to_lark
 from engine_core.sampling.structural_tags import structural_tag_grammar
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
+from wire_protocol.limits import MAX_SCHEMA_BYTES
 from wire_protocol.request import SamplingParams
 
-MAX_GRAMMAR_LENGTH = 2**18
 CACHED_GRAMMARS = 64
 
 _GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
@@ -75,8 +75,8 @@ class GrammarCompiler:
                 raise RequestError(f"Give only one of {' and '.join(fields)}.", fields[-1])
 
     def _compile_on_deep_stack(self, field: str, text: str) -> Grammar:
-        if len(text) > MAX_GRAMMAR_LENGTH:
-            raise _refusal(field, f"it is longer than {MAX_GRAMMAR_LENGTH:,} characters")
+        if len(text) > MAX_SCHEMA_BYTES:
+            raise _refusal(field, f"it is longer than {MAX_SCHEMA_BYTES:,} characters")
         if not self._vocabulary.eos_token_ids:
             raise _refusal(field, "this model has no end-of-sequence token to finish with")
         with ThreadPoolExecutor(1, "grammar-compile") as thread:

@@ -58,7 +58,7 @@ def test_accepts(fields):
         ({"json_schema": '{"uniqueItems": true}'}, "json_schema", "uniqueItems"),
         ({"json_schema": '{"enum": []}'}, "json_schema", "(?i)unsatisfiable"),
         ({"json_schema": '{"items":' * 5000 + "{}" + "}" * 5000}, "json_schema", "recursion"),
-        ({"regex": "a" * 300_000}, "regex", "longer than"),
+        ({"regex": "a" * 600_000}, "regex", "longer than"),
         ({"regex": "a?" * 100_000}, "regex", "compiling it takes over"),
         ({"regex": "("}, "regex", "unclosed group"),
         ({"regex": "\ud800"}, "regex", "surrogate"),
