@@ -1,0 +1,52 @@
+"""The HTTP application: its routes, and the one place where errors become responses."""
+
+import logging
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from orchestrator.api import operations, tokenization
+from orchestrator.api.access import Access
+from orchestrator.api.generate import handler as generate
+from orchestrator.api.http import SERVICE, error_response
+from orchestrator.api.openai import chat, completions, models
+from orchestrator.api.service import Service
+from wire_protocol import limits
+from wire_protocol.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+
+def build_app(
+    service: Service, *, api_key: str | None, admin_key: str | None, loopback_only: bool
+) -> web.Application:
+    """Run it with `handler_cancellation=True`, or a client that leaves keeps its workers busy."""
+    gate = _gate(Access(api_key, admin_key, loopback_only))
+    app = web.Application(middlewares=[gate], client_max_size=limits.MAX_BODY_BYTES)
+    app[SERVICE] = service
+    for module in (chat, completions, models, generate, tokenization, operations):
+        app.add_routes(module.routes)
+    return app
+
+
+def _gate(access: Access) -> Middleware:
+    @web.middleware
+    async def gate(http: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            access.check(http)
+            return await handler(http)
+        except RequestError as error:
+            return error_response(error)
+        except web.HTTPClientError as error:
+            problem = f"{error.reason}: {http.method} {http.raw_path.partition('?')[0][:200]!a}"
+            response = error_response(RequestError(problem, status=error.status))
+            if "Allow" in error.headers:
+                response.headers["Allow"] = error.headers["Allow"]
+            return response
+        except (web.HTTPException, ConnectionError):
+            raise
+        except Exception:
+            logger.exception("A request failed")
+            return error_response(RequestError("The server failed. See its log.", status=500))
+
+    return gate

@@ -1,0 +1,1 @@
+"""SGLang's native `/generate`, which exposes every field of the internal request."""

@@ -1,0 +1,25 @@
+"""The routes of the native API."""
+
+from aiohttp import web
+
+from orchestrator.api.generate.reply import GenerateReply
+from orchestrator.api.generate.request import read_generate
+from orchestrator.api.http import SERVICE, json_response, read_fields, read_object, spelled_as
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/generate")
+async def generate(http: web.Request) -> web.StreamResponse:
+    body = read_generate(await read_object(http), http)
+    with spelled_as(body.spelling):
+        batch = await http.app[SERVICE].prepare_batch(body.requests)
+        return await GenerateReply(http, body).run(batch)
+
+
+@routes.post("/abort_request")
+async def abort_request(http: web.Request) -> web.Response:
+    body = await read_fields(http)
+    rid = None if body.take("abort_all", bool) else body.require("rid", str)
+    body.finish(harmless=["rid"])
+    return json_response({"aborted": http.app[SERVICE].abort(rid)})

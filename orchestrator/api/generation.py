@@ -1,0 +1,179 @@
+"""One running request, as every dialect sees it: text, stop strings and usage."""
+
+import enum
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from orchestrator.routing.contract import Route, Ticket
+from orchestrator.text.detokenizer import Detokenizer
+from orchestrator.text.scanner import Scanner
+from orchestrator.text.tokenizer import Tokenizer
+from wire_protocol.errors import RequestError
+from wire_protocol.outputs import Finish, PromptReport, Token
+from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
+
+logger = logging.getLogger(__name__)
+
+
+class Ending(enum.StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ABORT = "abort"
+
+
+class Choice:
+    """One sequence of a request. Its text never includes what might yet become a stop string."""
+
+    def __init__(self, index: int, params: SamplingParams, detokenizer: Detokenizer) -> None:
+        self.index = index  # among all the choices of a batch
+        self.tokens: list[Token] = []
+        self.offsets: list[int] = []  # where each token begins in the text
+        self.ending: Ending | None = None
+        self.matched: int | str | None = None  # the token id or the string that stopped it
+        self.route = Route()  # set when it ends
+        self._params = params
+        self._detokenizer = detokenizer
+        self._stops = Scanner(*params.stop) if params.stop else None
+        self._pieces: list[str] = []
+        self._taken = 0
+        self._decoded_chars = 0
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def take_text(self) -> str:
+        """The text since the last call."""
+        start, self._taken = self._taken, len(self._pieces)
+        return "".join(self._pieces[start:])
+
+    def add(self, token: Token, finish: Finish | None) -> None:
+        self.tokens.append(token)
+        self.offsets.append(self._decoded_chars)
+        if finish is Finish.STOP:
+            self.matched = token.id
+            if not self._params.no_stop_trim:
+                return
+        text = self._detokenizer.feed(token.id)
+        self._decoded_chars += len(text)
+        if self._stops:
+            self._scan(self._stops, text)
+        else:
+            self._pieces.append(text)
+
+    def end(self, ending: Ending) -> None:
+        self._pieces.append(
+            (self._stops.flush() if self._stops else "") + self._detokenizer.flush()
+        )
+        self.ending = ending
+
+    def _scan(self, stops: Scanner, text: str) -> None:
+        while text:
+            before, stop, text = stops.feed(text)
+            self._pieces.append(before)
+            if stop is None:
+                return
+            too_early = len(self.tokens) <= self._params.min_new_tokens
+            if too_early or self._params.no_stop_trim:
+                self._pieces.append(stop)
+            if not too_early:
+                self.ending, self.matched = Ending.STOP, stop
+                return
+
+
+class Sink(Protocol):
+    """A dialect's side of a generation. It is never called from inside `Service.start`."""
+
+    def on_output(self, generation: "Generation", choice: Choice) -> None:
+        """After a choice's first token, every `stream_interval` tokens, and once at its end."""
+
+    def on_error(self, error: RequestError) -> None:
+        """The generation has failed, and says no more."""
+
+
+class Generation:
+    """Listens to the pools on behalf of one prompt and its `n` choices."""
+
+    def __init__(
+        self,
+        request: TokenizedGenerateReqInput,
+        sink: Sink,
+        tokenizer: Tokenizer,
+        hidden_ids: frozenset[int],
+        first_index: int,
+        on_close: Callable[["Generation"], None],
+    ) -> None:
+        params = request.sampling_params
+        self.request = request
+        self.rid = str(request.rid)  # the client's, whatever the pools call it
+        self.prompt_tokens = len(request.input_ids or ())
+        self.prompt = PromptReport(self.rid, cached_tokens=0)
+        self.choices = [
+            Choice(first_index + offset, params, Detokenizer(tokenizer, hidden_ids))
+            for offset in range(params.n)
+        ]
+        self.abort_message: str | None = None
+        self.ticket: Ticket | None = None  # None if nothing was submitted
+        self._sink = sink
+        self._on_close = on_close
+        self._interval = params.stream_interval or 1
+        self._unfinished = params.n
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    def on_prompt(self, report: PromptReport) -> None:
+        self.prompt = report
+
+    def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
+        try:
+            self._advance(choice, token, finish)
+        except Exception:
+            # The caller is in the middle of delivering other requests' tokens.
+            logger.exception("Could not deliver a token")
+            self.on_error(RequestError("The server could not write the reply.", status=500))
+
+    def on_error(self, error: RequestError) -> None:
+        self.cancel()
+        self._sink.on_error(error)
+
+    def abort(self, message: str) -> None:
+        """Ends every choice where it stands, and tells the sink."""
+        self.abort_message = message
+        for number, choice in enumerate(self.choices):
+            if self._unfinished and not choice.ending:
+                choice.end(Ending.ABORT)
+                self._conclude(number, stop=True)
+
+    def cancel(self) -> None:
+        """Frees everything, and tells the sink nothing. Harmless after the end."""
+        if self._unfinished:
+            self._unfinished = 0
+            if self.ticket:
+                self.ticket.cancel()
+            self._on_close(self)
+
+    def _advance(self, number: int, token: Token | None, finish: Finish | None) -> None:
+        choice = self.choices[number]
+        if token is not None:
+            choice.add(token, finish)
+        if choice.ending:
+            self._conclude(number, stop=finish is None)
+        elif finish:
+            choice.end(Ending(finish.value))
+            self._conclude(number, stop=False)
+        elif (count := len(choice.tokens)) % self._interval == 0 or count == 1:
+            self._sink.on_output(self, choice)
+
+    def _conclude(self, number: int, stop: bool) -> None:
+        choice = self.choices[number]
+        if self.ticket:
+            choice.route = self.ticket.route(number)
+            if stop:
+                self.ticket.stop(number)
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._on_close(self)
+        self._sink.on_output(self, choice)

@@ -1,0 +1,109 @@
+"""What every HTTP handler needs: the service, the body, and replies and errors as JSON."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from orchestrator.api.fields import Fields, parse_object
+from orchestrator.api.service import Service
+from orchestrator.api.validation import invalid
+from wire_protocol import limits
+from wire_protocol.errors import RequestError
+
+SERVICE = web.AppKey("service", Service)
+
+# Stock routers add these to every request. Only this router chooses a room.
+BOOTSTRAP_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
+
+_RANK_HEADER = "X-Data-Parallel-Rank"
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+encode = msgspec.json.Encoder().encode
+
+
+async def read_object(http: web.Request) -> dict[str, Any]:
+    """Whatever the content type says, since a plain `curl -d` calls JSON a form."""
+    try:
+        if (http.content_length or 0) <= limits.MAX_BODY_BYTES:
+            return parse_object(await http.read())
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    except web.RequestPayloadError:
+        raise RequestError("The body does not match its Content-Encoding.") from None
+    raise RequestError(f"The body is larger than {limits.MAX_BODY_BYTES} bytes.", status=413)
+
+
+async def read_fields(http: web.Request) -> Fields:
+    return Fields(await read_object(http))
+
+
+def take_rank(body: Fields, http: web.Request, spelling: dict[str, str]) -> int | None:
+    """The decode rank that the body or the header pins."""
+    key = spelling["data_parallel_rank"] = body.spelling("data_parallel_rank", "routed_dp_rank")
+    rank: int | None = body.take(key, int)
+    if (header := http.headers.get(_RANK_HEADER)) is None:
+        return rank
+    try:
+        header_rank = int(header)
+    except ValueError:
+        raise invalid(_RANK_HEADER, "must be an integer") from None
+    if rank is None:
+        spelling["data_parallel_rank"] = _RANK_HEADER
+    elif rank != header_rank:
+        raise invalid(key, f"disagrees with the {_RANK_HEADER} header")
+    return header_rank
+
+
+def json_response(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=encode(body), status=status, content_type="application/json")
+
+
+def respelled(error: RequestError, spelling: Mapping[str, str]) -> RequestError:
+    """The error with its field named as the client wrote it."""
+    field = (error.field or "").removeprefix("sampling_params.")
+    if field not in spelling:
+        return error
+    name, message = spelling[field], error.message
+    if message.startswith(f"{field} "):
+        return RequestError(name + message.removeprefix(field), name, error.status)
+    return RequestError(f"{name}: {message}", name, error.status)
+
+
+@contextmanager
+def spelled_as(spelling: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise respelled(error, spelling) from None
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    """OpenAI's shape."""
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    code = None
+    if error.status == 401:
+        code = "invalid_api_key"
+    elif error.status == 404 and error.field == "model":
+        code = "model_not_found"
+    elif "maximum context length" in error.message:
+        code = "context_length_exceeded"
+    return {
+        "error": {
+            "message": error.message,
+            "type": _ERROR_TYPES.get(error.status, kind),
+            "param": error.field,
+            "code": code,
+        }
+    }
+
+
+def error_response(error: RequestError) -> web.Response:
+    response = json_response(error_body(error), error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    elif error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

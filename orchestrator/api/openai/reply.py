@@ -1,0 +1,155 @@
+"""What the replies of chat and completions share: the envelope, usage, and the per-token path."""
+
+import time
+from abc import abstractmethod
+from bisect import bisect_left
+from typing import Any
+
+from aiohttp import web
+
+from orchestrator.api.generation import Choice, Generation
+from orchestrator.api.http import encode
+from orchestrator.api.openai.options import Options
+from orchestrator.api.reply import Reply, event
+
+_HOLE = "\0hole"
+
+
+class Cursor:
+    """How much of a choice has been sent."""
+
+    def __init__(self) -> None:
+        self.started = False
+        self.chars = 0
+        self.ids = 0
+        self.logprobs = 0
+        # The chunk before and after its text, once chunks differ in nothing else.
+        self.frame: tuple[bytes, bytes] | None = None
+
+
+class OpenAIReply(Reply):
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, http: web.Request, options: Options) -> None:
+        super().__init__(http, options.spelling)
+        self.options = options
+        self._created = int(time.time())
+        self._cursors: dict[int, Cursor] = {}
+        self._only_text = not (
+            options.request.return_logprob or options.return_token_ids or options.continuous_usage
+        )
+
+    @abstractmethod
+    def describe(
+        self, generation: Generation, choice: Choice, cursor: Cursor, text: str
+    ) -> dict[str, Any] | None:
+        """The dialect's own keys for the part of a choice past `cursor`, or None to send none."""
+
+    @abstractmethod
+    def plain_keys(self, choice: Choice, text: str) -> dict[str, Any] | None:
+        """What `describe` would give, if from now on text passes through unchanged."""
+
+    def whole(self) -> Any:
+        choices = [
+            self._entry(generation, choice, Cursor(), choice.text)
+            for generation in self.generations
+            for choice in generation.choices
+        ]
+        return self._envelope(self.whole_object, choices) | {"usage": self._usage()}
+
+    def events(self, generation: Generation, choice: Choice) -> bytes:
+        text = choice.take_text()
+        cursor = self._cursors.get(choice.index)
+        if cursor is None:
+            cursor = self._cursors[choice.index] = Cursor()
+        elif cursor.frame and not choice.ending:
+            return encode(text).join(cursor.frame) if text else b""
+
+        entry = self._entry(generation, choice, cursor, text)
+        if self._only_text and cursor.started and not choice.ending:
+            cursor.frame = self._frame(choice)
+        if entry is None:
+            return b""
+        chunk = self._chunk([entry])
+        if self.options.continuous_usage:
+            chunk["usage"] = _usage(
+                generation.prompt_tokens, len(choice.tokens), generation.prompt.cached_tokens
+            )
+        return event(chunk)
+
+    def closing_events(self) -> bytes:
+        if not self.options.include_usage:
+            return b""
+        return event(self._chunk([]) | {"usage": self._usage()})
+
+    def take_logprob_span(self, choice: Choice, cursor: Cursor) -> slice:
+        """The tokens whose text has now been sent. A stop string's tokens never are."""
+        if choice.ending and not isinstance(choice.matched, str):
+            end = len(choice.tokens)
+        else:
+            end = bisect_left(choice.offsets, cursor.chars)
+        start, cursor.logprobs = cursor.logprobs, end
+        return slice(start, end)
+
+    def _entry(
+        self, generation: Generation, choice: Choice, cursor: Cursor, text: str
+    ) -> dict[str, Any] | None:
+        cursor.chars += len(text)
+        keys = self.describe(generation, choice, cursor, text)
+        if keys is None:
+            return None
+        entry = {"index": choice.index, "logprobs": None, "finish_reason": choice.ending} | keys
+        if self.options.return_token_ids:
+            entry["token_ids"] = [token.id for token in choice.tokens[cursor.ids :]]
+            cursor.ids = len(choice.tokens)
+            if not cursor.started:
+                entry["prompt_token_ids"] = generation.request.input_ids
+        if choice.ending:
+            entry |= {"stop_reason": choice.matched, "route": choice.route}
+        cursor.started = True
+        return entry
+
+    def _frame(self, choice: Choice) -> tuple[bytes, bytes] | None:
+        if (keys := self.plain_keys(choice, _HOLE)) is None:
+            return None
+        entry = {"index": choice.index, "logprobs": None, "finish_reason": None} | keys
+        # The client chooses the id, which comes earlier, so the last hole is the real one.
+        before, _, after = event(self._chunk([entry])).rpartition(encode(_HOLE))
+        return before, after
+
+    def _chunk(self, choices: list[Any]) -> dict[str, Any]:
+        chunk = self._envelope(self.chunk_object, choices)
+        if self.options.include_usage:
+            chunk["usage"] = None
+        return chunk
+
+    def _envelope(self, kind: str, choices: list[Any]) -> dict[str, Any]:
+        return {
+            "id": self.options.request.rid,
+            "object": kind,
+            "created": self._created,
+            "model": self.service.model_name,
+            "choices": choices,
+        }
+
+    def _usage(self) -> dict[str, Any]:
+        return _usage(
+            sum(generation.prompt_tokens for generation in self.generations),
+            sum(generation.completion_tokens for generation in self.generations),
+            sum(generation.prompt.cached_tokens for generation in self.generations),
+        )
+
+
+def _usage(prompt: int, completion: int, cached: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def finite(logprob: float | None) -> float | None:
+    """JSON has no minus infinity, and OpenAI writes this in its place."""
+    return None if logprob is None else max(logprob, -9999.0)

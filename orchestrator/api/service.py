@@ -1,0 +1,178 @@
+"""What all dialects share: the model's text handling, and the way from a raw request to a run."""
+
+import asyncio
+import secrets
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from engine_core.model_config import ModelConfig
+from engine_core.sampling.checks import SamplingChecks
+from orchestrator.api import validation
+from orchestrator.api.generation import Generation, Sink
+from orchestrator.api.unsupported import refuse_unsupported
+from orchestrator.api.validation import check_size, invalid
+from orchestrator.routing.contract import Pools
+from orchestrator.text.chat import ChatFormat
+from orchestrator.text.chat_template import read_settings
+from orchestrator.text.tokenizer import Tokenizer
+from wire_protocol import limits
+from wire_protocol.errors import RequestError
+from wire_protocol.request import Leg, TokenizedGenerateReqInput
+
+_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+
+
+class Service:
+    def __init__(self, pools: Pools, folder: Path, config: ModelConfig, model_name: str) -> None:
+        self.pools = pools
+        self.config = config
+        self.model_name = model_name
+        self.tokenizer = Tokenizer(folder)
+        self.chat = ChatFormat(folder)
+        suggested = read_settings(folder / "generation_config.json")
+        # The `SamplingParams` that the model's makers suggest.
+        self.sampling_defaults: dict[str, Any] = {
+            name: suggested[name] for name in _MODEL_DEFAULTS if suggested.get(name) is not None
+        }
+        self._checks = SamplingChecks(folder, config.vocab_size, config.eos_token_ids)
+        self._running: set[Generation] = set()
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name != self.model_name:
+            problem = f"model {name[:200]!r} does not exist. This server has {self.model_name!r}."
+            raise RequestError(problem, "model", 404)
+
+    async def tokenize(self, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
+        check_size(field, len(text), limits.MAX_TEXT_CHARS, "characters")
+        return await self.tokenizer.encode(text, add_special_tokens)
+
+    async def prepare(
+        self,
+        raw: TokenizedGenerateReqInput,
+        *,
+        clamp_length: bool = True,
+        add_special_tokens: bool = True,
+    ) -> TokenizedGenerateReqInput:
+        """Returns a validated, normalized copy that `start` takes, or raises `RequestError`.
+
+        The prompt is `input_embeds`, `input_ids` or `input_text`. A `max_new_tokens` that overruns
+        the context is lowered if `clamp_length`, and otherwise refused.
+        """
+        request = _without_router_fields(raw)
+        if request.validation_error:
+            request.sampling_params.n, request.sampling_params.stop = 1, None
+            return request
+        refuse_unsupported(request)
+        params = request.sampling_params
+        validation.normalize_sampling(params, self.config.vocab_size)
+        validation.normalize_options(request, self.config.vocab_size)
+
+        await self._resolve_prompt(request, add_special_tokens)
+        validation.fit_to_context(request, self.pools.context_length, clamp_length)
+        validation.check_token_ids("input_ids", request.input_ids or (), self.config.vocab_size)
+
+        if self._checks.is_needed(request):
+            await asyncio.to_thread(self._checks.check, request)
+        self.pools.check(request)
+        return request
+
+    async def prepare_batch(
+        self, batch: Sequence[TokenizedGenerateReqInput], **options: bool
+    ) -> list[TokenizedGenerateReqInput]:
+        """`prepare` for each, so that one bad prompt stops all of them before any runs."""
+        prepared: list[TokenizedGenerateReqInput] = []
+        choices = 0
+        for raw in batch:
+            if prepared:
+                await asyncio.sleep(0)  # Running streams get their turn.
+            prepared.append(await self.prepare(raw, **options))
+            choices += prepared[-1].sampling_params.n
+            if choices > limits.MAX_BATCH_CHOICES:
+                raise invalid("n", f"times the prompts is over {limits.MAX_BATCH_CHOICES} choices")
+        return prepared
+
+    def start(
+        self,
+        batch: Sequence[TokenizedGenerateReqInput],
+        sink: Sink,
+        shown_markers: Collection[str] = (),
+    ) -> list[Generation]:
+        """Starts all of a prepared batch or none. The caller cancels them when its client leaves.
+
+        Special tokens among `shown_markers` appear in the text despite `skip_special_tokens`.
+        """
+        shown_ids = map(self.tokenizer.added_ids.get, shown_markers)
+        special_ids = self.tokenizer.special_ids.difference(shown_ids)
+        generations: list[Generation] = []
+        index = 0
+        try:
+            for request in batch:
+                params = request.sampling_params
+                hidden_ids = special_ids if params.skip_special_tokens else frozenset()
+                generations.append(
+                    Generation(
+                        request, sink, self.tokenizer, hidden_ids, index, self._running.discard
+                    )
+                )
+                self._submit(generations[-1])
+                index += params.n
+        except BaseException:
+            for generation in generations:
+                generation.cancel()
+            raise
+        return generations
+
+    def abort(self, rid: str | None) -> int:
+        """Aborts the generations with this id, or all for None, and returns how many."""
+        chosen = [generation for generation in self._running if rid in (None, generation.rid)]
+        for generation in chosen:
+            generation.abort("Aborted")
+        return len(chosen)
+
+    def _submit(self, generation: Generation) -> None:
+        self._running.add(generation)
+        if problem := generation.request.validation_error:
+            asyncio.get_running_loop().call_soon(generation.abort, f"Invalid request: {problem}")
+        else:
+            generation.ticket = self.pools.submit(generation.request, generation)
+
+    async def _resolve_prompt(
+        self, request: TokenizedGenerateReqInput, add_special_tokens: bool
+    ) -> None:
+        text, request.input_text = request.input_text, None
+        if request.input_embeds is not None:
+            if request.logprob_start_len != -1:
+                raise invalid("logprob_start_len", "cannot score input_embeds, which have no ids")
+            digest = await asyncio.to_thread(
+                validation.digest_embeds, request.input_embeds, self.config.hidden_size
+            )
+            request.input_ids = [0] * len(request.input_embeds)
+            request.input_digests.append((0, digest))
+        elif request.input_ids is None and text:
+            context_length = self.pools.context_length
+            if len(text) > context_length * self.tokenizer.longest_token:
+                problem = f"is longer than the maximum context length of {context_length} tokens"
+                raise invalid("input_ids", problem)
+            request.input_ids = await self.tokenize(text, "input_ids", add_special_tokens)
+
+
+def _without_router_fields(raw: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:
+    """A copy with nothing left of what only the router may set."""
+    if isinstance(raw.rid, list):
+        raise invalid("rid", "must be one string")
+    return replace(
+        raw,
+        rid=raw.rid or secrets.token_hex(16),
+        sampling_params=replace(raw.sampling_params),
+        http_worker_ipc=None,
+        bootstrap_host=None,
+        bootstrap_port=None,
+        bootstrap_room=None,
+        input_digests=[],
+        output_ids=[],
+        leg=Leg.BOTH,
+        adopt=None,
+    )

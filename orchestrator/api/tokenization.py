@@ -1,0 +1,49 @@
+"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+
+import asyncio
+
+from aiohttp import web
+
+from orchestrator.api.http import SERVICE, json_response, read_fields
+from orchestrator.api.openai.conversation import read_prompt
+from orchestrator.api.validation import check_size, check_token_ids
+from wire_protocol import limits
+
+routes = web.RouteTableDef()
+
+
+@routes.post("/tokenize")
+async def tokenize(http: web.Request) -> web.Response:
+    service, body = http.app[SERVICE], await read_fields(http)
+    service.check_model(body.take("model", str))
+    if "messages" in body:
+        field, text = "messages", (await read_prompt(body, service.chat)).text
+    else:
+        field, text = "prompt", body.require("prompt", str)
+    add_special_tokens = body.take("add_special_tokens", bool, field == "prompt")
+    with_pieces = body.take("return_token_strs", bool, False)
+    body.finish()
+
+    ids = await service.tokenize(text, field, add_special_tokens)
+    pieces = None
+    if with_pieces:
+        pieces = await asyncio.to_thread(lambda: [service.tokenizer.piece(id) for id in ids])
+    return json_response(
+        {
+            "count": len(ids),
+            "max_model_len": service.pools.context_length,
+            "tokens": ids,
+            "token_strs": pieces,
+        }
+    )
+
+
+@routes.post("/detokenize")
+async def detokenize(http: web.Request) -> web.Response:
+    service, body = http.app[SERVICE], await read_fields(http)
+    service.check_model(body.take("model", str))
+    ids = body.require("tokens", list[int])
+    body.finish()
+    check_size("tokens", len(ids), limits.MAX_DETOKENIZE_IDS, "ids")
+    check_token_ids("tokens", ids, service.config.vocab_size)
+    return json_response({"prompt": await asyncio.to_thread(service.tokenizer.decode, ids)})

@@ -1,0 +1,95 @@
+"""Renders a model's chat template in a sandbox, with the results that transformers gives."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.meta
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from wire_protocol.errors import RequestError, StartupError
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a model's optional JSON files."""
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only its body."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_SANDBOX = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+)
+_SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.globals["raise_exception"] = _raise_exception
+_SANDBOX.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        self.source = source
+        self._special_tokens = special_tokens
+        try:
+            self.variables = jinja2.meta.find_undeclared_variables(_SANDBOX.parse(source))
+            self._template = _SANDBOX.from_string(source)
+        except jinja2.TemplateError as error:
+            raise StartupError(f"The model's chat template does not compile: {error}") from error
+
+    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        defaults = {"tools": None, "documents": None, **self._special_tokens}
+        try:
+            return self._template.render(defaults | variables, messages=messages)
+        except Exception as error:  # A template is a program, and may raise anything.
+            problem = f"messages were refused by the model's chat template: {error}"
+            raise RequestError(problem, "messages") from error
+
+
+def load_chat_templates(folder: Path) -> dict[str, ChatTemplate]:
+    """By name: usually just `default`, sometimes `tool_use` too, and none for a base model."""
+    settings = read_settings(folder / "tokenizer_config.json")
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in (read_settings(folder / "special_tokens_map.json") | settings).items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    sources = _sources(folder, settings)
+    return {
+        name: ChatTemplate(sources[name], special_tokens)
+        for name in ("default", "tool_use")
+        if name in sources
+    }
+
+
+def _sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").is_file():
+        files["default"] = default
+    if files:
+        return {name: path.read_text(encoding="utf-8") for name, path in files.items()}
+
+    stored = (settings | read_settings(folder / "chat_template.json")).get("chat_template") or []
+    if isinstance(stored, str):
+        return {"default": stored}
+    return {entry["name"]: entry["template"] for entry in stored}

@@ -1,0 +1,31 @@
+"""Turns tokens into text as they arrive."""
+
+import codecs
+
+from orchestrator.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Holds back an incomplete character, and nothing else.
+
+    It works on bytes because the `DecodeStream` of `tokenizers` cannot be flushed, and takes
+    quadratic time over a run of invalid bytes, which a `logit_bias` can ask for.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, hidden_ids: frozenset[int] = frozenset()) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._hidden_ids = hidden_ids
+        self._incomplete = b""
+
+    def feed(self, token_id: int) -> str:
+        if token_id in self._hidden_ids:
+            return ""
+        raw = self._incomplete + self._token_bytes(token_id)
+        text, used = codecs.utf_8_decode(raw, "replace", False)
+        self._incomplete = raw[used:]
+        return text
+
+    def flush(self) -> str:
+        """A replacement character if the output ended inside a character."""
+        raw, self._incomplete = self._incomplete, b""
+        return raw.decode(errors="replace")

@@ -1,0 +1,74 @@
+"""Splits the reasoning that opens a reply from the answer that follows it."""
+
+import enum
+from typing import NamedTuple
+
+from orchestrator.text.scanner import Scanner
+
+
+class ThinkingTags(NamedTuple):
+    opener: str
+    closer: str
+
+    @classmethod
+    def of_template(cls, source: str) -> "ThinkingTags":
+        return cls("[THINK]", "[/THINK]") if "[THINK]" in source else cls("<think>", "</think>")
+
+
+class _Stage(enum.Enum):
+    UNDECIDED = enum.auto()
+    THINKING = enum.auto()
+    ANSWERING = enum.auto()
+
+
+class ReasoningParser:
+    """Drops the tags, and the blank lines around them. A later opener is ordinary text."""
+
+    def __init__(self, tags: ThinkingTags, opened_by_prompt: bool) -> None:
+        self._opener = tags.opener
+        self._closer = Scanner(tags.closer, "\n" + tags.closer)
+        self._stage = _Stage.THINKING if opened_by_prompt else _Stage.UNDECIDED
+        self._after_tag = opened_by_prompt
+        self._blanks: list[str] = []  # these two hold the reply so far, while undecided
+        self._start = ""
+
+    @property
+    def done(self) -> bool:
+        """Whether all further text is answer, unchanged."""
+        return self._stage is _Stage.ANSWERING and not self._after_tag
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """Returns the new (reasoning, answer)."""
+        reasoning = ""
+        if self._stage is _Stage.UNDECIDED:
+            text = self._decide(text)
+        if self._stage is _Stage.THINKING:
+            reasoning, closer, text = self._closer.feed(self._trim(text))
+            if closer:
+                self._stage, self._after_tag = _Stage.ANSWERING, True
+        return reasoning, self._trim(text)
+
+    def flush(self) -> tuple[str, str]:
+        if self._stage is _Stage.UNDECIDED:
+            return "", "".join(self._blanks) + self._start
+        return self._closer.flush(), ""
+
+    def _decide(self, text: str) -> str:
+        if not self._start:
+            visible = text.lstrip()
+            self._blanks.append(text[: len(text) - len(visible)])
+            text = visible
+        self._start += text
+        if self._start.startswith(self._opener):
+            self._stage, self._after_tag = _Stage.THINKING, True
+            return self._start.removeprefix(self._opener)
+        if self._opener.startswith(self._start):
+            return ""
+        self._stage = _Stage.ANSWERING
+        return "".join(self._blanks) + self._start
+
+    def _trim(self, text: str) -> str:
+        if self._after_tag:
+            text = text.lstrip("\n")
+            self._after_tag = not text
+        return text

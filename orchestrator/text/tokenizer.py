@@ -1,0 +1,83 @@
+"""The model's tokenizer, and the exact bytes of its tokens."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import tokenizers
+
+from wire_protocol.errors import StartupError
+
+# Below this, tokenizing costs about as much as the trip to a thread.
+_INLINE_CHARS = 1024
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)).difference(printable))
+    alphabet = {chr(byte): byte for byte in printable}
+    return alphabet | {chr(0x100 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise StartupError(f"The model in {folder} has no tokenizer.json.")
+        self._backend = tokenizers.Tokenizer.from_file(str(path))
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        added = self._backend.get_added_tokens_decoder()
+        self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+
+        decoder = self._backend.decoder
+        self._is_byte_level = decoder is not None and decoder.decode(["a", "Ġa"]) == "a a"
+        self._has_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
+        self.token_bytes = cache(self._token_bytes)
+
+    async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) <= _INLINE_CHARS:
+            return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, the batch calls release the GIL.
+        (encoding,) = await asyncio.to_thread(
+            self._backend.encode_batch_fast, [text], add_special_tokens=add_special_tokens
+        )
+        return encoding.ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Releases the GIL. Special tokens are shown."""
+        return self._backend.decode_batch([ids], skip_special_tokens=False)[0]
+
+    def piece(self, token_id: int) -> str:
+        """A token as the vocabulary spells it. Ids that only pad the embedding are empty."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def token_text(self, token_id: int) -> str:
+        """A token on its own. Part of a character is written in OpenAI's way, as `bytes:\\xe2`."""
+        raw = self.token_bytes(token_id)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        piece = self.piece(token_id)
+        if self._has_fallback and (byte := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        if piece in self.added_ids and (self._is_byte_level or token_id in self.special_ids):
+            return piece.encode()
+        if self._is_byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        # Decoders trim the space before a first token, so see what a second one adds.
+        first = self._backend.decode([token_id])
+        return self._backend.decode([token_id, token_id])[len(first) :].encode()

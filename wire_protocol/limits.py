@@ -1,0 +1,24 @@
+"""The most that one request may ask for. Each is far above real use; docs/api.md lists them."""
+
+MAX_BODY_BYTES = 32 << 20
+# Counted as opening brackets. Each costs about a hundred bytes once parsed.
+MAX_JSON_CONTAINERS = 500_000
+# These two bound free-form values: schemas, tools, grammars and `custom_params`.
+MAX_NESTING = 64
+MAX_SCHEMA_BYTES = 512 << 10
+
+MAX_TEXT_CHARS = 4 << 20
+MAX_DETOKENIZE_IDS = 1 << 20
+MAX_NAME_CHARS = 1024  # request ids, cache salts and processor names
+MAX_MESSAGES = 8192
+MAX_TOOLS = 512
+
+MAX_N = 128
+MAX_BATCH_CHOICES = 1024  # prompts times n
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 256
+MAX_TOP_LOGPROBS = 128
+MAX_LISTED_TOKENS = 4096  # in `logit_bias`, `stop_token_ids` or `token_ids_logprob`
+
+# A stream is cancelled once this much waits for a client that has stopped reading.
+MAX_UNREAD_BYTES = 8 << 20
