@@ -26,7 +26,7 @@ from engine_core.ops.cpu.simd import (
 from engine_core.ops.cpu.tile import TILE_ROWS, multiply
 
 ITEM_QUERIES = 4 * TILE_ROWS
-BLOCK_PAGES = 8
+BLOCK_PAGES = 4
 BLOCK_TOKENS = BLOCK_PAGES * PAGE_TOKENS
 LOWEST = -1e30  # finite, so that subtracting it from itself gives 0
 
@@ -172,7 +172,7 @@ def attention_task(address: Ints, item: int) -> None:
                     scores + (query * BLOCK_TOKENS + position - low), BLOCK_TOKENS,
                     values, dim, LANES,
                     mixed + query * dim, dim, True,
-                    ahead + tile * dim * ahead_step, ahead_step,
+                    ahead + tile * PAGE_TOKENS * ahead_step, ahead_step,
                 )  # fmt: skip
 
     for query in range(run.queries):

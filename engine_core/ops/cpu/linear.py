@@ -83,7 +83,7 @@ def linear_task(address: Ints, item: int) -> None:
         row = 0
         for tile in range(tiles):
             rows = (job.rows - row) // (tiles - tile)  # even tiles, as a thin one is slow
-            ahead = weights + (group_size + tile * group_size // tiles)
+            ahead = weights + (group_size + tile * depth * ahead_step)
             multiply(
                 rows, GROUP_PANELS, depth,
                 job.x + row * depth, depth,

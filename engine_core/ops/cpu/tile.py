@@ -50,8 +50,8 @@ def multiply(builder: ir.IRBuilder, rows: ir.Value, panels: ir.Value, *rest: ir.
     """C = A @ B, or C += A @ B, for up to `TILE_ROWS` rows and any number of 16-column panels.
 
     The arguments are `rows`, `panels` and the fields of `_Operands`. Row k of panel p of B is at
-    `b + p * panel_stride + k * b_stride`. For each such row that it reads, the loop prefetches
-    `ahead_step` more halves from `ahead` on, so that memory works while the core computes.
+    `b + p * panel_stride + k * b_stride`. While reading it, the loop prefetches
+    `ahead + p * depth * 16 + k * ahead_step`, so that memory works while the core computes.
     """
     operands = _Operands(*rest)
     for height, width in PANELS_AT_ONCE.items():
@@ -80,11 +80,10 @@ def _emit_tile(
         outputs[row, panel] = output
         sums[row, panel] = cgutils.alloca_once_value(builder, initial)
 
-    ahead = at(op.ahead, (builder.mul(first_panel, op.depth), op.ahead_step))
+    panel_size = builder.mul(op.depth, I64(simd.LANES))
     with _loop(builder, I64(0), op.depth) as k:
-        for panel in range(0, width, 2):  # two rows of a panel fill a cache line
-            rows_read = builder.add(builder.mul(k, I64(width)), I64(panel))
-            _prefetch(builder, at(ahead, (rows_read, op.ahead_step)))
+        for panel in panels:  # a core reads several streams a third faster than it reads one
+            _prefetch(builder, at(op.ahead, (panel, panel_size), (k, op.ahead_step)))
         for row, panel in cells:
             a = builder.load(at(op.a, (I64(row), op.a_stride), (k, I64(1))))
             b = at(op.b, (panels[panel], op.panel_stride), (k, op.b_stride))

@@ -1,0 +1,170 @@
+"""The CPU kernels against plain torch, at shapes that do not fill their tiles."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+import engine_core
+from engine_core.batch import PAGE_TOKENS
+from engine_core.kv_pool import KvPool
+from engine_core.model_config import ModelConfig
+from engine_core.ops.cpu.backend import CpuOps
+from engine_core.ops.interface import Projection, Segment
+from engine_core.rope import Rotations
+from tests.support.tiny_models import make_tiny_model
+
+PAGES = 40
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return ModelConfig.load(make_tiny_model("llama", tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def ops(config):
+    torch.manual_seed(0)
+    return CpuOps(config, KvPool(config, PAGES))
+
+
+def projection(outputs, inputs, bias=False, gain=1.0):
+    weight = (torch.randn(outputs, inputs) * gain / inputs**0.5).half().float()
+    return Projection(weight, torch.randn(outputs) if bias else None)
+
+
+def apply(ops, x, matrix, threads=1):
+    """Also checks that nothing is written past the output."""
+    out = torch.full((len(x) + 1, matrix.outputs), torch.nan)
+    with ops.step(threads):
+        ops.linear(x, matrix, out[:-1])
+    assert out[-1].isnan().all()
+    return out[:-1]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(1, 1), (15, 7), (16, 64), (65, 33), (259, 100), (1000, 577)]
+)
+def test_linear_matches_torch_whatever_the_batch_and_threads(ops, outputs, inputs):
+    layer = projection(outputs, inputs, bias=outputs % 2)
+    matrix, x = ops.matrix(layer), torch.randn(103, inputs)
+    whole = apply(ops, x, matrix)
+    assert_close(whole, functional.linear(x, *layer), atol=2e-5, rtol=0)
+    for rows in range(1, 15):
+        assert torch.equal(apply(ops, x[:rows], matrix, threads=1 + rows % 3), whole[:rows])
+
+
+def test_linear_joins_parts_and_adds_to_its_output(ops):
+    parts = [projection(48, 20, bias=True), projection(16, 20), projection(21, 20, bias=True)]
+    x, out = torch.randn(7, 20), torch.randn(7, 85)
+    expected = out + torch.cat([functional.linear(x, *part) for part in parts], dim=1)
+    ops.linear(x, ops.matrix(*parts), out, add=True)
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize("outputs", [5, 32, 33, 112])
+@pytest.mark.parametrize("gain", [1.0, 300.0])
+def test_the_gate_is_silu_even_far_from_zero(ops, outputs, gain):
+    gate, up = projection(outputs, 24, bias=True, gain=gain), projection(outputs, 24, bias=True)
+    x = torch.randn(9, 24)
+    expected = functional.silu(functional.linear(x, *gate)) * functional.linear(x, *up)
+    actual = apply(ops, x, ops.gated_matrix(gate, up))
+    assert_close(actual, expected, atol=1e-5 * gain, rtol=1e-5)
+
+
+def test_embed_reads_rows_back_from_a_packed_matrix(ops):
+    table, ids = projection(259, 52), [258, 0, 17, 17, 16]
+    assert torch.equal(ops.embed(ops.matrix(table), ids), table.weight[ids])
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 3), (16, 64), (35, 100)])
+def test_rms_norm_matches_torch(ops, config, rows, columns):
+    x, weight = 100 * torch.randn(rows, columns), torch.randn(columns)
+    x[0] = 0
+    out = torch.empty_like(x)
+    ops.rms_norm(x, weight, out)
+    assert_close(out, functional.rms_norm(x, [columns], weight, config.norm_eps))
+
+
+def plain_attention(qkv, config):
+    length = len(qkv)
+    heads = qkv.view(length, -1, config.head_dim).transpose(0, 1)
+    q, k, v = heads.split([config.heads, config.kv_heads, config.kv_heads])
+    cos, sin = Rotations(config.rope, config.head_dim).at(torch.arange(length)).chunk(2, dim=1)
+
+    def rotate(x):
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    visible = (distance >= 0) & (distance < (config.windows[1] or length))
+    mixed = functional.scaled_dot_product_attention(
+        rotate(q), rotate(k).half().float(), v.half().float(), visible, enable_gqa=True
+    )
+    return mixed.transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize("window", [None, 1, 16, 70])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"),
+    [(2, 2, 16), (9, 3, 64), (14, 2, 80), (4, 2, 256), (29, 1, 32)],
+)
+def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window):
+    torch.manual_seed(0)
+    chance = random.Random(heads)
+    config = replace(
+        config, heads=heads, kv_heads=kv_heads, head_dim=head_dim, windows=(None, window)
+    )
+    pool = KvPool(config, PAGES)
+    pool.tensor.fill_(torch.nan)
+    ops = CpuOps(config, pool)
+    length = 203
+    pages = chance.sample(range(PAGES), length // PAGE_TOKENS + 1)
+    qkv = torch.randn(length, (heads + 2 * kv_heads) * head_dim)
+    expected = plain_attention(qkv, config)
+
+    out = torch.empty_like(expected)
+    start = 0
+    while start < length:
+        end = min(start + chance.choice([1, 1, 2, 15, 16, 17, 65]), length)
+        plan = ops.plan([Segment(pages, start, end)])
+        ops.rotate_and_store(qkv[start:end], plan, 1, None)
+        ops.attend(qkv[start:end], plan, 1, out[start:end])
+        start = end
+    assert_close(out, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("value", [1e5, -1e5, torch.inf, torch.nan])
+@pytest.mark.parametrize("column", [64, -1], ids=["key", "value"])
+def test_a_key_or_value_past_fp16_is_reported(ops, value, column):
+    plan = ops.plan([Segment([0], 0, 3), Segment([1], 0, 2), Segment([2], 0, 1)])
+    qkv = torch.randn(6, 128)
+    qkv[3, column] = value
+    ops.rotate_and_store(qkv, plan, 0, None)
+    assert ops.overflowed(plan) == {1}
+
+
+def test_kernels_are_cached_until_any_of_their_sources_changes(tmp_path):
+    package = tmp_path / "engine_core"
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(engine_core.__file__).parent, package, ignore=ignored)
+    (package / "ops/cpu/__pycache__").touch()  # unwritable as a folder, even for root
+    environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+
+    def cache_hits():
+        script = "from engine_core.ops.cpu.linear import *; print(linear_task.cache_hits)"
+        command = [sys.executable, "-c", script]
+        return int(subprocess.check_output(command, cwd=tmp_path, env=environment))
+
+    assert [cache_hits(), cache_hits()] == [0, 1]
+    with (package / "ops/cpu/simd.py").open("a") as source:
+        source.write("# edited\n")
+    assert cache_hits() == 0

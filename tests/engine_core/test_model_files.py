@@ -1,0 +1,52 @@
+import pytest
+from huggingface_hub import constants
+
+from engine_core.model_files import fetch_model
+from tests.support.tiny_models import make_tiny_model
+from wire_protocol.errors import StartupError
+
+COMMIT = "0" * 40
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """An empty cache, with the hub out of reach."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return tmp_path
+
+
+def cache_a_model(hub_cache):
+    repository = hub_cache / "models--someone--tiny"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(COMMIT)
+    return make_tiny_model("llama", repository / "snapshots" / COMMIT).resolve()
+
+
+def test_a_folder_needs_every_shard_unless_only_its_config_is_wanted(tmp_path):
+    folder = make_tiny_model("llama", tmp_path, shards=2).resolve()
+    assert fetch_model(str(folder)) == folder
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    assert fetch_model(str(folder), weights=False) == folder
+    with pytest.raises(StartupError, match="has no model-00002-of-00002"):
+        fetch_model(str(folder))
+
+
+def test_a_cached_snapshot_is_used(hub_cache):
+    snapshot = cache_a_model(hub_cache)
+    assert fetch_model("someone/tiny") == snapshot
+
+
+def test_a_snapshot_without_weights_serves_only_its_config(hub_cache):
+    snapshot = cache_a_model(hub_cache)
+    (snapshot / "model.safetensors").unlink()
+    assert fetch_model("someone/tiny", weights=False) == snapshot
+    with pytest.raises(StartupError, match=r"model\.safetensors"):
+        fetch_model("someone/tiny")
+
+
+@pytest.mark.parametrize("name", ["someone/absent", "not a name", "./absent", "a/b/c", ""])
+def test_a_missing_model_gets_one_line(hub_cache, name):
+    with pytest.raises(StartupError, match=name or "model") as refusal:
+        fetch_model(name)
+    assert "\n" not in str(refusal.value)
