@@ -1,0 +1,184 @@
+import json
+
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from tests.support.scripted_pools import MODEL, ids_of, logprob_of
+
+HI = [{"role": "user", "content": "Hi"}]
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
+    {"type": "function", "function": {"name": "time", "description": "Tells the time"}},
+]
+TWO_CALLS = (
+    'Let me see.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+)
+
+
+def chat(door, messages=HI, **options):
+    return door.client.chat.completions.create(model=MODEL, messages=messages, **options)
+
+
+def assembled(door, messages=HI, **options):
+    """The streamed reply, as the official client puts it together."""
+    state = ChatCompletionStreamState()
+    for chunk in chat(door, messages, stream=True, **options):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+both_ways = pytest.mark.parametrize("ask", [chat, assembled])
+
+
+def prompt(door):
+    return door.service.tokenizer.decode(door.pools.last.input_ids)
+
+
+def calls(message):
+    return [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls]
+
+
+@both_ways
+def test_plain_reply(door, ask):
+    door.say("Hello there", "<b>Bye</b>")
+    first, second = ask(door, n=2).choices
+    assert (first.message.role, first.message.content) == ("assistant", "Hello there")
+    assert (second.message.content, second.finish_reason) == ("<b>Bye</b>", "stop")
+    assert prompt(door).endswith("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
+    request = door.pools.last
+    assert request.sampling_params.max_new_tokens == 8192 - len(request.input_ids)
+
+
+def test_chunks_have_the_standard_keys(door):
+    events = door.call("/v1/chat/completions", {"messages": HI, "stream": True}).events
+    assert [event["choices"][0]["delta"] for event in events] == [
+        {"role": "assistant", "content": "Hello"},
+        *({"content": text} for text in (" there", ",", " world")),
+        {},
+    ]
+    for event in events:
+        assert (event["object"], event["model"]) == ("chat.completion.chunk", MODEL)
+        assert isinstance(event["created"], int)
+    assert "route" in events[-1]["choices"][0]
+
+
+def test_parts_developer_role_nulls_and_harmless_fields(door):
+    parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+    messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}]
+    nulls = dict.fromkeys(["temperature", "stop", "tools", "n", "stream_options", "audio"])
+    chat(door, messages, **nulls, user="me", metadata={"a": "b"}, store=False, max_tokens=3)
+    assert prompt(door).startswith(
+        "<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nOne\nTwo<|im_end|>"
+    )
+
+
+def test_continue_final_message(door):
+    messages = [*HI, {"role": "assistant", "content": "Well, "}]
+    chat(door, messages, extra_body={"continue_final_message": True})
+    assert prompt(door).endswith("<|im_start|>assistant\nWell, ")
+
+
+@both_ways
+def test_logprobs_carry_exact_bytes(door, ask):
+    door.say("Hi 🦙")
+    content = ask(door, logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in content).decode() == "Hi 🦙"
+    assert [entry.logprob for entry in content] == [logprob_of(id) for id in ids_of("Hi 🦙")]
+    assert {len(entry.top_logprobs) for entry in content} == {2}
+
+
+@both_ways
+def test_reasoning_is_split_out(door, ask):
+    door.say("<think>\nHm, a greeting.\n</think>\n\nHello <think>")
+    message = ask(door).choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm, a greeting.", "Hello <think>")
+    message = ask(door, extra_body={"separate_reasoning": False}).choices[0].message
+    assert message.content.startswith("<think>\nHm")
+
+
+@both_ways
+def test_parallel_tool_calls(door, ask):
+    door.say(TWO_CALLS)
+    (choice,) = ask(door, tools=TOOLS).choices
+    assert (choice.message.content, choice.finish_reason) == ("Let me see.", "tool_calls")
+    assert calls(choice.message) == [("weather", {"city": "Zürich"}), ("time", {})]
+    assert len({call.id for call in choice.message.tool_calls}) == 2
+    assert door.pools.last.sampling_params.ebnf is None
+
+    (choice,) = ask(door, tools=TOOLS, parallel_tool_calls=False).choices
+    assert calls(choice.message) == [("weather", {"city": "Zürich"})]
+
+
+def test_arguments_arrive_as_they_are_written(door):
+    door.say(TWO_CALLS)
+    deltas = [chunk.choices[0].delta for chunk in chat(door, tools=TOOLS, stream=True)]
+    pieces = [call for delta in deltas for call in delta.tool_calls or () if call.index == 0]
+    assert len(pieces) > 3
+
+
+def test_a_template_without_tools_still_shows_them_and_their_results(door):
+    door.say(TWO_CALLS)
+    reply = chat(door, tools=TOOLS).choices[0].message
+    results = [{"role": "tool", "tool_call_id": c.id, "content": "ok"} for c in reply.tool_calls]
+    chat(door, [*HI, reply.model_dump(), *results], tools=TOOLS)
+    assert all(json.dumps(tool) in prompt(door) for tool in TOOLS)
+    assert f"assistant\n{TWO_CALLS}<|im_end|>" in prompt(door)
+    assert prompt(door).count("<tool_response>\nok\n</tool_response>") == 2
+
+
+def test_tool_choice_none_hides_the_tools(door):
+    door.say(TWO_CALLS)
+    message = chat(door, tools=TOOLS, tool_choice="none").choices[0].message
+    assert (message.content, message.tool_calls) == (TWO_CALLS, None)
+    assert "weather" not in prompt(door)
+
+
+def test_forced_and_strict_calls_get_a_grammar(door):
+    def grammar(**options):
+        chat(door, **{"tools": TOOLS} | options)
+        return door.pools.last.sampling_params.ebnf
+
+    assert "weather" in grammar(tool_choice="required")
+    named = grammar(tool_choice={"type": "function", "function": {"name": "time"}})
+    assert "time" in named
+    assert "weather" not in named
+    assert "answer" in grammar(response_format={"type": "json_object"})
+    strict = {"name": "weather", "parameters": CITY, "strict": True}
+    assert "TEXT" in grammar(tools=[{"type": "function", "function": strict}])
+
+
+TAG = {"structures": [{"begin": "<f>", "schema": CITY, "end": "</f>"}], "triggers": ["<f"]}
+
+
+@pytest.mark.parametrize(
+    ("format", "field", "expected"),
+    [
+        ({"type": "text"}, "json_schema", None),
+        ({"type": "json_object"}, "json_schema", {"type": "object"}),
+        (
+            {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}},
+            "json_schema",
+            CITY,
+        ),
+        ({"type": "structural_tag", **TAG}, "structural_tag", {"type": "structural_tag", **TAG}),
+    ],
+)
+def test_response_format(door, format, field, expected):
+    chat(door, response_format=format)
+    assert json.loads(getattr(door.pools.last.sampling_params, field) or "null") == expected
+
+
+@pytest.mark.parametrize(
+    ("outputs", "field", "expected"),
+    [
+        ({"choice": ["a+b", "no way"]}, "regex", r"a\+b|no\ way"),
+        ({"regex": "[ab]"}, "regex", "[ab]"),
+        ({"grammar": 'start: "a"'}, "ebnf", 'start: "a"'),
+        ({"json": {"type": "array"}}, "json_schema", '{"type":"array"}'),
+    ],
+)
+def test_structured_outputs(door, outputs, field, expected):
+    chat(door, extra_body={"structured_outputs": outputs})
+    assert getattr(door.pools.last.sampling_params, field) == expected

@@ -1,0 +1,135 @@
+import pytest
+
+from tests.support.scripted_pools import EOS, eventually, ids_of, logprob_of
+
+HELLO = ids_of("Hello there, world")
+
+
+def test_whole_reply(door):
+    reply = door.call("/generate", {"text": "Say hello", "rid": "mine"}).json
+    assert (reply["text"], reply["output_ids"]) == ("Hello there, world", [*HELLO, EOS])
+    meta = reply["meta_info"]
+    assert meta["finish_reason"] == {"type": "stop", "matched": EOS}
+    assert (meta["id"], meta["prompt_tokens"], meta["completion_tokens"]) == ("mine", 2, 5)
+    assert (meta["cached_tokens"], meta["route"]["attempts"]) == (1, 1)
+    assert door.pools.last.sampling_params.max_new_tokens == 128
+
+
+def test_stream_is_cumulative_and_ends_as_the_whole_reply(door):
+    door.say('a "b" 🦙\n')
+    body = {
+        "input_ids": [10, 11, 12],
+        "rid": "same",
+        "return_logprob": True,
+        "logprob_start_len": 1,
+        "top_logprobs_num": 2,
+        "token_ids_logprob": [40],
+        "return_text_in_logprobs": True,
+        "return_hidden_states": True,
+    }
+    whole = door.call("/generate", body).json
+    events = door.call("/generate", body | {"stream": True}).events
+    for count, event in enumerate(events, 1):
+        assert whole["text"].startswith(event["text"])
+        assert event["output_ids"] == whole["output_ids"][:count]
+        assert len(event["meta_info"]["output_top_logprobs"]) == count
+    del whole["meta_info"]["e2e_latency"], events[-1]["meta_info"]["e2e_latency"]
+    assert events[-1] == whole
+
+    meta = whole["meta_info"]
+    assert [entry[:2] for entry in meta["input_token_logprobs"]] == [
+        [None, 11],
+        [logprob_of(12), 12],
+    ]
+    assert meta["input_top_logprobs"][0] is None
+    assert meta["output_token_logprobs"][0] == [logprob_of(81), 81, "a"]
+    assert meta["output_token_ids_logprobs"][0] == [[logprob_of(40), 40, "8"]]
+    assert meta["hidden_states"][0] == [[10.0], [11.0], [12.0]]
+    assert len(meta["hidden_states"]) == meta["completion_tokens"]
+
+
+def test_a_batch_takes_one_value_or_one_each(door):
+    body = {
+        "text": ["a", "b"],
+        "rid": ["x", "y"],
+        "sampling_params": [{"max_new_tokens": 1}, {"stop": ",", "n": 2, "sampling_seed": 3}],
+        "return_logprob": True,
+        "token_ids_logprob": [5, 6],
+        "bootstrap_room": [1, 2],
+    }
+    replies = door.call("/generate", body).json
+    assert [reply["text"] for reply in replies] == ["Hello", "Hello there", "Hello there"]
+    assert [reply["meta_info"]["id"] for reply in replies] == ["x", "y", "y"]
+    assert replies[0]["meta_info"]["finish_reason"] == {"type": "length", "length": 1}
+    assert replies[1]["meta_info"]["finish_reason"] == {"type": "stop", "matched": ","}
+    assert (door.pools.last.token_ids_logprob, door.pools.last.sampling_params.seed) == ([5, 6], 3)
+    events = door.call("/generate", body | {"stream": True}).events
+    assert {event["index"] for event in events} == {0, 1, 2}
+
+
+def test_length_is_clamped_to_the_context(door):
+    door.pools.context_length = 3
+    assert door.call("/generate", {"input_ids": [9]}).json["text"] == "Hello there"
+
+
+def test_embeds_stand_in_for_ids_and_are_digested(door):
+    def digest(value):
+        assert door.call("/generate", {"input_embeds": [[value] * 576] * 3}).status == 200
+        assert door.pools.last.input_ids == [0, 0, 0]
+        ((position, digest),) = door.pools.last.input_digests
+        assert position == 0
+        return digest
+
+    assert digest(0.5) == digest(0.5) != digest(0.25)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_validation_error_aborts_without_running(door, stream):
+    answer = door.call("/generate", {"validation_error": "too spicy", "stream": stream})
+    reason = (answer.events[0] if stream else answer.json)["meta_info"]["finish_reason"]
+    assert (reason["type"], reason["message"]) == ("abort", "Invalid request: too spicy")
+    assert not door.pools.tickets
+
+
+@pytest.mark.parametrize("how", [{"rid": "mine"}, {"abort_all": True}])
+def test_abort_ends_the_request_with_what_it_has(door, how):
+    door.say("Hello there, world", pause_after=2)
+    waiting = door.send("/generate", {"text": "Hi", "rid": "mine"})
+    eventually(lambda: door.pools.tickets)
+    assert door.call("/abort_request", {"rid": "another"}).json == {"aborted": 0}
+    assert door.call("/abort_request", how).json == {"aborted": 1}
+    reply = waiting.getresponse().read()
+    waiting.close()
+    assert b'"text":"Hello there"' in reply
+    assert b'"type":"abort"' in reply
+    assert not door.pools.tickets[0].running
+    assert door.call("/abort_request", how).json == {"aborted": 0}
+
+
+def test_what_stock_routers_add_is_accepted(door):
+    body = {"text": "Hi", "model": "unknown", "log_metrics": True, "no_logs": False}
+    body |= {"background": False, "return_bytes": False, "return_entropy": False}
+    body |= {"return_hidden_states": False, "logprob_start_len": 0, "lora_path": None}
+    assert door.call("/generate", body).status == 200
+    assert door.pools.last.logprob_start_len == -1
+
+
+def test_tokenize_and_detokenize(door):
+    text = "né 🦙<|im_end|>" * 200
+    reply = door.call("/tokenize", {"prompt": text, "return_token_strs": True}).json
+    assert (reply["tokens"], reply["max_model_len"]) == (ids_of(text), 8192)
+    assert reply["count"] == len(reply["token_strs"])
+    assert door.call("/detokenize", {"tokens": reply["tokens"]}).json == {"prompt": text}
+
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    door.call("/v1/chat/completions", chat)
+    assert door.call("/tokenize", chat).json["tokens"] == door.pools.last.input_ids
+
+
+def test_operators_routes(door):
+    assert len(door.call("/workers").json["workers"]) == 2
+    assert door.call("/rooms").json == {"rooms": []}
+    assert (door.call("/flush_cache", b"").status, door.pools.flushes) == (200, 1)
+    assert door.call("/ready").status == 200
+    door.pools.ready = False
+    assert (door.call("/ready").status, door.call("/health").status) == (503, 200)
