@@ -21,6 +21,7 @@ from orchestrator.cluster.deployment import Deployment
 from orchestrator.listener import BACKLOG, HttpListener
 from orchestrator.progress import Progress
 from orchestrator.routing.router import Router
+from orchestrator.text.chat_template import load_chat_templates
 from wire_protocol.errors import StartupError
 from wire_protocol.settings import ServeSettings
 
@@ -45,13 +46,13 @@ class Server:
         self._drain = asyncio.Event()
 
     async def run(self) -> None:
-        async with Deployment(self._settings) as deployment:
-            work = asyncio.create_task(self._serve(deployment))
-            self._handle_signals(work)
-            try:
+        try:
+            async with Deployment(self._settings) as deployment:
+                work = asyncio.create_task(self._serve(deployment))
+                self._handle_signals(work)
                 await work
-            finally:
-                self._progress.stop()
+        finally:
+            self._progress.stop()
 
     def _handle_signals(self, work: asyncio.Task[None]) -> None:
         """A signal ends only `work`, so no number of them can cut the clean-up short."""
@@ -61,6 +62,7 @@ class Server:
                 self._drain.set()
             elif not work.cancelling():
                 work.cancel()
+                self._progress.step("Stopping")
 
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
@@ -98,7 +100,7 @@ class Server:
             progress.show_ready(
                 self._listener.url,
                 self._model_name,
-                chat=True,
+                chat="default" in load_chat_templates(folder),
                 needs_key=settings.api_key is not None,
             )
             await self._drain.wait()

@@ -13,7 +13,8 @@ from wire_protocol.errors import StartupError
 
 ENV_PREFIX = "TWINPOOL_"
 
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=1, le=1024)]
+Tokens = Annotated[int, Meta(ge=1)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
@@ -44,10 +45,10 @@ class ServeSettings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "shm", "tcp"], _doc("How KV moves; auto takes the fastest that works.")
     ] = "auto"
     kv_cache_tokens: Annotated[
-        Count | None, _doc("The size of each rank's KV pool. By default, from free memory.")
+        Tokens | None, _doc("The size of each rank's KV pool. By default, from free memory.")
     ] = None
     max_model_len: Annotated[
-        Count | None,
+        Tokens | None,
         _doc("The most tokens, prompt plus output. By default, what the model and pool allow."),
     ] = None
     served_model_name: Annotated[

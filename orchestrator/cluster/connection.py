@@ -9,19 +9,18 @@ import os
 import secrets
 import site
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from orchestrator.cluster.janitor import end_processes, start_janitor
 from orchestrator.cluster.layout import Node
 from wire_protocol.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum, since no object is ever stored
 LONGEST_TEMP_ROOT = 24  # Ray's socket paths below it must fit in 107 bytes
-EXIT_SECONDS = 5.0
 
 DRIVER_ENVIRONMENT = {
     # Under `uv run`, Ray would otherwise rebuild the environment for each worker.
@@ -71,9 +70,11 @@ def private_cluster(cpus: int) -> Iterator[None]:
     The kernel ends Ray's processes when the calling thread ends, so that thread must last.
     """
     root = tempfile.gettempdir()
-    with tempfile.TemporaryDirectory(
-        prefix="twinpool-", dir=root if len(root) <= LONGEST_TEMP_ROOT else "/tmp"
-    ) as folder:
+    root = root if len(root) <= LONGEST_TEMP_ROOT else "/tmp"
+    with (
+        tempfile.TemporaryDirectory(prefix="twinpool-", dir=root) as folder,
+        start_janitor(folder) as janitor,
+    ):
         for variable in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH"):
             os.environ.pop(variable, None)
         os.environ.update(DRIVER_ENVIRONMENT | PRIVATE_ENVIRONMENT)
@@ -84,9 +85,10 @@ def private_cluster(cpus: int) -> Iterator[None]:
             _start_head(Path(folder), cpus)
             yield
         finally:
-            processes = psutil.Process().children(recursive=True)
+            # The janitor may not have seen the youngest of these yet.
+            family = psutil.Process().children(recursive=True)
             ray.shutdown()
-            _end(processes)
+            end_processes([process for process in family if process.pid != janitor.pid])
 
 
 def _start_head(folder: Path, cpus: int) -> None:
@@ -112,20 +114,3 @@ def _start_head(folder: Path, cpus: int) -> None:
         raise StartupError(f"Cannot start Ray: {error}") from error
     finally:
         os.environ["HOME"] = home
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    """Ray's agents and workers would outlive its shutdown by some seconds."""
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + EXIT_SECONDS
-    while any(map(is_alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -12,7 +12,7 @@ from wire_protocol.settings import ServeSettings
 
 GIB = 1 << 30
 CORES_PER_RANK = 16  # a machine with more gets more groups rather than wider ones
-RANK_OVERHEAD = GIB // 2  # Python, torch and one step's activations
+RANK_OVERHEAD = GIB // 4  # Python, torch and one step's activations
 # A pool that nobody asked for stays modest, since the machine may be someone's laptop.
 DEFAULT_POOL_BYTES = 4 * GIB
 DEFAULT_POOL_TOKENS = 65_536
@@ -151,7 +151,7 @@ def _split_cores(cores: Sequence[Core], ranks: int) -> list[tuple[int, ...]]:
 
 
 def _pool_tokens(settings: ServeSettings, config: ModelConfig, rank_memory: int | None) -> int:
-    token_bytes = config.kv_bytes_per_token
+    token_bytes, fixed = config.kv_bytes_per_token, config.weight_bytes + RANK_OVERHEAD
     if settings.kv_cache_tokens:
         tokens = _whole_pages(settings.kv_cache_tokens)
         if not tokens:
@@ -159,14 +159,14 @@ def _pool_tokens(settings: ServeSettings, config: ModelConfig, rank_memory: int 
     else:
         tokens = min(DEFAULT_POOL_TOKENS, DEFAULT_POOL_BYTES // token_bytes)
         if rank_memory is not None:
-            spare = rank_memory - config.weight_bytes - RANK_OVERHEAD
-            tokens = min(tokens, spare // 2 // token_bytes)
+            tokens = min(tokens, (rank_memory - fixed) // 2 // token_bytes)
         one_sequence = (settings.max_model_len or SMALLEST_DEFAULT_POOL) + PAGE_TOKENS - 1
         tokens = _whole_pages(max(tokens, one_sequence))
-    if rank_memory is not None and config.weight_bytes + tokens * token_bytes > rank_memory:
+    pool = tokens * token_bytes
+    if rank_memory is not None and fixed + pool > rank_memory:
         raise StartupError(
-            f"Not enough memory: each rank needs {config.weight_bytes / GIB:.1f} GiB for weights "
-            f"and {tokens * token_bytes / GIB:.1f} GiB for {tokens} tokens of KV, and has "
+            f"Not enough memory: each rank needs {fixed / GIB:.1f} GiB for the model "
+            f"and {pool / GIB:.1f} GiB for {tokens} tokens of KV, and has "
             f"{rank_memory / GIB:.1f} GiB. Use fewer ranks, a smaller model or a smaller "
             "--kv-cache-tokens."
         )

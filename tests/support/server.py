@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.cluster.connection import is_alive
+from orchestrator.cluster.janitor import end_processes
 
 START_SECONDS = 400  # a first start downloads the model and compiles the kernels
 
@@ -139,7 +139,5 @@ def _end(server):
     server.process.send_signal(signal.SIGINT)
     with contextlib.suppress(subprocess.TimeoutExpired):
         server.process.wait(60)
-    for process in filter(is_alive, family):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    end_processes(family)
     server.process.wait()

@@ -1,0 +1,35 @@
+import subprocess
+import sys
+
+# In a process of its own, since a private cluster changes its process's environment.
+ASK_FOR_TOO_MUCH = """
+from orchestrator.cluster.connection import private_cluster
+from orchestrator.cluster.layout import CpuShare, Group, Layout
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import Role
+from wire_protocol.request import Address
+
+with private_cluster(1):
+    from orchestrator.cluster.actors import Launch, RankActors
+
+    layout = Layout((Group("decode-0", Role.DECODE, (CpuShare(4), CpuShare(4))),), 64, 64)
+    launch = Launch(
+        model="m",
+        transport="auto",
+        router=Address("127.0.0.1", 0),
+        secret=b"",
+        environment={},
+        reserve_threads=True,
+    )
+    try:
+        RankActors(layout, launch, placement_seconds=0).check_start()
+    except StartupError as error:
+        print(error)
+"""
+
+
+def test_resources_that_never_come_are_named():
+    result = subprocess.run(
+        [sys.executable, "-c", ASK_FOR_TOO_MUCH], capture_output=True, text=True, check=True
+    )
+    assert "Ray has not found 8 CPU for decode-0. The cluster has 1 CPU" in result.stdout

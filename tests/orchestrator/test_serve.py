@@ -1,0 +1,147 @@
+"""The processes of `twinpool serve`: how they start, what they open and what they leave behind."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shlex
+import signal
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+from orchestrator.cluster.janitor import is_alive
+from tests.support.server import launch, serve, wait_until
+from tests.support.tiny_models import make_tiny_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_tiny_model("llama", tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serve(model, "--served-model-name", "tiny") as server:
+        yield server
+
+
+@pytest.fixture
+def scratch():
+    """An empty TMPDIR. One under `tmp_path` would be too long for Ray's sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+def family_until_exit(server, send_signal):
+    """Every process that the server is seen to have, from before the signal until its end."""
+    family = set(server.family())
+    send_signal()
+
+    def ended():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family.update(server.family())
+        return server.process.poll() is not None
+
+    wait_until(ended, explain=lambda: server.output)
+    return family
+
+
+def ctrl_c(server):
+    os.killpg(server.process.pid, signal.SIGINT)
+
+
+def test_the_suggested_curl_line_works(server):
+    words = shlex.split(re.search(r"^curl .*", server.output, re.MULTILINE)[0])
+    body = json.loads(words[-1]) | {"max_tokens": 2}
+    answer = server.post(words[1].removeprefix(server.url), body)
+    assert answer["choices"][0]["route"]["decode_worker"] == "decode-0"
+
+
+def test_every_socket_is_on_loopback(server):
+    addresses = {
+        ipaddress.ip_address(address.ip.removeprefix("::ffff:"))
+        for process in server.family()
+        for connection in process.net_connections()
+        for address in (connection.laddr, connection.raddr)
+        if address
+    }
+    assert addresses and all(address.is_loopback for address in addresses)
+
+
+def test_only_the_ranks_load_torch(server):
+    with_torch = {
+        process.pid
+        for process in server.family()
+        if any("libtorch" in region.path for region in process.memory_maps())
+    }
+    assert with_torch == {worker["pid"] for worker in server.workers()}
+
+
+def test_ray_keeps_no_idle_worker_and_does_not_slow_the_ranks(server):
+    assert not [process for process in server.family() if "ray::IDLE" in process.cmdline()]
+    for worker in server.workers():
+        assert psutil.Process(worker["pid"]).nice() == psutil.Process().nice()
+
+
+def test_a_killed_rank_is_restarted_and_rejoins(server):
+    before = {worker["id"]: worker["pid"] for worker in server.workers()}
+    os.kill(before["decode-0"], signal.SIGKILL)
+
+    def rejoined():
+        ready = {w["id"]: w["pid"] for w in server.workers() if w["state"] == "ready"}
+        return len(ready) == 2 and ready != before and ready
+
+    after = wait_until(rejoined, seconds=120, explain=server.workers)
+    assert after["prefill-0"] == before["prefill-0"]
+
+
+def test_sigterm_finishes_a_running_stream_and_leaves_nothing(model, scratch):
+    with serve(model, "--served-model-name", "tiny", env={"TMPDIR": str(scratch)}) as server:
+        body = {"model": "tiny", "prompt": "a", "max_tokens": 500, "ignore_eos": True}
+        request = urllib.request.Request(
+            server.url + "/v1/completions",
+            json.dumps(body | {"stream": True}).encode(),
+            {"Content-Type": "application/json"},
+        )
+        # Frozen, the decode rank keeps the request running for as long as the checks take.
+        decode = psutil.Process(next(w["pid"] for w in server.workers() if w["role"] == "decode"))
+        family = server.family()
+        decode.suspend()
+        with urllib.request.urlopen(request) as stream:
+            server.process.terminate()
+            wait_until(lambda: server.request("/ready")[0] == 503)
+            assert server.request("/v1/completions", body)[0] == 503
+            decode.resume()
+            events = stream.read().decode()
+        assert re.search(r'"finish_reason": ?"length"', events) and events.endswith("[DONE]\n\n")
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.output and "SIGTERM" not in server.output
+    assert not list(filter(is_alive, family))
+    assert not list(scratch.glob("twinpool-*"))
+
+
+@pytest.mark.parametrize("moment", ["Starting Ray", "Loading the model"])
+def test_ctrl_c_during_the_start_leaves_nothing(model, scratch, moment):
+    home = scratch / "home"
+    home.mkdir()
+    with launch(model, env={"TMPDIR": str(scratch), "HOME": str(home)}) as server:
+        assert server.request("/health")[0] == 200
+        server.wait_for_output(moment)
+        family = family_until_exit(server, lambda: (ctrl_c(server), ctrl_c(server)))
+        assert server.process.returncode == 0 and "Traceback" not in server.output
+    assert not list(filter(is_alive, family))
+    assert not [*scratch.glob("twinpool-*"), *scratch.glob("ray"), *home.glob("*ray*")]
+
+
+def test_nothing_outlives_a_killed_router(model, scratch):
+    with launch(model, env={"TMPDIR": str(scratch)}) as server:
+        server.wait_for_output("Loading the model")
+        assert list(scratch.glob("twinpool-*"))
+        family = family_until_exit(server, server.process.kill)
+    wait_until(lambda: not any(map(is_alive, family)), explain=lambda: family)
+    assert not list(scratch.glob("twinpool-*"))

@@ -1,0 +1,95 @@
+import pytest
+
+from wire_protocol.errors import StartupError
+from wire_protocol.settings import load_settings
+
+
+@pytest.fixture
+def load_file(tmp_path):
+    def load(name, text, flags=None, environment=None):
+        (tmp_path / name).write_text(text)
+        return load_settings(flags or {}, environment or {}, tmp_path / name)
+
+    return load
+
+
+def test_flags_beat_variables_which_beat_the_file(load_file):
+    settings = load_file(
+        "a.yaml",
+        "model: m\nport: 1\nprefill: 1\ndecode: 1",
+        flags={"port": "3", "prefill": None},
+        environment={"TWINPOOL_PORT": "2", "TWINPOOL_PREFILL": "2"},
+    )
+    assert (settings.port, settings.prefill, settings.decode, settings.dp_size) == (3, 2, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", 'model = "m"\ndp-size = 2\nmax_model_len = 64\nno-auth = true'),
+        ("a.yml", "model: m\ndp_size: 2\nmax-model-len: 64\nno_auth: true"),
+        ("a.YAML", "\ufeff---\r\n{model: 'm', dp-size: '2', max-model-len: 64, no-auth: True}\r\n"),
+    ],
+)
+def test_every_spelling_means_the_same(load_file, name, text):
+    flags = {"model": "m", "dp_size": "2", "max_model_len": "64", "no_auth": True}
+    assert load_file(name, text) == load_settings(flags, {})
+
+
+def test_yaml_values_are_taken_as_typed(load_file):
+    settings = load_file("a.yaml", "model: no\napi-key: 0123\nserved-model-name: 1.10\nadmin-key:")
+    assert (settings.model, settings.api_key, settings.served_model_name) == ("no", "0123", "1.10")
+    assert settings.admin_key is None
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "dp-sise: 2", "Unknown key 'dp-sise' in .*a.yaml. Did you mean 'dp-size'"),
+        ("a.toml", "[server]\nport = 1", "Unknown key 'server'"),
+        ("a.yaml", "dp-size: 2\ndp_size: 3", "'dp_size' appears twice"),
+        ("a.yaml", "port: [1]", "Bad value for 'port'"),
+        ("a.yaml", "- port", "must map options to values"),
+        ("a.toml", "port = true", "Bad value for 'port'"),
+        ("a.toml", "port = ", "Cannot read the config file"),
+        ("a.ini", "port = 1", "must end in"),
+        ("a.yaml", "", "Name a model"),
+    ],
+)
+def test_a_bad_file_is_explained(load_file, name, text, message):
+    with pytest.raises(StartupError, match=message):
+        load_file(name, text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "message"),
+    [
+        ({"port": "70000"}, {}, "--port.*65535"),
+        ({"dp_size": "0"}, {}, "--dp-size.*>= 1"),
+        ({"api_key": ""}, {}, "--api-key"),
+        ({"transport": "udp"}, {}, "--transport. Choose from auto, shm, tcp"),
+        ({"api_key": "k", "no_auth": True}, {}, "contradict"),
+        ({}, {"TWINPOOL_DECODE": "two"}, "TWINPOOL_DECODE. Expected `int`"),
+        ({}, {"TWINPOOL_APIKEY": "k"}, "Did you mean TWINPOOL_API_KEY"),
+    ],
+)
+def test_a_bad_value_names_its_source(flags, environment, message):
+    with pytest.raises(StartupError, match=message):
+        load_settings({"model": "m", **flags}, environment)
+
+
+def test_variables_that_kubernetes_adds_are_not_options():
+    environment = {
+        "TWINPOOL_PORT": "tcp://10.96.0.7:80",
+        "TWINPOOL_SERVICE_HOST": "10.96.0.7",
+        "TWINPOOL_SERVICE_PORT": "80",
+        "TWINPOOL_PORT_80_TCP_PORT": "80",
+    }
+    assert load_settings({"model": "m"}, environment) == load_settings({"model": "m"}, {})
+
+
+def test_a_key_is_never_printed(load_file):
+    assert "sesame" not in repr(load_settings({"model": "m", "api_key": "sesame"}, {}))
+    with pytest.raises(StartupError, match="line 2") as caught:
+        load_file("a.yaml", "model: m\napi-key: sesame: x")
+    assert "sesame" not in str(caught.value)
