@@ -3,8 +3,6 @@
 import argparse
 import time
 
-import torch
-
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
@@ -50,7 +48,6 @@ def main() -> None:
     parser.add_argument("--chunk", type=int, action="append", help="prefill chunk sizes to try")
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
-    torch.set_num_threads(1)
     folder = fetch_model(args.model)
 
     started = time.perf_counter()

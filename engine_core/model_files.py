@@ -18,6 +18,7 @@ SMALL_FILES = [
     "added_tokens.json",
     "chat_template.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 ]
 WEIGHT_FILES = [WEIGHTS_FILE, WEIGHTS_INDEX, "model-*.safetensors"]
 

@@ -16,6 +16,7 @@ from engine_core.ops.cpu.packing import PackedMatrix, Packer
 from engine_core.ops.cpu.rowwise import ROWS_PER_ITEM, NormJob, StoreJob, norm_task, store_task
 from engine_core.ops.cpu.simd import LANES
 from engine_core.ops.cpu.team import Team
+from engine_core.ops.cpu.tile import TILE_ROWS
 from engine_core.ops.interface import Projection, Segment
 from engine_core.rope import Rotations
 
@@ -36,9 +37,11 @@ class CpuPlan:
 
 
 class CpuOps:
-    chunk_tokens = 48
+    chunk_tokens = 48  # whole tiles and whole pages
 
     def __init__(self, config: ModelConfig, pool: KvPool) -> None:
+        # What is left to torch is small, and its threads would compete with the team's.
+        torch.set_num_threads(1)
         self._config = config
         self._pool = pool
         self._rotations = Rotations(config.rope, config.head_dim)
@@ -105,12 +108,14 @@ class CpuOps:
         self._team.run(norm_task, job, -(-rows // ROWS_PER_ITEM))
 
     def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor, add: bool = False) -> None:
-        threads = self._team.threads
-        groups_per_item = -(-matrix.groups // (ITEMS_PER_THREAD * threads))
+        rows = x.shape[0]
+        # Small items balance the threads, but each begins with weights that were not prefetched.
+        items = self._team.threads * (ITEMS_PER_THREAD if rows > TILE_ROWS else 1)
+        groups_per_item = -(-matrix.groups // items)
         job = LinearJob(
             x.data_ptr(),
             out.data_ptr(),
-            x.shape[0],
+            rows,
             add,
             groups_per_item,
             matrix.panels.data_ptr(),

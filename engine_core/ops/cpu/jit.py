@@ -13,6 +13,7 @@ from typing import Annotated, Any, get_type_hints
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.datamodel.registry import default_manager
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin
 
@@ -34,14 +35,16 @@ _SOURCES_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 def inline(function: Function) -> Function:
     """A part of a kernel."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    compiled: Function = numba.njit(forceinline=True, **options)(function)
+    only_for_kernels: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    compiled: Function = numba.njit(
+        function, forceinline=True, error_model="numpy", **only_for_kernels
+    )
     return compiled
 
 
 def entry_point(signature: Any) -> Callable[[Function], Function]:
     """A kernel that Python calls, and that releases the GIL."""
-    return lambda function: _cached(numba.njit, function, signature, nogil=True)  # type: ignore[no-any-return]
+    return lambda function: _cached(numba.njit, function, signature, nogil=True)
 
 
 def task(function: Function) -> Any:
@@ -82,7 +85,7 @@ def job_reader(job_class: Any) -> Function:
     hints = get_type_hints(job_class, include_extras=True).values()
     fields = [numbers.get(hint) or hint.__metadata__[0] for hint in hints]
     job_type = types.NamedTuple(fields, job_class)
-    layout = numba.core.datamodel.default_manager[job_type].get_value_type()
+    layout = default_manager[job_type].get_value_type()
 
     @instruction(job_type(INTS))
     def read(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:

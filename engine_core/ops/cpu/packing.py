@@ -77,4 +77,4 @@ def _fill(matrix: PackedMatrix, which: slice, part: Projection) -> None:
 def _in_panels(rows: Tensor) -> Tensor:
     if padding := -len(rows) % LANES:
         rows = torch.cat([rows, rows.new_zeros(padding, *rows.shape[1:])])
-    return rows.unflatten(0, (-1, LANES))
+    return rows.view(-1, LANES, *rows.shape[1:])

@@ -24,7 +24,7 @@ HALF_VECTOR = ir.VectorType(ir.HalfType(), LANES)
 INT_VECTOR = ir.VectorType(I32, LANES)
 
 
-class VectorType(types.Type):  # type: ignore[misc]
+class VectorType(types.Type):
     pass
 
 
