@@ -92,7 +92,7 @@ class Server:
                 folder = await _fetch(settings.model, weights=True)
             progress.say(f"Listening at {self._listener.url}")
             progress.show_layout(layout)
-            progress.step("Starting Ray")
+            progress.step("Starting Ray" if deployment.private else "Asking Ray for workers")
             await deployment.start(folder, router.address, secret)
             await self._wait_until_ready(deployment, router)
             gc.freeze()  # so that no later collection walks all that was imported
