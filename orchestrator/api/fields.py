@@ -9,9 +9,15 @@ from orchestrator.api.validation import check_free_form, check_size, invalid
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
 
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
 
 def field_types(struct: type[msgspec.Struct]) -> dict[str, Any]:
     return {field.name: field.type for field in msgspec.structs.fields(struct)}
+
+
+def unknown_field(path: str) -> RequestError:
+    return invalid(path[:200], "is not a field that this server supports")
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
@@ -19,7 +25,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
     if len(body) > limit and body.count(b"[") + body.count(b"{") > limit:
         raise RequestError(f"The body has more than {limit} arrays and objects.")
     try:
-        return msgspec.json.decode(body, type=dict[str, Any])
+        return _decode_object(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not a JSON object: {error}") from None
     except RecursionError:
@@ -30,6 +36,7 @@ class Fields:
     """A JSON object whose keys are taken as they are understood. Null is the same as absent."""
 
     def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+        self._given = values
         self._values = {key: value for key, value in values.items() if value is not None}
         self._prefix = f"{path}." if path else ""
 
@@ -38,6 +45,9 @@ class Fields:
 
     def path(self, key: str) -> str:
         return self._prefix + key
+
+    def is_null(self, key: str) -> bool:
+        return self._given.get(key, False) is None
 
     def peek(self, key: str) -> Any:
         return self._values.get(key)
@@ -93,7 +103,7 @@ class Fields:
             if key in harmless:
                 continue
             if neutral is None or key not in neutral:
-                raise invalid(self.path(key[:200]), "is not a field that this server supports")
+                raise unknown_field(self.path(key))
             if value != neutral[key]:
                 only = msgspec.json.encode(neutral[key]).decode()
                 raise invalid(self.path(key), f"is supported only as {only}")

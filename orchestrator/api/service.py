@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ class Service:
             name: suggested[name] for name in _MODEL_DEFAULTS if suggested.get(name) is not None
         }
         self._checks = SamplingChecks(folder, config.vocab_size, config.eos_token_ids)
+        # Slow grammars must not take the threads that tokenize other requests.
+        self._checkers = ThreadPoolExecutor(2, "sampling-checks")
         self._running: set[Generation] = set()
 
     def check_model(self, name: str | None) -> None:
@@ -75,7 +78,8 @@ class Service:
         validation.check_token_ids("input_ids", request.input_ids or (), self.config.vocab_size)
 
         if self._checks.is_needed(request):
-            await asyncio.to_thread(self._checks.check, request)
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._checkers, self._checks.check, request)
         self.pools.check(request)
         return request
 

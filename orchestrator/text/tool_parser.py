@@ -106,6 +106,7 @@ class ToolCallParser:
             self._name.clear()
         elif marker == self._format.closer and self._after_call:
             self._expecting = False
+            self._held.clear()
         elif marker == self._format.arguments_marker and "".join(self._name) in self._names:
             self._held.append(marker)
         else:
@@ -113,7 +114,7 @@ class ToolCallParser:
 
     def _read_outside(self, char: str) -> None:
         if char.isspace() or (self._expecting and char in _PUNCTUATION):
-            if not self._after_call:
+            if char.isspace() or not self._after_call:
                 self._held.append(char)
         elif self._expecting and char == "{":
             self._begin_object()

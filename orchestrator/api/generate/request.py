@@ -5,8 +5,8 @@ from typing import Any
 
 from aiohttp import web
 
-from orchestrator.api.fields import Fields, field_types
-from orchestrator.api.http import BOOTSTRAP_FIELDS, take_rank
+from orchestrator.api.fields import Fields, field_types, unknown_field
+from orchestrator.api.http import BOOTSTRAP_FIELDS, encode, take_rank
 from orchestrator.api.unsupported import refuse_pictures
 from orchestrator.api.validation import check_size, invalid
 from wire_protocol import limits
@@ -36,6 +36,7 @@ _LIST_DEPTHS = {
 }
 _HARMLESS = ("model", "log_metrics", "no_logs", *BOOTSTRAP_FIELDS)
 _NEUTRAL = {"background": False, "return_bytes": False, "return_entropy": False}
+_BATCH_KEYS = {*_REQUEST_TYPES, *_READ_APART, *_NEUTRAL, "text", "image_data", "routed_dp_rank"}
 
 
 @dataclass
@@ -83,12 +84,20 @@ def _split_batch(values: dict[str, Any], prompt_key: str) -> list[dict[str, Any]
         raise invalid(prompt_key, "is empty")
     check_size(prompt_key, size, limits.MAX_BATCH_CHOICES, "prompts")
     batch: list[dict[str, Any]] = [{} for _ in range(size)]
+    repeated_bytes = 0
     for key, value in values.items():
         if value is None or key in _HARMLESS:
             continue
-        column = value if _is_per_prompt(key, value) else [value] * size
+        if key not in _BATCH_KEYS:
+            raise unknown_field(key)
+        if _is_per_prompt(key, value):
+            column = value
+        else:
+            column = [value] * size
+            repeated_bytes += size * len(encode(value))
+            check_size(key, repeated_bytes, limits.MAX_BODY_BYTES, "bytes once each prompt has it")
         if len(column) != size:
-            raise invalid(key[:200], f"has {len(column)} values for {size} prompts")
+            raise invalid(key, f"has {len(column)} values for {size} prompts")
         for one, item in zip(batch, column, strict=True):
             one[key] = item
     return batch
@@ -115,11 +124,12 @@ def _read_request(
 
 
 def _read_sampling(fields: Fields, spelling: dict[str, str]) -> SamplingParams:
+    default_length = None if fields.is_null("max_new_tokens") else _DEFAULT_NEW_TOKENS
     seed_key = fields.spelling("sampling_seed", "seed")
     spelling["seed"] = fields.path(seed_key)
     params = SamplingParams(
         seed=fields.take(seed_key, int),
-        max_new_tokens=fields.take("max_new_tokens", int, _DEFAULT_NEW_TOKENS),
+        max_new_tokens=fields.take("max_new_tokens", int, default_length),
         **fields.take_present(_SAMPLING_TYPES),
     )
     fields.finish()

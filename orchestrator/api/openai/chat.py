@@ -7,15 +7,16 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from engine_core.sampling.notations import bounded_schema
 from orchestrator.api.fields import Fields
 from orchestrator.api.generation import Choice, Ending, Generation
-from orchestrator.api.http import SERVICE, encode, read_fields, spelled_as
+from orchestrator.api.http import SERVICE, read_fields, spelled_as
 from orchestrator.api.openai.conversation import ChatPrompt, read_prompt
 from orchestrator.api.openai.message import MessageParser
 from orchestrator.api.openai.options import HARMLESS, NEUTRAL, Options, read_options
 from orchestrator.api.openai.reply import Cursor, OpenAIReply, finite
 from orchestrator.api.service import Service
-from orchestrator.api.validation import check_free_form, invalid
+from orchestrator.api.validation import invalid
 from orchestrator.text.reasoning import ReasoningParser
 from orchestrator.text.tool_grammar import ToolGrammar
 from orchestrator.text.tool_parser import ToolCallParser
@@ -94,21 +95,19 @@ def _constrain_calls(
     elif params.json_schema is not None:
         name = options.spelling.get("json_schema", "json_schema")
         options.spelling["ebnf"] = name
-        params.ebnf = grammar.calls_or_json(_as_one_value(params.json_schema, name))
+        params.ebnf = grammar.calls_or_json(_embeddable(params.json_schema, name))
     elif any(tool.strict for tool in tools):
         params.ebnf = grammar.calls_or_text()
     # A schema describes the answer, and a reply that calls a tool has none.
     params.json_schema = None
 
 
-def _as_one_value(schema: str, field: str) -> str:
-    """Makes sure that a schema is only JSON before it is set inside a grammar."""
+def _embeddable(schema: str, field: str) -> str:
+    """Parsing a schema makes sure that it is only JSON before it is set inside a grammar."""
     try:
-        value = msgspec.json.decode(schema)
-    except (msgspec.DecodeError, RecursionError):
-        raise invalid(field, "is not valid JSON") from None
-    check_free_form(field, value)
-    return encode(value).decode()
+        return bounded_schema(msgspec.json.decode(schema))
+    except (ValueError, RecursionError) as error:
+        raise invalid(field, f"is not a JSON schema: {error}") from None
 
 
 class ChatReply(OpenAIReply):

@@ -2,6 +2,9 @@ import pytest
 
 from tests.support.scripted_pools import CACHED_TOKENS, EOS, MODEL, ids_of, logprob_of
 
+# The client marks this route as legacy.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def complete(door, prompt="Hi", **options):
     return door.client.completions.create(model=MODEL, prompt=prompt, **options)
@@ -140,10 +143,22 @@ def test_return_token_ids(door):
 
 def test_every_control_reaches_the_pools(door):
     sampling = {
-        **{"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "typical_p": 0.8},
-        **{"frequency_penalty": 0.1, "presence_penalty": -1, "repetition_penalty": 1.2},
-        **{"min_keep": 2, "penalty_window": 9, "penalize_newline": False, "prevent_eos": True},
-        **{"temperature_last": True, "seed": 5, "logit_bias": {"17": -3}, "regex": "[a-z]+"},
+        "temperature": 0.5,
+        "top_p": 0.9,
+        "top_k": 7,
+        "min_p": 0.1,
+        "typical_p": 0.8,
+        "frequency_penalty": 0.1,
+        "presence_penalty": -1,
+        "repetition_penalty": 1.2,
+        "min_keep": 2,
+        "penalty_window": 9,
+        "penalize_newline": False,
+        "prevent_eos": True,
+        "temperature_last": True,
+        "seed": 5,
+        "logit_bias": {"17": -3},
+        "regex": "[a-z]+",
     }
     others = {"cache_salt": "s", "priority": -2, "disagg_prefill_dp_rank": 1}
     complete(door, extra_body=sampling | others | {"min_tokens": 2, "routed_dp_rank": 1})

@@ -72,6 +72,11 @@ def test_length_is_clamped_to_the_context(door):
     assert door.call("/generate", {"input_ids": [9]}).json["text"] == "Hello there"
 
 
+def test_a_null_length_means_the_whole_context(door):
+    door.call("/generate", {"input_ids": [9], "sampling_params": {"max_new_tokens": None}})
+    assert door.pools.last.sampling_params.max_new_tokens == 8191
+
+
 def test_embeds_stand_in_for_ids_and_are_digested(door):
     def digest(value):
         assert door.call("/generate", {"input_embeds": [[value] * 576] * 3}).status == 200

@@ -1,0 +1,89 @@
+"""Chat with models whose templates and tokens differ from SmolLM2's."""
+
+import json
+
+import pytest
+import tokenizers
+
+from tests.support.scripted_pools import front_door, model_folder, scripted_service
+
+HI = [{"role": "user", "content": "Hi"}]
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+# Like Mistral's, it insists on short call ids. Like DeepSeek's, it opens the reasoning itself.
+TEMPLATE = """
+{%- if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}
+{%- for message in messages %}
+    {%- for call in message.tool_calls %}
+        {%- if call.id | length != 9 %}{{ raise_exception("bad id") }}{% endif %}
+        {{- "[TOOL_CALLS]" + call.function | tojson + call.id }}
+    {%- endfor %}
+    {%- if message.role == "system" %}{{ raise_exception("no system role") }}{% endif %}
+    {{- message.content + message.get("tool_call_id", "") }}
+{%- endfor %}
+{%- if enable_thinking is not false %}{{ "<think>\\n" }}{% endif %}"""
+
+
+@pytest.fixture(scope="module")
+def door(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("family")
+    config = json.loads((model_folder() / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 49160}))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20}')
+    tokenizer = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+    tokenizer.add_special_tokens(["[TOOL_CALLS]", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with front_door(scripted_service(folder)) as door:
+        yield door
+
+
+def ask(door, messages=HI, **options):
+    answer = door.call("/v1/chat/completions", {"messages": messages, **options})
+    assert answer.status == 200, answer.json
+    prompt = door.service.tokenizer.decode(door.pools.last.input_ids)
+    return answer.json["choices"][0]["message"], prompt
+
+
+def test_defaults_come_from_the_generation_config(door):
+    ask(door, temperature=0.1)
+    params = door.pools.last.sampling_params
+    assert (params.temperature, params.top_k) == (0.1, 20)
+
+
+def test_reasoning_that_the_prompt_opened(door):
+    door.say("Hm.</think>Yes<|im_start|>")
+    message, _ = ask(door)
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", "Yes")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected_prompt"),
+    [
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "Hi"),
+        ({"reasoning_effort": "none"}, "Hi"),
+        ({"response_format": {"type": "json_object"}}, "Hi<think>\n\n</think>\n\n"),
+    ],
+)
+def test_ways_to_skip_reasoning(door, options, expected_prompt):
+    door.say("{}")
+    assert ask(door, **options) == ({"role": "assistant", "content": "{}"}, expected_prompt)
+
+
+def test_native_tool_format_with_a_special_marker(door):
+    door.say('</think>[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}}]')
+    message, prompt = ask(door, tools=TOOLS)
+    (call,) = message["tool_calls"]
+    assert (message["content"], call["function"]["arguments"]) == (None, '{"a": 1}')
+    assert prompt.startswith(f"[AVAILABLE_TOOLS]{json.dumps(TOOLS)}Hi")
+
+    call["id"] = "call_from_another_server"
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "="}
+    _, prompt = ask(door, [message, result], reasoning_effort="none")
+    assert prompt[:-19] == '[TOOL_CALLS]{"name": "add", "arguments": {"a": 1}}'
+    assert prompt[-19:-10] == prompt[-9:]
+
+
+def test_a_template_that_refuses_is_a_400(door):
+    answer = door.call("/v1/chat/completions", {"messages": [{"role": "system", "content": "a"}]})
+    assert (answer.status, answer.json["error"]["param"]) == (400, "messages")
+    assert "no system role" in answer.json["error"]["message"]
