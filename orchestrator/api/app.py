@@ -31,14 +31,14 @@ def build_app(
 
 def _gate(access: Access) -> Middleware:
     @web.middleware
-    async def gate(http: web.Request, handler: Handler) -> web.StreamResponse:
+    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            access.check(http)
-            return await handler(http)
+            access.check(request)
+            return await handler(request)
         except RequestError as error:
             return error_response(error)
         except web.HTTPClientError as error:
-            problem = f"{error.reason}: {http.method} {http.raw_path.partition('?')[0][:200]!a}"
+            problem = f"{error.reason}: {request.method} {request.path[:200]!a}"
             response = error_response(RequestError(problem, status=error.status))
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]

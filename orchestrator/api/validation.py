@@ -34,7 +34,7 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
-    "penalty_window": (0, _INT32),
+    "penalty_window": (-_INT32, _INT32),
     "thinking_budget": (0, _INT32),
     "tokens_keep": (-_INT32, _INT32),
     "stream_interval": (1, _INT32),

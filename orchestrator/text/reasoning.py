@@ -12,7 +12,11 @@ class ThinkingTags(NamedTuple):
 
     @classmethod
     def of_template(cls, source: str) -> "ThinkingTags":
-        return cls("[THINK]", "[/THINK]") if "[THINK]" in source else cls("<think>", "</think>")
+        return next((tags for tags in _OTHER_TAGS if tags.opener in source), _USUAL_TAGS)
+
+
+_USUAL_TAGS = ThinkingTags("<think>", "</think>")
+_OTHER_TAGS = (ThinkingTags("[THINK]", "[/THINK]"), ThinkingTags("<seed:think>", "</seed:think>"))
 
 
 class _Stage(enum.Enum):

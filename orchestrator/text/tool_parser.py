@@ -160,7 +160,7 @@ class ToolCallParser:
         if not self._names_a_tool(whole):
             self._give_up("".join(call.chars))
             return
-        arguments = next((whole[key] for key in _ARGUMENT_KEYS if whole.get(key)), {})
+        arguments: Any = next((whole[key] for key in _ARGUMENT_KEYS if whole.get(key)), {})
         text = arguments if isinstance(arguments, str) else json.dumps(arguments)
         self._announce(whole["name"])
         # An escape in the model's JSON can spell half a surrogate pair, which UTF-8 cannot.

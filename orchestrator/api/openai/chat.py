@@ -44,10 +44,8 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
         _constrain_calls(service, options, prompt, parallel)
     tags, tool_format = service.chat.thinking_tags, service.chat.tool_format
     is_thinking = prompt.text.rstrip().endswith(tags.opener)
-    if is_thinking and options.grammar_field:
-        # The grammar holds from the first token, so the model could never close the tag itself.
-        prompt.text += f"\n{tags.closer}\n\n"
-        is_thinking = False
+    if options.grammar_field and tags.opener not in service.tokenizer.added_ids:
+        is_thinking = False  # A grammar waits for the reasoning only where its tags are tokens.
     options.request.input_text = prompt.text
     names = {tool.name for tool in prompt.callable_tools}
 

@@ -31,7 +31,7 @@ def door(tmp_path_factory):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20}')
     tokenizer = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
-    tokenizer.add_special_tokens(["[TOOL_CALLS]", "</think>"])
+    tokenizer.add_special_tokens(["[TOOL_CALLS]", "<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     with front_door(scripted_service(folder)) as door:
         yield door
@@ -50,23 +50,19 @@ def test_defaults_come_from_the_generation_config(door):
     assert (params.temperature, params.top_k) == (0.1, 20)
 
 
-def test_reasoning_that_the_prompt_opened(door):
+@pytest.mark.parametrize("options", [{}, {"regex": "Yes|No"}])
+def test_reasoning_that_the_prompt_opened(door, options):
     door.say("Hm.</think>Yes<|im_start|>")
-    message, _ = ask(door)
+    message, _ = ask(door, **options)
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "Yes")
 
 
 @pytest.mark.parametrize(
-    ("options", "expected_prompt"),
-    [
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "Hi"),
-        ({"reasoning_effort": "none"}, "Hi"),
-        ({"response_format": {"type": "json_object"}}, "Hi<think>\n\n</think>\n\n"),
-    ],
+    "options", [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}]
 )
-def test_ways_to_skip_reasoning(door, options, expected_prompt):
-    door.say("{}")
-    assert ask(door, **options) == ({"role": "assistant", "content": "{}"}, expected_prompt)
+def test_ways_to_skip_reasoning(door, options):
+    door.say("Yes")
+    assert ask(door, **options) == ({"role": "assistant", "content": "Yes"}, "Hi")
 
 
 def test_native_tool_format_with_a_special_marker(door):
