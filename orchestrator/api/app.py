@@ -37,6 +37,8 @@ def _gate(access: Access) -> Middleware:
             return await handler(request)
         except RequestError as error:
             return error_response(error)
+        except RecursionError:  # From parsing the body, or from any later walk over it.
+            return error_response(RequestError("The body is nested too deeply."))
         except web.HTTPClientError as error:
             problem = f"{error.reason}: {request.method} {request.path[:200]!a}"
             response = error_response(RequestError(problem, status=error.status))

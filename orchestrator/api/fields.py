@@ -28,8 +28,6 @@ def parse_object(body: bytes) -> dict[str, Any]:
         return _decode_object(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not a JSON object: {error}") from None
-    except RecursionError:
-        raise RequestError("The body is nested too deeply.") from None
 
 
 class Fields:
