@@ -5,11 +5,25 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from bootstrap.service import Send, room_of
-from engine_core.batch import PAGE_TOKENS, Sequence
-from engine_core.pages import PageTable, pages_for
-from wire_protocol.ranks import SILENCE_SECONDS, Peer
-from wire_protocol.request import Address
-from wire_protocol.rooms import AskCommit, Commit, CommitRefused, FindRoom, Offer, RoomFound, Watch
+from engine_core.batch import Sequence
+from engine_core.pages import PageTable
+from wire_protocol.ranks import SILENCE_SECONDS
+from wire_protocol.request import Address, Loan, Peer
+from wire_protocol.rooms import (
+    AskCommit,
+    AskLoanCommit,
+    Borrow,
+    Commit,
+    CommitRefused,
+    FindRoom,
+    LoanCommit,
+    Offer,
+    RoomFound,
+    RoomMessage,
+    Watch,
+)
+
+Answer = RoomFound | Offer | Commit | LoanCommit | CommitRefused
 
 QUIET_SECONDS = 0.5  # a room without news for this long is asked about
 QUESTIONS_PER_SECOND = 256  # beyond this, each room is asked about less often
@@ -23,6 +37,7 @@ class Copy:
     peer: Peer
     sources: list[int]
     targets: list[int]
+    started: float
 
 
 @dataclass(slots=True, frozen=True)
@@ -41,14 +56,17 @@ class Owner(Protocol):
 
     def on_arrived(self, sequence: Sequence, arrival: Arrival) -> None: ...
 
-    def on_lost(self, sequence: Sequence, holder: Peer | None) -> None: ...
+    def on_lost(self, sequence: Sequence) -> None: ...
+
+    def on_unreachable(self, peer: Peer) -> None: ...
 
 
 @dataclass(slots=True)
 class _Room:
     number: int
     sequence: Sequence
-    bootstrap: Address
+    tokens: int  # leading ones whose KV is wanted
+    bootstrap: Address | None  # None for a loan, whose holder is known
     heard: float
     unanswered_since: float | None = None
     holder: Peer | None = None
@@ -71,22 +89,31 @@ class Receiver:
         self._send = send
         self._copy = copy
         self._rooms: dict[int, _Room] = {}
+        self._room_of: dict[Sequence, _Room] = {}
 
     def open(self, sequence: Sequence, now: float) -> None:
         number, bootstrap = room_of(sequence.request)
-        assert number not in self._rooms, "rooms are never reused"
-        self._rooms[number] = _Room(number, sequence, bootstrap, heard=now)
-        self._ask(self._rooms[number], now)
+        self._enter(_Room(number, sequence, len(sequence.tokens), bootstrap, heard=now), now)
+
+    def borrow(self, sequence: Sequence, loan: Loan, now: float) -> None:
+        """Pauses an admitted prompt while its prefix is pulled. If that fails, it is computed."""
+        filled = sequence.computed // self._pages.page_tokens
+        if filled < loan.pages:
+            sequence.paused = True
+            tokens = loan.pages * self._pages.page_tokens
+            room = _Room(loan.room, sequence, tokens, None, now, holder=loan.lender, filled=filled)
+            self._enter(room, now)
 
     def close(self, sequence: Sequence) -> None:
-        self._rooms.pop(room_of(sequence.request)[0], None)
+        if room := self._room_of.pop(sequence, None):
+            del self._rooms[room.number]
 
     def pull(self, sequence: Sequence, now: float) -> None:
-        room = self._rooms[room_of(sequence.request)[0]]
-        room.filled = sequence.computed // PAGE_TOKENS
+        room = self._room_of[sequence]
+        room.filled = sequence.computed // self._pages.page_tokens
         self._advance(room, now)
 
-    def receive(self, message: RoomFound | Offer | Commit | CommitRefused, now: float) -> None:
+    def receive(self, message: Answer, now: float) -> None:
         if not (room := self._rooms.get(message.room)):
             return
         room.heard, room.unanswered_since = now, None
@@ -96,17 +123,10 @@ class Receiver:
                 self._ask(room, now)
             case Offer() if message.pages:
                 self._on_offer(room, message, now)
-            case Commit() if room.asked_commit is not None:
-                sequence = room.sequence
-                moved = len(sequence.tokens) - sequence.computed
-                # Each term is on one clock. The request's trip is in both, so this errs high.
-                handoff_ms = message.waited_ms + (now - room.asked_commit) * 1000
-                self._pages.advance(sequence, len(sequence.tokens))
-                self._owner.on_arrived(
-                    sequence, Arrival(message, room.transport, moved, handoff_ms)
-                )
-            case CommitRefused():
-                self._owner.on_lost(room.sequence, None)
+            case Commit() | LoanCommit() if room.asked_commit is not None:
+                self._on_commit(room, message, now - room.asked_commit)
+            case CommitRefused() if not room.copying:
+                self._give_up(room)
 
     def on_copied(self, copy: Copy, transport: str | None, now: float) -> None:
         """The transport has stopped writing. `transport` is None if the copy failed."""
@@ -114,7 +134,8 @@ class Receiver:
         if not (room := self._rooms.get(copy.room)):
             return
         if transport is None:
-            self._owner.on_lost(room.sequence, room.holder)
+            self._owner.on_unreachable(copy.peer)
+            self._give_up(room)
             return
         assert room.filled is not None
         room.filled += len(copy.targets)
@@ -124,23 +145,51 @@ class Receiver:
     def tick(self, now: float) -> None:
         quiet = max(QUIET_SECONDS, len(self._rooms) / QUESTIONS_PER_SECOND)
         for room in list(self._rooms.values()):
-            since = room.unanswered_since
-            if since is not None and now - since > SILENCE_SECONDS:
-                self._owner.on_lost(room.sequence, room.holder)
+            since, is_loan = room.unanswered_since, room.bootstrap is None
+            if is_loan and room.copying:
+                continue  # its pages must not be computed into while the transport may write them
+            if since is not None and now - since > (QUIET_SECONDS if is_loan else SILENCE_SECONDS):
+                if room.holder:
+                    self._owner.on_unreachable(room.holder)
+                self._give_up(room)
             elif now - room.heard > quiet:
                 self._ask(room, now)
+
+    def _enter(self, room: _Room, now: float) -> None:
+        assert room.number not in self._rooms, "rooms are never reused"
+        self._rooms[room.number] = self._room_of[room.sequence] = room
+        self._ask(room, now)
 
     def _on_offer(self, room: _Room, offer: Offer, now: float) -> None:
         previous = room.offer
         if previous and offer.ready <= previous.ready:
             return
         room.offer = offer
-        if not room.holder or len(offer.pages) != pages_for(len(room.sequence.tokens)):
-            self._owner.on_lost(room.sequence, room.holder)
-        elif previous:
+        if not room.holder or len(offer.pages) != self._pages.pages_for(room.tokens):
+            self._give_up(room)
+        elif previous or room.filled is not None:
             self._advance(room, now)
         else:
             self._owner.on_offered(room.sequence)
+
+    def _on_commit(self, room: _Room, commit: Commit | LoanCommit, waited: float) -> None:
+        sequence = room.sequence
+        moved = room.tokens - sequence.computed
+        self._pages.advance(sequence, room.tokens)
+        self.close(sequence)
+        if isinstance(commit, LoanCommit):
+            sequence.paused = False
+        else:
+            # Each term is on one clock. The question's trip is in both, so this errs high.
+            handoff_ms = commit.waited_ms + waited * 1000
+            self._owner.on_arrived(sequence, Arrival(commit, room.transport, moved, handoff_ms))
+
+    def _give_up(self, room: _Room) -> None:
+        self.close(room.sequence)
+        if room.bootstrap is None:
+            room.sequence.paused = False
+        else:
+            self._owner.on_lost(room.sequence)
 
     def _advance(self, room: _Room, now: float) -> None:
         if room.filled is None or room.copying or room.asked_commit is not None:
@@ -151,7 +200,7 @@ class Receiver:
             targets = room.sequence.pages[wanted]
             self._pages.hold(targets)  # even an abort must not free them under the transport
             room.copying = True
-            self._copy(Copy(room.number, room.holder, room.offer.pages[wanted], targets))
+            self._copy(Copy(room.number, room.holder, room.offer.pages[wanted], targets, now))
         elif room.offer.ready == len(room.offer.pages):
             room.asked_commit = now
             self._ask(room, now)
@@ -159,9 +208,17 @@ class Receiver:
     def _ask(self, room: _Room, now: float) -> None:
         if room.unanswered_since is None:
             room.unanswered_since = now
+        to = room.holder.address if room.holder else room.bootstrap
+        assert to
+        self._send(to, self._question(room))
+
+    def _question(self, room: _Room) -> RoomMessage:
+        number, me, offer = room.number, self._me.address, room.offer
         if not room.holder:
-            self._send(room.bootstrap, FindRoom(room.number, self._me.address))
-        elif room.asked_commit is None:
-            self._send(room.holder.address, Watch(room.number, self._me.address))
-        else:
-            self._send(room.holder.address, AskCommit(room.number, self._me.address))
+            return FindRoom(number, me)
+        if room.bootstrap:
+            return Watch(number, me) if room.asked_commit is None else AskCommit(number, me)
+        if offer:
+            return AskLoanCommit(number, me, offer.pages, offer.generation)
+        keys = self._pages.keys(room.sequence)
+        return Borrow(number, me, keys[: self._pages.pages_for(room.tokens)])

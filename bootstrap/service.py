@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from wire_protocol.ranks import SILENCE_SECONDS, Peer
-from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
+from wire_protocol.ranks import SILENCE_SECONDS
+from wire_protocol.request import Address, Message, Peer, TokenizedGenerateReqInput
 from wire_protocol.rooms import FindRoom, OpenRoom, RoomFound
 
 Send = Callable[[Address, Message], None]

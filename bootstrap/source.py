@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from bootstrap.service import Send, room_of
-from engine_core.batch import PAGE_TOKENS, Sequence
+from engine_core.batch import Sequence
 from wire_protocol.outputs import PromptReport, TokenReport
-from wire_protocol.ranks import Peer
-from wire_protocol.request import Address
+from wire_protocol.request import Address, Peer
 from wire_protocol.rooms import AskCommit, Commit, CommitRefused, Offer, OpenRoom, Watch
 
 
@@ -28,7 +27,8 @@ class _Room:
 class Source:
     """A room stays open only while its sequence holds its pages, so an open room can commit."""
 
-    def __init__(self, me: Peer, send: Send) -> None:
+    def __init__(self, me: Peer, page_tokens: int, send: Send) -> None:
+        self._page_tokens = page_tokens
         self._me = me
         self._send = send
         self._rooms: dict[int, _Room] = {}
@@ -51,7 +51,7 @@ class Source:
         number, _ = room_of(sequence.request)
         room = self._rooms[number]
         if room.reader:
-            ready = len(sequence.pages) if room.outcome else sequence.computed // PAGE_TOKENS
+            ready = len(sequence.pages) if room.outcome else sequence.computed // self._page_tokens
             self._send(room.reader, Offer(number, list(sequence.pages), ready))
 
     def finish(

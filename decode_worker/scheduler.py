@@ -1,7 +1,10 @@
 """Chooses which handoffs get memory, and which sequences give it up when it runs short."""
 
+from operator import attrgetter
+
+from sortedcontainers import SortedKeyList
+
 from engine_core.batch import Batch, Sequence, Span
-from engine_core.fair_queue import FairQueue
 from engine_core.pages import PageTable
 
 MAX_RUNNING = 256  # bounds a step's logits; the forks of one request may pass it
@@ -10,7 +13,9 @@ MAX_RUNNING = 256  # bounds a step's logits; the forks of one request may pass i
 class DecodeScheduler:
     def __init__(self, pages: PageTable) -> None:
         self._pages = pages
-        self._offered = FairQueue()
+        self._offered: SortedKeyList[Sequence, tuple[int, float]] = SortedKeyList(
+            key=attrgetter("due")
+        )
         self._arriving: set[Sequence] = set()
         self._running: dict[Sequence, None] = {}
 
@@ -33,17 +38,16 @@ class DecodeScheduler:
 
     def expect(self, sequence: Sequence) -> None:
         """Queues a handoff for memory. Its source must hold its own pages first."""
-        self._offered.add(sequence, len(sequence.tokens))
+        self._offered.add(sequence)
 
     def admit(self) -> list[Sequence]:
         """Reserves the pages that this rank's cache lacks, for as many handoffs as fit."""
         admitted = []
         while self._offered and self.has_room:
-            sequence = next(iter(self._offered))
+            sequence = self._offered[0]
             if not self._pages.admit(sequence, len(sequence.tokens), self.spare_pages):
                 break
             self._offered.discard(sequence)
-            self._offered.charge(len(sequence.tokens))
             self._arriving.add(sequence)
             admitted.append(sequence)
         return admitted

@@ -22,13 +22,18 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # leading tokens whose KV is in `pages`
     page_keys: list[bytes] = field(default_factory=list)
-    paused: bool = False  # left out of steps until its `SpanResult.retry_after` is done
+    deadline: float = 0.0  # for its next token, on the rank's clock
+    paused: bool = False  # left out of steps, while its grammar is at work or a prefix is pulled
     # The runner's caches, such as penalty counts. It rebuilds any that are missing or behind.
     derived: dict[str, Any] = field(default_factory=dict)
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def due(self) -> tuple[int, float]:
+        return self.request.priority, self.deadline
 
 
 @dataclass(slots=True)

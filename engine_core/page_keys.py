@@ -3,29 +3,45 @@
 from array import array
 from hashlib import blake2b
 
-from engine_core.batch import PAGE_TOKENS
 from wire_protocol.request import TokenizedGenerateReqInput
 
 KEY_BYTES = 16
 
 
 def extend_keys(
-    keys: list[bytes], tokens: list[int], request: TokenizedGenerateReqInput, fingerprint: str
+    keys: list[bytes],
+    tokens: list[int],
+    request: TokenizedGenerateReqInput,
+    fingerprint: str,
+    page_tokens: int,
 ) -> list[bytes]:
     """Appends to `keys` one for each further full page of `tokens`, and returns it.
 
     Each key is chained to the one before, so it covers the model, the salt and all earlier input.
     """
-    for index in range(len(keys), len(tokens) // PAGE_TOKENS):
+    for index in range(len(keys), len(tokens) // page_tokens):
         parent = keys[-1] if keys else _root(request, fingerprint)
-        start = index * PAGE_TOKENS
+        start = index * page_tokens
         key = blake2b(parent, digest_size=KEY_BYTES)
-        key.update(array("q", tokens[start : start + PAGE_TOKENS]))
+        key.update(array("q", tokens[start : start + page_tokens]))
         for position, digest in request.input_digests:
-            if position // PAGE_TOKENS == index:
+            if position // page_tokens == index:
                 key.update(position.to_bytes(8) + digest)
         keys.append(key.digest())
     return keys
+
+
+def reuse_limit(request: TokenizedGenerateReqInput, tokens: int, generated: int) -> int:
+    """Cached KV can stand in only for the positions whose outputs nobody needs."""
+    if request.return_hidden_states and not generated:
+        return 0
+    start = scored_from(request, generated)
+    return tokens - 1 if start is None else start
+
+
+def scored_from(request: TokenizedGenerateReqInput, generated: int) -> int | None:
+    wanted = request.return_logprob and request.logprob_start_len >= 0 and not generated
+    return request.logprob_start_len if wanted else None
 
 
 def _root(request: TokenizedGenerateReqInput, fingerprint: str) -> bytes:

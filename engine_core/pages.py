@@ -7,15 +7,15 @@ from engine_core.page_keys import extend_keys
 from wire_protocol.ranks import PageCounts
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
 class PageTable:
     """A page is free, cached (findable by its key, and evictable) or held by counted references."""
 
-    def __init__(self, total: int, fingerprint: str) -> None:
+    def __init__(self, total: int, fingerprint: str, page_tokens: int = PAGE_TOKENS) -> None:
         self.total = total
+        self.page_tokens = page_tokens
+        self.generation = 0  # advances whenever a page's content stops being dependable
+        self._changed_at = [0] * total
+        self._cache_changes: dict[bytes, bool] = {}
         self._fingerprint = fingerprint
         self._references = [0] * total
         self._free = list(reversed(range(total)))
@@ -32,36 +32,59 @@ class PageTable:
         held = self.total - self.available
         return PageCounts(self.total, len(self._free), len(self._cached), held)
 
-    def lookup(self, sequence: Sequence, limit: int) -> list[int]:
-        """The pages that already hold the start of `sequence`, up to `limit` tokens."""
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def keys(self, sequence: Sequence) -> list[bytes]:
+        return extend_keys(
+            sequence.page_keys,
+            sequence.tokens,
+            sequence.request,
+            self._fingerprint,
+            self.page_tokens,
+        )
+
+    def find(self, keys: list[bytes]) -> list[int]:
+        """The pages for the leading keys that are known."""
         found = []
-        for key in self._keys(sequence)[: limit // PAGE_TOKENS]:
+        for key in keys:
             if (page := self._page_of.get(key)) is None:
                 break
             found.append(page)
         return found
 
+    def lookup(self, sequence: Sequence, limit: int) -> list[int]:
+        """The pages that already hold the start of `sequence`, up to `limit` tokens."""
+        return self.find(self.keys(sequence)[: limit // self.page_tokens])
+
+    def unchanged_since(self, pages: list[int], generation: int) -> bool:
+        return all(self._changed_at[page] <= generation for page in pages)
+
+    def take_cache_changes(self) -> dict[bytes, bool]:
+        changes, self._cache_changes = self._cache_changes, {}
+        return changes
+
     def admit(self, sequence: Sequence, reuse_limit: int, spare: int) -> bool:
         """Gives `sequence` pages for all its tokens, if that leaves `spare` available."""
         reused = self.lookup(sequence, reuse_limit)
-        missing = pages_for(len(sequence.tokens)) - len(reused)
+        missing = self.pages_for(len(sequence.tokens)) - len(reused)
         if missing + spare + sum(page in self._cached for page in reused) > self.available:
             return False
         self.hold(reused)
         sequence.pages = reused + [self._allocate() for _ in range(missing)]
-        sequence.computed = len(reused) * PAGE_TOKENS
+        sequence.computed = len(reused) * self.page_tokens
         return True
 
     def share(self, source: Sequence, target: Sequence, tokens: int) -> None:
         """Starts `target` on the KV of the first `tokens` of `source`."""
-        target.pages = source.pages[: pages_for(tokens)]
-        target.page_keys = source.page_keys[: tokens // PAGE_TOKENS]
+        target.pages = source.pages[: self.pages_for(tokens)]
+        target.page_keys = source.page_keys[: tokens // self.page_tokens]
         target.computed = tokens
         self.hold(target.pages)
 
     def grow(self, sequence: Sequence) -> bool:
         """Makes room to write the KV of the one token after `computed`, if there is any."""
-        index = sequence.computed // PAGE_TOKENS
+        index = sequence.computed // self.page_tokens
         if index < len(sequence.pages) and self._is_private(sequence.pages[index]):
             return True
         if not self.available:
@@ -84,10 +107,11 @@ class PageTable:
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that the KV up to `computed` is right, and opens its full pages to reuse."""
-        for index in range(sequence.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
-            key, page = self._keys(sequence)[index], sequence.pages[index]
+        for index in range(sequence.computed // self.page_tokens, computed // self.page_tokens):
+            key, page = self.keys(sequence)[index], sequence.pages[index]
             if key not in self._page_of:
                 self._page_of[key], self._key_of[page] = page, key
+                self._cache_changes[key] = True
         sequence.computed = computed
 
     def hold(self, pages: list[int]) -> None:
@@ -110,20 +134,24 @@ class PageTable:
         """Forgets every cached prefix. Held pages stay with their holders."""
         self._free.extend(self._cached)
         self._cached.clear()
-        self._page_of.clear()
-        self._key_of.clear()
-
-    def _keys(self, sequence: Sequence) -> list[bytes]:
-        return extend_keys(sequence.page_keys, sequence.tokens, sequence.request, self._fingerprint)
+        for page in list(self._key_of):
+            self._forget(page)
 
     def _is_private(self, page: int) -> bool:
         return self._references[page] == 1 and page not in self._key_of
+
+    def _forget(self, page: int) -> None:
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        self._cache_changes[key] = False
+        self.generation += 1
+        self._changed_at[page] = self.generation
 
     def _allocate(self) -> int:
         if self._free:
             page = self._free.pop()
         else:
             page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            self._forget(page)
         self._references[page] = 1
         return page

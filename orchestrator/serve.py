@@ -21,6 +21,7 @@ from orchestrator.cluster.deployment import Deployment
 from orchestrator.listener import BACKLOG, HttpListener
 from orchestrator.progress import Progress
 from orchestrator.routing.router import Router
+from orchestrator.routing.targets import Targets
 from orchestrator.text.chat_template import load_chat_templates
 from wire_protocol.errors import StartupError
 from wire_protocol.settings import ServeSettings
@@ -82,6 +83,7 @@ class Server:
             host=deployment.host,
             secret=secret,
             disaggregate=settings.disaggregate,
+            targets=Targets(settings.ttft_target, settings.gap_target),
             context_length=layout.context_length,
             expected_ranks=layout.ranks,
         )

@@ -1,26 +1,42 @@
 """Chooses which prompts get memory, and which chunks of them run next."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span, SpanResult
-from engine_core.fair_queue import FairQueue
+from sortedcontainers import SortedKeyList
+
+from engine_core.batch import Batch, Sequence, Span, SpanResult
+from engine_core.page_keys import reuse_limit, scored_from
 from engine_core.pages import PageTable
+from wire_protocol.costs import Costs
 from wire_protocol.outputs import PromptReport, Token
+
+# As shares of a full chunk:
+LEAST_CHUNK = 1 / 32  # what prompts get even when streams fill the step
+WORTHWHILE_CHUNK = 1 / 4  # a step with this much is not padded out, if that delays a first token
 
 
 @dataclass(slots=True)
 class _Progress:
-    cached_tokens: int
+    cached_tokens: int | None = None
     scored: list[Token] = field(default_factory=list)
     hidden: list[list[float]] = field(default_factory=list)
 
 
 class PrefillScheduler:
-    """A prompt gets all its pages with its first chunk, so an admitted prompt always finishes."""
+    """Serves the earliest deadline first, within a priority.
 
-    def __init__(self, pages: PageTable) -> None:
+    A long prompt is allowed more time than a short one, so short ones pass it, but only until its
+    own deadline is the nearest. A prompt gets all its pages at once, so it can always finish.
+    """
+
+    def __init__(self, pages: PageTable, on_admitted: Callable[[Sequence], None]) -> None:
         self._pages = pages
-        self._queue = FairQueue()
+        self._on_admitted = on_admitted
+        self._queue: SortedKeyList[Sequence, tuple[int, float]] = SortedKeyList(
+            key=attrgetter("due")
+        )
         self._admitted: dict[Sequence, _Progress] = {}
 
     @property
@@ -34,31 +50,42 @@ class PrefillScheduler:
     def add(self, sequence: Sequence) -> None:
         """Queues a prompt. One that comes with its pages needs no admission."""
         if sequence.pages:
-            self._admitted[sequence] = _Progress(sequence.computed)
-            known = sequence.computed
-        else:
-            known = len(self._pages.lookup(sequence, _reuse_limit(sequence))) * PAGE_TOKENS
-        self._queue.add(sequence, len(sequence.tokens) - known)
+            self._admitted[sequence] = _Progress()
+        self._queue.add(sequence)
 
     def discard(self, sequence: Sequence) -> None:
         self._queue.discard(sequence)
         self._admitted.pop(sequence, None)
 
-    def fill(self, batch: Batch, budget: int, spare: int, admitting: bool) -> None:
-        """Adds up to `budget` prompt tokens to `batch`, keeping `spare` pages from new prompts."""
+    def fill(self, batch: Batch, costs: Costs, seconds: float, spare: int | None) -> None:
+        """Adds up to a chunk of prompt tokens to `batch`, and about `seconds` of work at most.
+
+        New prompts must leave `spare` pages, and None admits none.
+        """
+        added, least = 0, max(1, int(costs.chunk_tokens * LEAST_CHUNK))
         for sequence in self._queue:
-            if budget <= 0:
+            if added >= costs.chunk_tokens or (added and seconds <= 0):
                 break
-            if sequence not in self._admitted:
-                # Nothing overtakes a prompt that waits for memory, or it might wait for ever.
-                admitting = admitting and self._admit(sequence, spare)
-                if not admitting:
-                    continue
+            if sequence not in self._admitted and (
+                spare is None or not self._admit(sequence, spare)
+            ):
+                spare = None  # nothing overtakes a prompt that waits for memory, or it might starve
+                continue
             if sequence.paused:
                 continue
-            end = min(len(sequence.tokens), sequence.computed + budget)
-            batch.spans.append(Span(sequence, sequence.computed, end, _draws(sequence, end)))
-            budget -= end - sequence.computed
+            start = sequence.computed
+            seconds -= costs.context * start + costs.draw
+            each = costs.token + costs.pair * start
+            size = min(len(sequence.tokens) - start, costs.chunk_tokens - added)
+            if size * each > seconds:
+                size = min(size, max(int(seconds / each), least - added))
+                seconds = 0
+            if size <= 0:
+                break
+            batch.spans.append(Span(sequence, start, start + size, _draws(sequence, start + size)))
+            added, seconds = added + size, seconds - size * each
+            if added >= costs.chunk_tokens * WORTHWHILE_CHUNK and batch.spans[-1].draws:
+                break
 
     def owns(self, sequence: Sequence) -> bool:
         return sequence in self._admitted
@@ -66,35 +93,24 @@ class PrefillScheduler:
     def advance(self, rid: str, span: Span, result: SpanResult) -> PromptReport | None:
         """Records a finished chunk. After the last one, lets go of the prompt and reports it."""
         sequence, progress = span.sequence, self._admitted[span.sequence]
-        self._queue.charge(span.end - span.start)
+        if progress.cached_tokens is None:
+            progress.cached_tokens = span.start
         progress.scored += result.scored
         progress.hidden += result.hidden
         if span.end < len(sequence.tokens):
             return None
         self.discard(sequence)
-        if (start := _scored_from(sequence)) is not None:
+        if (start := scored_from(sequence.request, sequence.generated)) is not None:
             progress.scored.insert(0, Token(sequence.tokens[start]))
         return PromptReport(rid, progress.cached_tokens, progress.scored, progress.hidden)
 
     def _admit(self, sequence: Sequence, spare: int) -> bool:
-        if not self._pages.admit(sequence, _reuse_limit(sequence), spare):
+        limit = reuse_limit(sequence.request, len(sequence.tokens), sequence.generated)
+        if not self._pages.admit(sequence, limit, spare):
             return False
-        self._admitted[sequence] = _Progress(sequence.computed)
+        self._admitted[sequence] = _Progress()
+        self._on_admitted(sequence)
         return True
-
-
-def _scored_from(sequence: Sequence) -> int | None:
-    request = sequence.request
-    wanted = request.return_logprob and request.logprob_start_len >= 0 and not sequence.generated
-    return request.logprob_start_len if wanted else None
-
-
-def _reuse_limit(sequence: Sequence) -> int:
-    """Cached KV can stand in only for positions whose outputs nobody needs."""
-    if sequence.request.return_hidden_states and not sequence.generated:
-        return 0
-    start = _scored_from(sequence)
-    return len(sequence.tokens) - 1 if start is None else start
 
 
 def _draws(sequence: Sequence, end: int) -> int:

@@ -35,6 +35,9 @@ AnyMessage = (
     | rooms.Offer
     | rooms.AskCommit
     | rooms.Commit
+    | rooms.Borrow
+    | rooms.AskLoanCommit
+    | rooms.LoanCommit
     | rooms.CommitRefused
 )
 
@@ -118,7 +121,7 @@ class Mailbox:
         self._context.destroy()
 
     def _dial(self, to: Address) -> _Outlet:
-        socket: Any = self._context.socket(zmq.PUSH, socket_class=zmq.Socket)
+        socket = zmq.Socket[bytes](self._context, zmq.PUSH)
         socket.curve_secretkey = self._key.private
         socket.curve_publickey = socket.curve_serverkey = self._key.public
         socket.sndhwm = QUEUED_MESSAGES

@@ -26,6 +26,10 @@ class Event(msgspec.Struct, array_like=True, tag=True):
     rid: str
 
 
+class ChunkReport(Event):
+    computed: int
+
+
 class PromptReport(Event):
     """Precedes the first tokens."""
 
@@ -69,8 +73,11 @@ class Failed(Event):
     status: int
 
 
-AnyEvent = PromptReport | TokenReport | HandoffReport | Released | Failed
+AnyEvent = ChunkReport | PromptReport | TokenReport | HandoffReport | Released | Failed
 
 
 class StepOutput(Message):
+    incarnation: str
     events: list[AnyEvent]
+    held_pages: int
+    cache_changes: dict[bytes, bool]  # whether the page with each key is now cached

@@ -4,7 +4,8 @@ import enum
 
 import msgspec
 
-from wire_protocol.request import Address, Message
+from wire_protocol.costs import Costs
+from wire_protocol.request import Address, Message, Peer
 
 PROTOCOL_VERSION = 1
 HEARTBEAT_SECONDS = 0.25
@@ -32,17 +33,6 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     transport: str = "auto"
 
 
-class Peer(msgspec.Struct, array_like=True, frozen=True):
-    """One incarnation of a rank, and how to read its pool."""
-
-    incarnation: str
-    address: Address
-    fingerprint: str  # of the protocol version, weights and page layout
-    doors: tuple[tuple[str, str], ...]  # (transport, where it finds the pool), fastest first
-    probe_page: int
-    probe_digest: bytes
-
-
 class PageCounts(msgspec.Struct, array_like=True, frozen=True):
     total: int
     free: int
@@ -65,6 +55,9 @@ class Heartbeat(Message):
     started: float  # tells a restarted rank from its predecessor
     peer: Peer
     pages: PageCounts
+    page_tokens: int
+    max_streams: int
+    costs: Costs
     running: int
     waiting: int
     roster: int  # serial of the last roster, so all that was sent before it has arrived
@@ -76,6 +69,7 @@ class Roster(Message):
     """The router's heartbeat: the live incarnations, and the peers that this rank should probe."""
 
     serial: int
+    step_budget: float  # the seconds that a step may take while streams wait on it
     live: list[str]
     probe: list[Peer]
 

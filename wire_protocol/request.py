@@ -22,6 +22,25 @@ class Address(msgspec.Struct, array_like=True, frozen=True):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class Peer(msgspec.Struct, array_like=True, frozen=True):
+    """One incarnation of a rank, and how to read its pool."""
+
+    incarnation: str
+    address: Address
+    fingerprint: str  # of the protocol version, weights and page layout
+    doors: tuple[tuple[str, str], ...]  # (transport, where it finds the pool), fastest first
+    probe_page: int
+    probe_digest: bytes
+
+
+class Loan(msgspec.Struct, array_like=True, frozen=True):
+    """Leading pages of a prompt that are quicker to pull from a peer's cache than to compute."""
+
+    room: int
+    lender: Peer
+    pages: int
+
+
 class SamplingParams(msgspec.Struct, array_like=True, kw_only=True):
     """Workers get these normalized: `max_new_tokens` and `seed` are set, and stops are a list.
 
@@ -152,3 +171,5 @@ class TokenizedGenerateReqInput(Message, kw_only=True):
     leg: Leg = Leg.BOTH
     # (rid, choice) of a sequence on the same rank that this one replaces, taking over its KV.
     adopt: tuple[str, int] | None = None
+    loan: Loan | None = None
+    due_in: float = 0.0  # seconds until the next token is late, as clocks differ between hosts

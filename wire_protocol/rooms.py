@@ -1,8 +1,7 @@
 """The messages of a handoff. Each may be lost or repeated: the asking side asks again."""
 
 from wire_protocol.outputs import PromptReport, TokenReport
-from wire_protocol.ranks import Peer
-from wire_protocol.request import Address, Message
+from wire_protocol.request import Address, Message, Peer
 
 
 class RoomMessage(Message):
@@ -34,6 +33,7 @@ class Watch(RoomMessage):
 class Offer(RoomMessage):
     pages: list[int]  # empty until the source has admitted the prompt
     ready: int  # leading pages that will not be written again
+    generation: int = 0  # of a lender's page table
 
 
 class AskCommit(RoomMessage):
@@ -48,6 +48,23 @@ class Commit(RoomMessage):
     prompt: PromptReport
     first_tokens: list[TokenReport]
     waited_ms: float  # since the end of prefill
+
+
+class Borrow(RoomMessage):
+    """Receiver to a peer that has these pages cached, which answers with an offer."""
+
+    reader: Address
+    keys: list[bytes]
+
+
+class AskLoanCommit(RoomMessage):
+    reader: Address
+    pages: list[int]
+    generation: int
+
+
+class LoanCommit(RoomMessage):
+    """No page of the offer has been reused since it was made."""
 
 
 class CommitRefused(RoomMessage):

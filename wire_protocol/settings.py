@@ -15,6 +15,7 @@ ENV_PREFIX = "TWINPOOL_"
 
 Count = Annotated[int, Meta(ge=1, le=1024)]
 Tokens = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
@@ -41,6 +42,13 @@ class ServeSettings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "always", "never"],
         _doc("Whether a request is prefilled in one pool and decoded in the other."),
     ] = "auto"
+    ttft_target: Annotated[
+        Seconds | None,
+        _doc("Seconds to the first token; a request that would miss it gets 429."),
+    ] = None
+    gap_target: Annotated[
+        Seconds | None, _doc("Seconds between tokens. By default, from the measured speed.")
+    ] = None
     transport: Annotated[
         Literal["auto", "shm", "tcp"], _doc("How KV moves; auto takes the fastest that works.")
     ] = "auto"

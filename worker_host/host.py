@@ -15,12 +15,15 @@ import uvloop
 from bootstrap.receiver import Copy
 from bootstrap.transports.links import Links
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, SpanResult
+from engine_core.cost_model import CostModel
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
+from engine_core.pages import PageTable
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import Mailbox
-from wire_protocol.ranks import HEARTBEAT_SECONDS, PROTOCOL_VERSION, Peer, RankSettings
-from wire_protocol.request import Message
+from wire_protocol.ranks import HEARTBEAT_SECONDS, PROTOCOL_VERSION, RankSettings
+from wire_protocol.request import Message, Peer
+from worker_host.calibration import calibrate
 from worker_host.presence import Identity, Probe, Unlink
 from worker_host.rank import Rank, Send
 
@@ -44,12 +47,20 @@ def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> No
     with ThreadPoolExecutor(1, "compute") as compute:
         threads = settings.threads or len(settings.cores) or 1
         runner = compute.submit(Runner, folder, config, pages, settings.device, threads).result()
-        compute.submit(runner.warm_up).result()
+        cost_model = compute.submit(_warm_up, runner, config).result()
 
         async def serve() -> None:
-            await RankHost(settings, secret, runner, compute, config.eos_token_ids).run(stop)
+            eos = config.eos_token_ids
+            await RankHost(settings, secret, runner, compute, cost_model, eos).run(stop)
 
         uvloop.run(serve())
+
+
+def _warm_up(runner: "Runner", config: ModelConfig) -> CostModel:
+    runner.warm_up()
+    pool = runner.pool
+    limit = min(config.max_positions, pool.pages * PAGE_TOKENS)
+    return calibrate(runner.run, limit, runner.chunk_tokens, partial(pool.copy_page, 0, pool.pages))
 
 
 def run_isolated(runner: "Runner", batch: Batch) -> list[SpanResult]:
@@ -78,6 +89,7 @@ class RankHost:
         secret: bytes,
         runner: "Runner",
         compute: ThreadPoolExecutor,
+        cost_model: CostModel,
         eos: frozenset[int],
     ) -> None:
         self._runner = runner
@@ -96,7 +108,7 @@ class RankHost:
             probe_digest=self._links.probe_digest,
         )
         identity = Identity(settings, me, os.getpid(), time.time())
-        self._rank = Rank(identity, runner.pool.pages, runner.chunk_tokens, eos)
+        self._rank = Rank(identity, PageTable(runner.pool.pages, fingerprint), cost_model, eos)
         self._has_news = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
 
@@ -121,7 +133,7 @@ class RankHost:
 
     async def _step_for_ever(self) -> None:
         while True:
-            batch = self._rank.begin_step()
+            batch = self._rank.begin_step(time.monotonic())
             self._act()
             if batch is None:
                 self._has_news.clear()

@@ -1,9 +1,14 @@
 """A rank's place in the cluster: its heartbeat, its router, and the peers that it can read."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from wire_protocol.ranks import Heartbeat, Link, PageCounts, Peer, RankSettings, Roster
+from decode_worker.scheduler import MAX_RUNNING
+from engine_core.pages import PageTable
+from wire_protocol.costs import Costs
+from wire_protocol.ranks import Heartbeat, Link, RankSettings, Roster
+from wire_protocol.request import Peer
 
 ORPHAN_SECONDS = 10.0  # without a word from the router, its requests are dropped
 
@@ -34,6 +39,7 @@ class Presence:
     def __init__(self, identity: Identity, act: Callable[[Probe | Unlink], None]) -> None:
         self._identity = identity
         self._act = act
+        self.step_budget = math.inf
         self._roster_serial = 0
         self._roster_time: float | None = None
         self._links: dict[str, Link] = {}
@@ -44,6 +50,7 @@ class Presence:
 
     def on_roster(self, roster: Roster, now: float) -> None:
         self._roster_serial, self._roster_time = roster.serial, now
+        self.step_budget = roster.step_budget
         live = set(roster.live)
         for incarnation in [known for known in self._links if known not in live]:
             del self._links[incarnation]
@@ -63,7 +70,7 @@ class Presence:
         self._links[peer.incarnation] = Link(None, "a handoff failed")
 
     def heartbeat(
-        self, pages: PageCounts, running: int, waiting: int, rids: list[str]
+        self, pages: PageTable, costs: Costs, running: int, waiting: int, rids: list[str]
     ) -> Heartbeat:
         identity, settings = self._identity, self._identity.settings
         return Heartbeat(
@@ -73,7 +80,10 @@ class Presence:
             pid=identity.pid,
             started=identity.started,
             peer=identity.peer,
-            pages=pages,
+            pages=pages.counts(),
+            page_tokens=pages.page_tokens,
+            max_streams=MAX_RUNNING,
+            costs=costs,
             running=running,
             waiting=waiting,
             roster=self._roster_serial,

@@ -1,19 +1,23 @@
 """Every decision of one rank. Messages and the time go in, and actions come out."""
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from bootstrap.receiver import Arrival, Copy, Receiver
+from bootstrap import lender
+from bootstrap.receiver import Answer, Arrival, Copy, Receiver
 from bootstrap.service import BootstrapService
 from bootstrap.source import Source
 from decode_worker.scheduler import DecodeScheduler
 from engine_core.batch import Batch, Sequence, Span, SpanResult
+from engine_core.cost_model import CostModel, work_of
 from engine_core.pages import PageTable
 from prefill_worker.scheduler import PrefillScheduler
 from wire_protocol import rooms
 from wire_protocol.outputs import (
     AnyEvent,
     Cause,
+    ChunkReport,
     Failed,
     Finish,
     HandoffReport,
@@ -22,12 +26,11 @@ from wire_protocol.outputs import (
     Token,
     TokenReport,
 )
-from wire_protocol.ranks import Abort, FlushCache, Link, Peer, Roster
-from wire_protocol.request import Address, Leg, Message, TokenizedGenerateReqInput
+from wire_protocol.ranks import Abort, FlushCache, Link, Roster
+from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
 from worker_host.presence import Identity, Presence, Probe, Unlink
 
 TOMBSTONES = 65_536
-SHARED_STEP_DIVISOR = 4  # prompt chunks are this much smaller while streams wait on each step
 
 
 @dataclass(slots=True, frozen=True)
@@ -54,25 +57,27 @@ def _rid(sequence: Sequence) -> str:
 
 class Rank:
     def __init__(
-        self, identity: Identity, pages: int, chunk_tokens: int, eos: frozenset[int]
+        self, identity: Identity, pages: PageTable, cost_model: CostModel, eos: frozenset[int]
     ) -> None:
-        me = identity.peer
-        self.pages = PageTable(pages, me.fingerprint)
+        self._me = me = identity.peer
+        self.pages = pages
         self._router = identity.settings.router
         self._presence = Presence(identity, self._act)
-        self._chunk_tokens = chunk_tokens
+        self._cost_model = cost_model
         self._eos = eos
         self._actions: list[Action] = []
         self._events: list[AnyEvent] = []
-        self._prefill = PrefillScheduler(self.pages)
+        self._prefill = PrefillScheduler(self.pages, self._on_admitted)
         self._decode = DecodeScheduler(self.pages)
         self._bootstrap = BootstrapService(self._send)
-        self._source = Source(me, self._send)
+        self._source = Source(me, pages.page_tokens, self._send)
         self._receiver = Receiver(me, self.pages, self, self._send, self._act)
         self._work: dict[str, _Work] = {}
         self._ended: OrderedDict[str, None] = OrderedDict()
         self._stepping: set[Sequence] = set()
         self._held_for_step: list[int] = []
+        self._step_began = 0.0
+        self._reported_held = 0
 
     @property
     def running(self) -> int:
@@ -95,7 +100,9 @@ class Rank:
             case rooms.AskCommit():
                 if handed_over := self._source.on_ask_commit(message, now):
                     self._end(_rid(handed_over))
-            case rooms.RoomFound() | rooms.Offer() | rooms.Commit() | rooms.CommitRefused():
+            case rooms.Borrow() | rooms.AskLoanCommit():
+                self._send(message.reader, lender.answer(self.pages, message))
+            case _ if isinstance(message, Answer):
                 self._receiver.receive(message, now)
 
     def tick(self, now: float) -> None:
@@ -106,10 +113,16 @@ class Rank:
         self._source.tick()
         self._receiver.tick(now)
         waiting = self._prefill.waiting + self._decode.waiting
-        beat = self._presence.heartbeat(self.pages.counts(), self.running, waiting, [*self._work])
+        self._cost_model.refit()
+        beat = self._presence.heartbeat(
+            self.pages, self._cost_model.costs, self.running, waiting, [*self._work]
+        )
         self._send(self._router, beat)
 
     def end_copy(self, copy: Copy, transport: str | None, now: float) -> None:
+        if transport:
+            tokens = len(copy.targets) * self.pages.page_tokens
+            self._cost_model.observe_copy(tokens, now - copy.started)
         self._receiver.on_copied(copy, transport, now)
 
     def end_probe(self, peer: Peer, link: Link) -> None:
@@ -119,27 +132,35 @@ class Rank:
         """Call this after any other method, and carry out what it returns, in order."""
         self._admit_handoffs(now)
         actions, self._actions = self._actions, []
-        if self._events:
-            actions.insert(0, Send(self._router, StepOutput(self._events)))
-            self._events = []
+        held, changes = self.pages.total - self.pages.available, self.pages.take_cache_changes()
+        if self._events or changes or held < self._reported_held:
+            output = StepOutput(self._me.incarnation, self._events, held, changes)
+            actions.insert(0, Send(self._router, output))
+            self._events, self._reported_held = [], held
         return actions
 
-    def begin_step(self) -> Batch | None:
+    def begin_step(self, now: float) -> Batch | None:
         """The next batch to run, if there is any work. Only one may be in progress."""
         batch = Batch()
         for sequence in self._decode.fill(batch):
             self._events.append(Released(_rid(sequence), sequence.choice, Cause.PREEMPTED))
             self._abort(_rid(sequence), sequence.choice)
-        budget = self._chunk_tokens // (SHARED_STEP_DIVISOR if batch.spans else 1)
-        # Handoffs come before new prompts: their streams have begun, and their sources hold pages.
-        admitting = self._decode.has_room and not self._decode.waiting
-        self._prefill.fill(batch, max(1, budget), self._decode.spare_pages, admitting)
+        self._step_began, costs = now, self._cost_model.costs
+        if self._prefill.running or self._prefill.waiting:
+            left = (
+                self._presence.step_budget - costs.of(work_of(batch)) if batch.spans else math.inf
+            )
+            # Handoffs come first: their streams have begun, and their sources hold pages.
+            admitting = self._decode.has_room and not self._decode.waiting
+            self._prefill.fill(batch, costs, left, self._decode.spare_pages if admitting else None)
         batch.copies = self.pages.take_copies()
         self._held_for_step = [page for copy in batch.copies for page in copy]
         self._stepping = {span.sequence for span in batch.spans}
         return batch if batch.spans or batch.copies else None
 
     def end_step(self, batch: Batch, results: list[SpanResult], now: float) -> None:
+        if batch.spans and not any(result.retry_after for result in results):
+            self._cost_model.observe_step(batch, now - self._step_began)
         for span, result in zip(batch.spans, results, strict=True):
             sequence = span.sequence
             if sequence not in self._stepping:
@@ -175,16 +196,22 @@ class Rank:
         ]
         self._fork(sequence, arrival.commit.first_tokens)
 
-    def on_lost(self, sequence: Sequence, holder: Peer | None) -> None:
-        if holder:
-            self._presence.distrust(holder)
+    def on_lost(self, sequence: Sequence) -> None:
         self._give_back(sequence, Cause.HANDOFF_FAILED)
+
+    def on_unreachable(self, peer: Peer) -> None:
+        self._presence.distrust(peer)
+
+    def _on_admitted(self, sequence: Sequence) -> None:
+        if sequence.request.loan:
+            self._receiver.borrow(sequence, sequence.request.loan, self._step_began)
 
     def _add(self, request: TokenizedGenerateReqInput, now: float) -> None:
         rid, prompt = str(request.rid), request.input_ids or []
         if rid in self._work or rid in self._ended:
             return
         sequence = Sequence(request, prompt + request.output_ids, len(prompt))
+        sequence.deadline = now + request.due_in
         self._work[rid] = _Work(sequence)
         if request.leg == Leg.DECODE:
             self._receiver.open(sequence, now)
@@ -211,10 +238,11 @@ class Rank:
         hands_off = sequence.request.leg == Leg.PREFILL
         report = self._prefill.advance(_rid(sequence), span, result)
         if report is None:
+            self._events.append(ChunkReport(_rid(sequence), span.end))
             if hands_off:
                 self._source.announce(sequence)
             return
-        drawn = result.drawn or [None] * sequence.request.sampling_params.n
+        drawn: list[Token | None] = [*result.drawn] or [None] * sequence.request.sampling_params.n
         first_tokens = [self._report(sequence, choice, t) for choice, t in enumerate(drawn)]
         self._events += [report, *first_tokens]
         if hands_off and not all(first.finish for first in first_tokens):
@@ -288,8 +316,7 @@ class Rank:
         self._decode.discard(sequence)
         if sequence.request.leg == Leg.PREFILL:
             self._source.close(sequence)
-        elif sequence.request.leg == Leg.DECODE:
-            self._receiver.close(sequence)
+        self._receiver.close(sequence)
         if sequence in self._stepping:
             self._stepping.remove(sequence)
             self._held_for_step += sequence.pages  # the runner is still writing them

@@ -10,7 +10,8 @@ from bootstrap.transports.contract import Pool, Reader, Transport, page_view
 from bootstrap.transports.shm import SharedMemory
 from bootstrap.transports.tcp import Tcp
 from wire_protocol.errors import StartupError
-from wire_protocol.ranks import Link, Peer
+from wire_protocol.ranks import Link
+from wire_protocol.request import Peer
 
 log = logging.getLogger(__name__)
 

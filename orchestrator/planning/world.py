@@ -11,9 +11,10 @@ from functools import partial
 from bootstrap.receiver import Copy
 from engine_core.batch import Batch, SpanResult
 from orchestrator.routing.lifecycle import Lifecycle
+from orchestrator.routing.targets import Targets
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import HEARTBEAT_SECONDS, Heartbeat, Link, Peer, RankSettings, Role
-from wire_protocol.request import Address, Message
+from wire_protocol.ranks import HEARTBEAT_SECONDS, Heartbeat, Link, RankSettings, Role
+from wire_protocol.request import Address, Message, Peer
 from worker_host.presence import Identity, Probe
 from worker_host.rank import Rank, Send
 
@@ -34,10 +35,12 @@ class Node:
 
 
 class World(ABC):
-    def __init__(self, disaggregate: str, seed: int) -> None:
+    def __init__(self, disaggregate: str, targets: Targets, seed: int) -> None:
         self.now = 0.0
         self.nodes: dict[Address, Node] = {}
-        self.lifecycle = Lifecycle(disaggregate, partial(self.send, ROUTER), random.Random(seed))
+        self.lifecycle = Lifecycle(
+            disaggregate, targets, partial(self.send, ROUTER), random.Random(seed)
+        )
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._tick_router()
@@ -82,8 +85,7 @@ class World(ABC):
         if node := self.nodes.get(to):
             self.visit(node, lambda: node.rank.receive(message, self.now))
         elif isinstance(message, StepOutput):
-            for event in message.events:
-                self.lifecycle.on_event(event, self.now)
+            self.lifecycle.on_output(message, self.now)
         elif isinstance(message, Heartbeat):
             self.lifecycle.on_heartbeat(message, self.now)
 
@@ -94,7 +96,7 @@ class World(ABC):
         action()
         self._act(node)
         if not node.stepping:
-            if batch := node.rank.begin_step():
+            if batch := node.rank.begin_step(self.now):
                 node.stepping = True
                 self.compute(node, batch)
             self._act(node)

@@ -7,8 +7,12 @@ from typing import Any
 
 import msgspec
 
-from wire_protocol.ranks import SILENCE_SECONDS, Heartbeat, Peer, Role, Roster
-from wire_protocol.request import Address
+from orchestrator.routing.load import Load
+from orchestrator.routing.prefix_index import PrefixIndex
+from orchestrator.routing.targets import Targets
+from wire_protocol.outputs import StepOutput
+from wire_protocol.ranks import SILENCE_SECONDS, Heartbeat, Role, Roster
+from wire_protocol.request import Address, Peer
 
 # Heartbeats that were in flight when a rank died must not bring it back.
 REVIVAL_DELAY_SECONDS = 0.5
@@ -26,6 +30,7 @@ class State(enum.StrEnum):
 class Group:
     id: str
     role: Role
+    role_is_fixed: bool = False  # an operator has set it
     draining: bool = False
     ranks: dict[int, "RankView"] = field(default_factory=dict)
 
@@ -47,9 +52,8 @@ class RankView:
     beat: Heartbeat
     heard: float
     died: float | None = None
-    # The router's own counts, which unlike a heartbeat's are never behind its decisions.
-    prompt_tokens: int = 0
-    streams: int = 0
+    step_budget: float = 0.0
+    load: Load = field(default_factory=Load)
 
     @property
     def dp_rank(self) -> int:
@@ -72,16 +76,17 @@ class RankView:
         return self.died is None
 
     @property
-    def usable(self) -> bool:
-        return self.died is None and not self.group.draining
-
-    @property
     def state(self) -> State:
         if not self.alive:
             return State.DEAD
         if not self.group.draining:
             return State.READY
         return State.DRAINING if self.beat.rids or self.beat.pages.held else State.DRAINED
+
+    def matches(self, role: Role | None, pin: int | None) -> bool:
+        """Whether it may be given work that is meant for this pool and rank. None is any."""
+        usable = self.died is None and not self.group.draining
+        return usable and role in (None, self.group.role) and pin in (None, self.dp_rank)
 
     def can_pull(self, source: "RankView") -> bool:
         """Whether real bytes have crossed from `source`, and nothing has failed since."""
@@ -106,33 +111,72 @@ class RankView:
 
 
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, targets: Targets) -> None:
+        self.targets = targets
         self.groups: dict[str, Group] = {}
+        self.prefixes: PrefixIndex[RankView] = PrefixIndex()
         self.serial = 0  # of the latest roster
+        self._by_incarnation: dict[str, RankView] = {}
+        self._pools: dict[tuple[Role | None, int | None], list[RankView]] = {}
+        self._dp_sizes: dict[Role | None, int] = {}
         self._checked: float | None = None
 
     def __iter__(self) -> Iterator[RankView]:
         return (rank for group in self.groups.values() for rank in group.ranks.values())
 
+    def pool(self, role: Role | None, pin: int | None) -> list[RankView]:
+        """The ranks that match. The list is shared, so do not change it."""
+        if (role, pin) not in self._pools:
+            self._pools[role, pin] = [rank for rank in self if rank.matches(role, pin)]
+        return self._pools[role, pin]
+
     def dp_size(self, role: Role | None) -> int:
         """Of the largest group in a pool, or in all of them if that pool has none."""
-        groups = self.groups.values()
-        pool = [group for group in groups if group.role == role] or groups
-        return max((group.size for group in pool), default=0)
+        if role not in self._dp_sizes:
+            groups = self.groups.values()
+            pool = [group for group in groups if group.role == role] or groups
+            self._dp_sizes[role] = max((group.size for group in pool), default=0)
+        return self._dp_sizes[role]
+
+    def set_role(self, group: Group, role: Role) -> None:
+        group.role = role
+        self._changed()
+
+    def set_draining(self, group: Group, draining: bool) -> None:
+        group.draining = draining
+        self._changed()
+
+    def set_dead(self, rank: RankView, now: float) -> None:
+        rank.died = now
+        self.prefixes.forget(rank)
+        self._changed()
 
     def hear(self, beat: Heartbeat, now: float) -> tuple[RankView | None, RankView | None]:
         """Returns the rank that spoke, unless this is stale, and any rank that it replaces."""
         group = self.groups.setdefault(beat.group, Group(beat.group, beat.role))
-        known = group.ranks.get(beat.dp_rank)
-        if known and known.peer.incarnation == beat.peer.incarnation:
-            if known.died is not None and now - known.died < REVIVAL_DELAY_SECONDS:
+        rank, replaced = group.ranks.get(beat.dp_rank), None
+        if not rank or rank.peer.incarnation != beat.peer.incarnation:
+            if rank and rank.alive and beat.started < rank.beat.started:
                 return None, None
-            known.beat, known.heard, known.died = beat, now, None
-            return known, None
-        if known and known.alive and beat.started < known.beat.started:
-            return None, None
-        group.ranks[beat.dp_rank] = RankView(group, beat, now)
-        return group.ranks[beat.dp_rank], known
+            if replaced := rank:
+                del self._by_incarnation[replaced.peer.incarnation]
+            rank = group.ranks[beat.dp_rank] = RankView(group, beat, now)
+            self._by_incarnation[beat.peer.incarnation] = rank
+            self._changed()
+        elif rank.died is not None:
+            if now - rank.died < REVIVAL_DELAY_SECONDS:
+                return None, None
+            rank.died = None
+            self._changed()
+        rank.beat, rank.heard, rank.load.held_pages = beat, now, beat.pages.held
+        rank.step_budget = self.targets.step_budget(beat.costs)
+        return rank, replaced
+
+    def hear_output(self, output: StepOutput) -> None:
+        if (rank := self._by_incarnation.get(output.incarnation)) and rank.alive:
+            rank.load.held_pages = output.held_pages
+            if output.cache_changes:
+                self.prefixes.update(rank, output.cache_changes)
 
     def silent(self, now: float) -> list[RankView]:
         stalled = self._checked is not None and now - self._checked > SILENCE_SECONDS / 2
@@ -142,12 +186,18 @@ class Fleet:
                 rank.heard = now
         return [rank for rank in self if rank.alive and now - rank.heard > SILENCE_SECONDS]
 
-    def rosters(self, with_links: bool) -> list[tuple[Address, Roster]]:
+    def rosters(self) -> list[tuple[Address, Roster]]:
         self.serial += 1
         alive = [rank for rank in self if rank.alive]
         live = [rank.peer.incarnation for rank in alive]
         rosters = []
         for rank in alive:
-            probe = [s.peer for s in alive if with_links and s is not rank and not rank.can_pull(s)]
-            rosters.append((rank.address, Roster(self.serial, live, probe)))
+            probe = [
+                other.peer for other in alive if other is not rank and not rank.can_pull(other)
+            ]
+            rosters.append((rank.address, Roster(self.serial, rank.step_budget, live, probe)))
         return rosters
+
+    def _changed(self) -> None:
+        self._pools.clear()
+        self._dp_sizes.clear()

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from orchestrator.routing.contract import Listener, Route
 from orchestrator.routing.fleet import RankView
+from orchestrator.routing.load import Prompt
 from wire_protocol.outputs import TokenReport
 from wire_protocol.request import Leg, TokenizedGenerateReqInput
 
@@ -28,6 +29,8 @@ class Job:
     listener: Listener
     choices: list[Choice]
     accepted: float
+    deadline: float = 0.0  # for its first tokens
+    page_keys: list[bytes] = field(default_factory=list)  # of its prompt
     prompt_reported: bool = False
     attempts_started: int = 0
 
@@ -44,7 +47,8 @@ class Attempt:
     request: TokenizedGenerateReqInput
     started: float
     roster: int  # a heartbeat that cites a later roster was made after the ADD arrived
-    prefilled: bool = False
+    prompt: Prompt | None = None  # its place in the queue, until it is prefilled
+    incoming: bool = False  # whether the decode rank has yet to give it pages
     handed_off: bool = False
     missing_since: dict[RankView, float] = field(default_factory=dict)
     gap_since: float | None = None

@@ -6,26 +6,32 @@ pre-emption, a drain and a crash all end the same way: the sequence is continued
 
 import logging
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from orchestrator.routing.contract import Listener, Route
+from engine_core.page_keys import extend_keys, reuse_limit
+from orchestrator.routing.admission import Admission
+from orchestrator.routing.attempts import Attempts, Send
+from orchestrator.routing.contract import Listener
 from orchestrator.routing.fleet import Fleet, Group, RankView
-from orchestrator.routing.job import Attempt, Choice, Job, continuation
-from orchestrator.routing.placement import Placement, Placer
+from orchestrator.routing.job import Attempt, Choice, Job
+from orchestrator.routing.placement import Demand, Placement, Placer
+from orchestrator.routing.roles import RoleBalancer
+from orchestrator.routing.targets import Targets
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import (
     AnyEvent,
     Cause,
+    ChunkReport,
     Failed,
     HandoffReport,
     PromptReport,
     Released,
+    StepOutput,
     TokenReport,
 )
 from wire_protocol.ranks import Abort, Heartbeat
-from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
+from wire_protocol.request import TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
 
@@ -34,30 +40,51 @@ WORKER_WAIT_SECONDS = 60.0  # for a restart, when no rank may take the request
 LOST_MESSAGE_SECONDS = 1.0  # a message that is known to be due is given up after this
 
 
+@dataclass(slots=True)
+class _Stranded:
+    """Choices that no rank which is up may take."""
+
+    job: Job
+    choices: list[Choice]
+    since: float
+
+
 class Lifecycle:
-    def __init__(
-        self, disaggregate: str, send: Callable[[Address, Message], None], rng: random.Random
-    ) -> None:
-        self.fleet = Fleet()
-        self.placer = Placer(self.fleet, disaggregate)
-        self.jobs: set[Job] = set()
-        self.attempts: dict[str, Attempt] = {}
+    def __init__(self, disaggregate: str, targets: Targets, send: Send, rng: random.Random) -> None:
+        self.fleet = Fleet(targets)
+        self.placer = Placer(self.fleet, disaggregate, rng)
+        self.roles = RoleBalancer(self.fleet)
+        self.attempts = Attempts(self.fleet, send, rng)
+        self.admission = Admission(refuses=targets.ttft is not None)
+        self.jobs: dict[Job, None] = {}
         self._send = send
         self._rng = rng
-        self._unplaced: list[tuple[Job, list[Choice], float]] = []
-        self._attempts_on: dict[RankView, dict[Attempt, None]] = {}
+        self._stranded: list[_Stranded] = []
 
     def submit(self, request: TokenizedGenerateReqInput, listener: Listener, now: float) -> Job:
+        """Raises a 429 if the request cannot meet a TTFT target that the operator has set."""
         choices = [Choice(index) for index in range(request.sampling_params.n)]
         job = Job(f"{self._rng.getrandbits(64):016x}", request, listener, choices, now)
-        self.jobs.add(job)
-        self._start(job, choices, now)
+        beat, prompt = next(iter(self.fleet)).beat, request.input_ids or []
+        extend_keys(job.page_keys, prompt, request, beat.peer.fingerprint, beat.page_tokens)
+        job.deadline = now + self.fleet.targets.first_token(beat.costs, len(prompt))
+        demand = self._demand(job, choices, job.deadline)
+        placement = self.placer.place(demand, now)
+        if not placement:
+            self._stranded.append(_Stranded(job, choices, now))
+        elif self.admission.admits(demand, placement, now):
+            self.attempts.launch(job, choices, placement, job.deadline, now)
+        elif refusal := self.admission.refusal(job, placement):
+            raise refusal
+        else:
+            self.admission.defer(job)
+        self.jobs[job] = None
         return job
 
     def stop(self, job: Job, choices: Iterable[Choice]) -> None:
         for choice in choices:
             choice.done = True
-            self._detach(choice, tell_ranks=True)
+            self.attempts.detach(choice, tell_ranks=True)
         self._retire(job)
 
     def fail(self, job: Job, error: RequestError) -> None:
@@ -65,20 +92,79 @@ class Lifecycle:
             self.stop(job, job.choices)
             job.listener.on_error(error)
 
-    def on_event(self, event: AnyEvent, now: float) -> None:
-        if not (attempt := self.attempts.get(event.rid)):
-            return
+    def on_output(self, output: StepOutput, now: float) -> None:
+        self.fleet.hear_output(output)
+        frees_capacity = False
+        for event in output.events:
+            if attempt := self.attempts.by_rid.get(event.rid):
+                self._on_event(attempt, event, now)
+                frees_capacity |= not isinstance(event, TokenReport) or bool(event.finish)
+        if frees_capacity:
+            self._start_deferred(now, thorough=False)
+
+    def on_heartbeat(self, beat: Heartbeat, now: float) -> None:
+        rank, replaced = self.fleet.hear(beat, now)
+        if replaced:
+            self.on_death(replaced, now)
+        if rank:
+            self._reconcile(rank, now)
+
+    def on_death(self, rank: RankView, now: float) -> None:
+        if rank.alive:
+            log.warning("lost %s", rank.name)
+            self.fleet.set_dead(rank, now)
+            for attempt in self.attempts.on(rank):
+                self._restart(attempt, attempt.choices, now, failed=True)
+
+    def tick(self, now: float) -> None:
+        for rank in self.fleet.silent(now):
+            self.on_death(rank, now)
+        for address, roster in self.fleet.rosters():
+            self._send(address, roster)
+        for attempt in list(self.attempts.by_rid.values()):
+            if attempt.gap_since is not None and now - attempt.gap_since > LOST_MESSAGE_SECONDS:
+                attempt.gap_since = None
+                self._restart(attempt, [c for c in attempt.choices if c.early], now, failed=True)
+        for group in self.fleet.groups.values():
+            if group.draining:
+                self.evacuate(group, now)
+        stranded, self._stranded = self._stranded, []
+        for entry in stranded:
+            if now - entry.since > WORKER_WAIT_SECONDS and not all(c.done for c in entry.choices):
+                message = "no worker came up to take this request"
+                self.fail(entry.job, RequestError(message, status=503))
+            else:
+                self._continue(entry.job, entry.choices, now, since=entry.since)
+        self._start_deferred(now, thorough=True)
+        self.roles.measure(now)
+        if self.placer.is_flexible:
+            self.roles.rebalance(now)
+
+    def evacuate(self, group: Group, now: float) -> None:
+        """Moves each stream that decodes in `group` elsewhere, with its KV, if a rank can take it.
+
+        Prompts under way are left to finish, and their streams move on a later call.
+        """
+        for source in group.ranks.values():
+            for attempt in self.attempts.on(source):
+                if attempt.decode is source and attempt.ranks == [source]:
+                    for choice in attempt.live_choices:
+                        self._move(attempt, choice, now)
+
+    def _on_event(self, attempt: Attempt, event: AnyEvent, now: float) -> None:
         job = attempt.job
         match event:
             case TokenReport():
                 self._on_token(attempt, event, now)
+            case ChunkReport():
+                self.attempts.count_chunk(attempt, event.computed)
             case PromptReport():
-                self._count_prefilled(attempt)
+                self.attempts.count_prefilled(attempt)
                 if not job.prompt_reported:
                     job.prompt_reported = True
                     job.listener.on_prompt(event)
             case HandoffReport():
-                attempt.handed_off = True
+                self.attempts.count_handed_off(attempt)
                 for choice in attempt.live_choices:
                     choice.route.transport = event.transport
                     choice.route.transferred_tokens = event.transferred_tokens
@@ -90,130 +176,6 @@ class Lifecycle:
             case Failed():
                 self.fail(job, RequestError(event.message, event.field, event.status))
 
-    def on_heartbeat(self, beat: Heartbeat, now: float) -> None:
-        rank, replaced = self.fleet.hear(beat, now)
-        if replaced:
-            self.on_death(replaced, now)
-        if rank:
-            self._reconcile(rank, now)
-
-    def on_death(self, rank: RankView, now: float) -> None:
-        if not rank.alive:
-            return
-        log.warning("lost %s", rank.name)
-        rank.died = now
-        for attempt in list(self._attempts_on.get(rank, ())):
-            if rank in attempt.ranks:
-                self._restart(attempt, attempt.choices, now, failed=True)
-
-    def tick(self, now: float) -> None:
-        for rank in self.fleet.silent(now):
-            self.on_death(rank, now)
-        for address, roster in self.fleet.rosters(self.placer.hands_off or self._draining):
-            self._send(address, roster)
-        for attempt in list(self.attempts.values()):
-            if attempt.gap_since is not None and now - attempt.gap_since > LOST_MESSAGE_SECONDS:
-                attempt.gap_since = None
-                self._restart(attempt, [c for c in attempt.choices if c.early], now, failed=True)
-        for group in self.fleet.groups.values():
-            if group.draining:
-                self.evacuate(group, now)
-        unplaced, self._unplaced = self._unplaced, []
-        for job, choices, since in unplaced:
-            if now - since > WORKER_WAIT_SECONDS and not all(c.done for c in choices):
-                self.fail(job, RequestError("no worker came up to take this request", status=503))
-            else:
-                self._continue(job, choices, now, waiting_since=since)
-
-    def evacuate(self, group: Group, now: float) -> None:
-        """Moves each stream that decodes in `group` elsewhere, with its KV, if a rank can take it.
-
-        Prompts under way are left to finish, and their streams move on a later call.
-        """
-        for source in group.ranks.values():
-            for attempt in list(self._attempts_on.get(source, ())):
-                if attempt.decode is source and attempt.ranks == [source]:
-                    for choice in attempt.live_choices:
-                        self._move(attempt, choice, now)
-
-    @property
-    def _draining(self) -> bool:
-        return any(group.draining for group in self.fleet.groups.values())
-
-    def _move(self, attempt: Attempt, choice: Choice, now: float) -> None:
-        source, target = attempt.decode, self.placer.place_decode(attempt.request)
-        under_way = len(choice.tokens) > len(attempt.request.output_ids)
-        if not (under_way and target and target.can_pull(source)):
-            return
-        adopt = attempt.rid, attempt.choices.index(choice)
-        self._detach(choice, tell_ranks=False)
-        self._launch(attempt.job, [choice], Placement(source, target), now, adopt)
-
-    def _start(
-        self,
-        job: Job,
-        choices: list[Choice],
-        now: float,
-        colocate: bool = False,
-        waiting_since: float | None = None,
-    ) -> None:
-        if placement := self.placer.place(job.request, colocate):
-            self._launch(job, choices, placement, now)
-        else:
-            self._unplaced.append((job, choices, now if waiting_since is None else waiting_since))
-
-    def _continue(
-        self,
-        job: Job,
-        choices: list[Choice],
-        now: float,
-        colocate: bool = False,
-        waiting_since: float | None = None,
-    ) -> None:
-        choices = [choice for choice in choices if not choice.done]
-        fresh = len(choices) == len(job.choices) and not any(c.tokens for c in choices)
-        for together in [choices] if fresh else [[choice] for choice in choices]:
-            self._start(job, together, now, colocate, waiting_since)
-
-    def _launch(
-        self,
-        job: Job,
-        choices: list[Choice],
-        placement: Placement,
-        now: float,
-        adopt: tuple[str, int] | None = None,
-    ) -> None:
-        prefill, decode = placement.prefill, placement.decode
-        job.attempts_started += 1
-        rid = f"{job.id}.{job.attempts_started}"
-        request = continuation(job, choices, rid)
-        request.adopt = adopt
-        attempt = Attempt(rid, job, choices, prefill, decode, request, now, self.fleet.serial)
-        route = Route(
-            prefill_worker=prefill.group.id,
-            prefill_dp_rank=prefill.dp_rank,
-            decode_worker=decode.group.id,
-            decode_dp_rank=decode.dp_rank,
-        )
-        if len(attempt.ranks) > 1:
-            bootstrap = prefill.group.bootstrap
-            request.bootstrap_host = route.bootstrap_host = bootstrap.host
-            request.bootstrap_port = route.bootstrap_port = bootstrap.port
-            request.bootstrap_room = self._mint_room(prefill)
-            route.bootstrap_room = str(request.bootstrap_room)
-        for choice in choices:
-            choice.attempt, choice.route = attempt, replace(route, attempts=choice.route.attempts)
-        self.attempts[rid] = attempt
-        prefill.prompt_tokens += attempt.prompt_tokens
-        decode.streams += len(choices)
-        for rank in attempt.ranks:
-            self._attempts_on.setdefault(rank, {})[attempt] = None
-            self._send(rank.address, attempt.leg_for(rank))
-
-    def _mint_room(self, prefill: RankView) -> int:
-        size = prefill.group.size
-        return self._rng.randrange(1, 2**63 // size) * size + prefill.dp_rank
-
     def _on_token(self, attempt: Attempt, report: TokenReport, now: float) -> None:
         job, choice = attempt.job, attempt.choices[report.choice]
         decoded = report.position > len(attempt.request.output_ids)
@@ -222,7 +184,9 @@ class Lifecycle:
                 self._send(attempt.decode.address, Abort(attempt.rid, report.choice))
             return
         if decoded:
-            attempt.handed_off, choice.fruitless = True, 0
+            choice.fruitless = 0
+            if not attempt.handed_off:
+                self.attempts.count_handed_off(attempt)
         if report.position > len(choice.tokens):
             choice.early[report.position] = report
             attempt.gap_since = attempt.gap_since or now
@@ -231,14 +195,49 @@ class Lifecycle:
         while due and not choice.done:
             if due.token:
                 choice.tokens.append(due.token.id)
+                attempt.decode.load.context += 1
             if due.finish:
                 choice.done = True
-                self._detach(choice, tell_ranks=False)
+                self.attempts.detach(choice, tell_ranks=False)
                 self._retire(job)
             job.listener.on_token(choice.index, due.token, due.finish)
             due = choice.early.pop(len(choice.tokens), None)
         if attempt.gap_since and not any(other.early for other in attempt.live_choices):
             attempt.gap_since = None
+
+    def _demand(self, job: Job, choices: list[Choice], deadline: float) -> Demand:
+        request, generated = job.request, len(choices[0].tokens)
+        tokens = len(request.input_ids or ()) + generated
+        page_tokens = next(iter(self.fleet)).beat.page_tokens
+        keys = job.page_keys[: reuse_limit(request, tokens, generated) // page_tokens]
+        decodes = (request.sampling_params.max_new_tokens or 0) - generated > 1
+        return Demand(request, tokens, keys, len(choices) if decodes else 0, deadline)
+
+    def _start_deferred(self, now: float, thorough: bool) -> None:
+        for job in self.admission.next_up(thorough):
+            deadline = self.admission.deadline(job, now)
+            placement = self.placer.place(self._demand(job, job.choices, deadline), now)
+            if not placement:
+                self.admission.discard(job)
+                self._stranded.append(_Stranded(job, job.choices, now))
+            elif self.admission.releases(job, placement, now):
+                self.admission.discard(job)
+                if any(choice.done for choice in job.choices):
+                    self._continue(job, job.choices, now)
+                else:
+                    self.attempts.launch(job, job.choices, placement, deadline, now)
+            elif refusal := self.admission.refusal(job, placement):
+                self.fail(job, refusal)
+
+    def _move(self, attempt: Attempt, choice: Choice, now: float) -> None:
+        if len(choice.tokens) == len(attempt.request.output_ids):
+            return
+        source = attempt.decode
+        target = self.placer.place_decode(self._demand(attempt.job, [choice], now), now, [])
+        if target and target.can_pull(source):
+            adopt = attempt.rid, attempt.choices.index(choice)
+            self.attempts.detach(choice, tell_ranks=False)
+            self.attempts.launch(attempt.job, [choice], Placement(source, target), now, now, adopt)
 
     def _restart(
         self,
@@ -250,7 +249,7 @@ class Lifecycle:
     ) -> None:
         choices = [choice for choice in choices if choice.attempt is attempt]
         for choice in choices:
-            self._detach(choice, tell_ranks=True)
+            self.attempts.detach(choice, tell_ranks=True)
             choice.fruitless += failed
             choice.route.attempts += failed
         if any(choice.fruitless >= MAX_FRUITLESS_ATTEMPTS for choice in choices):
@@ -259,51 +258,39 @@ class Lifecycle:
         else:
             self._continue(attempt.job, choices, now, colocate)
 
-    def _detach(self, choice: Choice, tell_ranks: bool) -> None:
-        if not (attempt := choice.attempt):
-            return
-        choice.attempt = None
-        choice.early.clear()
-        attempt.decode.streams -= 1
-        ranks = attempt.ranks
-        if attempt.live_choices:
-            abort = Abort(attempt.rid, attempt.choices.index(choice))
-        else:
-            abort = Abort(attempt.rid)
-            tell_ranks |= len(ranks) > 1  # the other leg would wait for ever
-            self._forget(attempt)
-        if tell_ranks:
-            for rank in ranks:
-                self._send(rank.address, abort)
-
-    def _forget(self, attempt: Attempt) -> None:
-        del self.attempts[attempt.rid]
-        self._count_prefilled(attempt)
-        for rank in (attempt.prefill, attempt.decode):
-            held = self._attempts_on.get(rank, {})
-            held.pop(attempt, None)
-            if not held:
-                self._attempts_on.pop(rank, None)
-
-    def _count_prefilled(self, attempt: Attempt) -> None:
-        if not attempt.prefilled:
-            attempt.prefilled = True
-            attempt.prefill.prompt_tokens -= attempt.prompt_tokens
+    def _continue(
+        self,
+        job: Job,
+        choices: list[Choice],
+        now: float,
+        colocate: bool = False,
+        since: float | None = None,
+    ) -> None:
+        """Work that has begun is never deferred, and keeps its first deadline, so it goes first."""
+        choices = [choice for choice in choices if not choice.done]
+        fresh = len(choices) == len(job.choices) and not any(c.tokens for c in choices)
+        for together in [choices] if fresh else [[choice] for choice in choices]:
+            if placement := self.placer.place(
+                self._demand(job, together, job.deadline), now, colocate
+            ):
+                self.attempts.launch(job, together, placement, job.deadline, now)
+            else:
+                self._stranded.append(_Stranded(job, together, now if since is None else since))
 
     def _retire(self, job: Job) -> None:
         if all(choice.done for choice in job.choices):
-            self.jobs.discard(job)
+            self.jobs.pop(job, None)
+            self.admission.discard(job)
 
     def _reconcile(self, rank: RankView, now: float) -> None:
         """Mends what lost messages have left different between a rank and these records."""
         held = set(rank.beat.rids)
         for rid in rank.beat.rids:
-            attempt = self.attempts.get(rid)
+            attempt = self.attempts.by_rid.get(rid)
             if not attempt or rank not in attempt.ranks:
                 self._send(rank.address, Abort(rid))
-        for attempt in list(self._attempts_on.get(rank, ())):
-            due = rank.beat.roster > attempt.roster and rank in attempt.ranks
-            if attempt.rid in held or not due:
+        for attempt in self.attempts.on(rank):
+            if attempt.rid in held or rank.beat.roster <= attempt.roster:
                 attempt.missing_since.pop(rank, None)
             elif now - attempt.missing_since.setdefault(rank, now) > LOST_MESSAGE_SECONDS:
                 self._restart(attempt, attempt.choices, now, failed=True)

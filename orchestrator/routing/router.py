@@ -4,16 +4,16 @@ import asyncio
 import logging
 import random
 import time
-from dataclasses import dataclass
 from typing import Any, Self
 
 from orchestrator.routing.contract import Listener, Route, Ticket
 from orchestrator.routing.fleet import RankView
-from orchestrator.routing.job import Job, without_prompt_payloads
+from orchestrator.routing.job import without_prompt_payloads
 from orchestrator.routing.lifecycle import Lifecycle
+from orchestrator.routing.targets import Targets
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import Mailbox, encode
-from wire_protocol.outputs import AnyEvent, StepOutput
+from wire_protocol.outputs import Finish, PromptReport, StepOutput, Token
 from wire_protocol.ranks import HEARTBEAT_SECONDS, FlushCache, Heartbeat, Role
 from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
@@ -22,19 +22,47 @@ log = logging.getLogger(__name__)
 MAX_OPEN_REQUESTS = 4096
 
 
-@dataclass(slots=True, frozen=True)
 class _Ticket:
-    lifecycle: Lifecycle
-    job: Job
+    """Stands between a job and its listener, so that a listener that raises ends only its own."""
+
+    def __init__(
+        self, lifecycle: Lifecycle, request: TokenizedGenerateReqInput, listener: Listener
+    ) -> None:
+        self._lifecycle = lifecycle
+        self._listener = listener
+        self._job = lifecycle.submit(request, self, time.monotonic())
 
     def stop(self, choice: int) -> None:
-        self.lifecycle.stop(self.job, [self.job.choices[choice]])
+        self._lifecycle.stop(self._job, [self._job.choices[choice]])
 
     def cancel(self) -> None:
-        self.lifecycle.stop(self.job, self.job.choices)
+        self._lifecycle.stop(self._job, self._job.choices)
 
     def route(self, choice: int) -> Route:
-        return self.job.choices[choice].route
+        return self._job.choices[choice].route
+
+    def on_prompt(self, report: PromptReport) -> None:
+        try:
+            self._listener.on_prompt(report)
+        except Exception:
+            self._give_up()
+
+    def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
+        try:
+            self._listener.on_token(choice, token, finish)
+        except Exception:
+            self._give_up()
+
+    def on_error(self, error: RequestError) -> None:
+        try:
+            self._listener.on_error(error)
+        except Exception:
+            log.exception("request %s could not be told of its error", self._job.id)
+
+    def _give_up(self) -> None:
+        log.exception("request %s could not be answered", self._job.id)
+        self.cancel()
+        self.on_error(RequestError("internal error", status=500))
 
 
 class Router:
@@ -44,6 +72,7 @@ class Router:
         host: str,
         secret: bytes,
         disaggregate: str,
+        targets: Targets,
         context_length: int,
         expected_ranks: int,
     ) -> None:
@@ -53,7 +82,7 @@ class Router:
         self._secret = secret
         self._expected_ranks = expected_ranks
         self._started = False
-        self._lifecycle = Lifecycle(disaggregate, self._send, random.SystemRandom())
+        self._lifecycle = Lifecycle(disaggregate, targets, self._send, random.Random())
         self._fleet = self._lifecycle.fleet
 
     async def __aenter__(self) -> Self:
@@ -75,7 +104,7 @@ class Router:
 
     @property
     def ready(self) -> bool:
-        return self._started and not self.closing and any(rank.usable for rank in self._fleet)
+        return self._started and not self.closing and bool(self._fleet.pool(None, None))
 
     @property
     def busy(self) -> bool:
@@ -105,7 +134,7 @@ class Router:
 
     def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
         self.check(request)
-        return _Ticket(self._lifecycle, self._lifecycle.submit(request, listener, time.monotonic()))
+        return _Ticket(self._lifecycle, request, listener)
 
     def workers(self) -> list[dict[str, Any]]:
         entries = [rank.describe() for rank in self._fleet]
@@ -116,14 +145,14 @@ class Router:
         return [
             {
                 "bootstrap_room": str(attempt.request.bootstrap_room),
-                "state": "transferring" if attempt.prefilled else "prefilling",
+                "state": "prefilling" if attempt.prompt else "transferring",
                 "age_s": round(now - attempt.started, 3),
                 "prefill_worker": attempt.prefill.group.id,
                 "prefill_dp_rank": attempt.prefill.dp_rank,
                 "decode_worker": attempt.decode.group.id,
                 "decode_dp_rank": attempt.decode.dp_rank,
             }
-            for attempt in self._lifecycle.attempts.values()
+            for attempt in self._lifecycle.attempts.by_rid.values()
             if len(attempt.ranks) > 1
         ]
 
@@ -145,21 +174,10 @@ class Router:
     def _receive(self, message: Message) -> None:
         now = time.monotonic()
         if isinstance(message, StepOutput):
-            for event in message.events:
-                self._on_event(event, now)
+            self._lifecycle.on_output(message, now)
         elif isinstance(message, Heartbeat):
             self._lifecycle.on_heartbeat(message, now)
             self._started = self._started or self._all_joined()
-
-    def _on_event(self, event: AnyEvent, now: float) -> None:
-        attempt = self._lifecycle.attempts.get(event.rid)
-        try:
-            self._lifecycle.on_event(event, now)
-        except Exception:  # listeners run here, and one request's must not end the others
-            log.exception("request %s could not be answered", event.rid)
-            if attempt:
-                self._lifecycle.stop(attempt.job, attempt.job.choices)
-                attempt.job.listener.on_error(RequestError("internal error", status=500))
 
     def _all_joined(self) -> bool:
         return sum(rank.alive for rank in self._fleet) >= self._expected_ranks and all(

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from bootstrap.transports import tcp
 from bootstrap.transports.contract import page_view
 from bootstrap.transports.links import Links
-from wire_protocol.ranks import Peer
-from wire_protocol.request import Address
+from wire_protocol.request import Address, Peer
 
 PAGES, PAGE_BYTES = 12, 200_000
 

@@ -17,7 +17,7 @@ def compute(table, tokens, **fields):
 
 def keys(tokens, fingerprint="model", **fields):
     sequence = make_sequence(tokens, **fields)
-    return extend_keys([], sequence.tokens, sequence.request, fingerprint)
+    return extend_keys([], sequence.tokens, sequence.request, fingerprint, 16)
 
 
 def test_a_key_covers_everything_that_shapes_its_page():

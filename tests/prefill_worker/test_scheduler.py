@@ -1,27 +1,33 @@
 import itertools
+import math
 
 from engine_core.batch import Batch, SpanResult
 from engine_core.pages import PageTable
 from prefill_worker.scheduler import PrefillScheduler
 from tests.support.sequences import make_sequence
+from wire_protocol.costs import Costs
 
+COSTS = Costs(step=0, token=1, draw=0, pair=0, context=0, copy=0, chunk_tokens=64)
 fresh = itertools.count()
 
 
 class Harness:
     def __init__(self, pages=1000):
         self.pages = PageTable(pages, "")
-        self.scheduler = PrefillScheduler(self.pages)
+        self.scheduler = PrefillScheduler(self.pages, on_admitted=lambda sequence: None)
+        self.now = 0
         self.finished = []
 
     def add(self, length, **fields):
         sequence = make_sequence(itertools.islice(fresh, length), **fields)
+        sequence.deadline = self.now + 5 * length
         self.scheduler.add(sequence)
         return sequence
 
-    def step(self):
+    def step(self, seconds=math.inf):
         batch = Batch()
-        self.scheduler.fill(batch, 64, spare=0, admitting=True)
+        self.scheduler.fill(batch, COSTS, seconds, spare=0)
+        self.now += 64
         for span in batch.spans:
             self.pages.advance(span.sequence, span.end)
             if self.scheduler.advance("", span, SpanResult()):
@@ -34,22 +40,28 @@ def test_a_short_prompt_passes_a_long_one_that_has_begun():
     harness = Harness()
     long = harness.add(1000)
     harness.step()
-    short = harness.add(40)
+    short = harness.add(10)
     spans = harness.step()
     assert [(s.sequence, s.start, s.end, s.draws) for s in spans] == [
-        (short, 0, 40, 1),
-        (long, 64, 88, 0),
+        (short, 0, 10, 1),
+        (long, 64, 118, 0),
     ]
 
 
 def test_a_flood_of_short_prompts_starves_a_long_one_of_neither_time_nor_memory():
     harness = Harness(pages=66)
     long = harness.add(1024)
-    for _ in range(120):
+    for _ in range(200):
         harness.add(50), harness.add(50)
         harness.step()
     assert long in harness.finished
     assert harness.finished.index(long) > 20
+
+
+def test_chunks_shrink_to_the_time_that_streams_leave_but_never_to_nothing():
+    harness = Harness()
+    harness.add(1000)
+    assert [harness.step(seconds)[0].end for seconds in (20.5, -3)] == [20, 22]
 
 
 def test_priority_comes_before_size():

@@ -11,8 +11,13 @@ from concurrent.futures import Future
 from functools import partial
 
 from engine_core.batch import PAGE_TOKENS, SpanResult
+from engine_core.cost_model import CostModel
+from engine_core.pages import PageTable
 from orchestrator.planning.world import ROUTER, World
+from orchestrator.routing.load import Load
+from orchestrator.routing.targets import Targets
 from tests.simulation import toy_model
+from wire_protocol.costs import Costs
 from wire_protocol.mailbox import decode, encode
 from wire_protocol.outputs import Released, StepOutput
 from wire_protocol.ranks import Link, Role
@@ -75,7 +80,8 @@ class FaultyWorld(World):
         self.pools, self.frozen_until, self.cut_until, self.clients = {}, {}, {}, []
         self.openings = [self.random_tokens(64) for _ in range(3)]
         self.dp_size = {role: rng.choice([1, 1, 2]) for role in Role}
-        super().__init__(rng.choice(["always", "always", "auto", "auto", "never"]), seed)
+        targets = Targets(gap=rng.choice([None, 0.012, 0.2]))
+        super().__init__(rng.choice(["always", "always", "auto", "auto", "never"]), targets, seed)
         for role in Role:
             for number in range(rng.choice([1, 1, 2])):
                 for dp_rank in range(self.dp_size[role]):
@@ -88,9 +94,11 @@ class FaultyWorld(World):
         return self.faulty and self.rng.random() < probability
 
     def start_rank(self, group, dp_rank, role):
-        build = partial(
-            Rank, pages=self.page_count, chunk_tokens=self.chunk, eos=frozenset([toy_model.EOS])
-        )
+        def build(identity):
+            costs = Costs(0.005, 0.001, 0.001, 0, 0, 0.00001, self.chunk)
+            pages = PageTable(self.page_count, identity.peer.fingerprint)
+            return Rank(identity, pages, CostModel(costs), frozenset([toy_model.EOS]))
+
         node = self.add_rank(group, dp_rank, role, build)
         self.pools[node.address] = [[0] * PAGE_TOKENS for _ in range(self.page_count)]
 
@@ -104,6 +112,8 @@ class FaultyWorld(World):
         if isinstance(message, StepOutput):
             for event in message.events:
                 self.seen[event.cause if isinstance(event, Released) else type(event).__name__] += 1
+        else:
+            self.seen[type(message).__name__] += 1
         if self.is_cut(sender, to) or self.chance(self.loss):
             return
         data = encode(message)
@@ -199,13 +209,14 @@ class FaultyWorld(World):
 
     def drain(self, node):
         group = self.lifecycle.fleet.groups[node.identity.settings.group]
-        group.draining = True
+        self.lifecycle.fleet.set_draining(group, True)
         self.lifecycle.evacuate(group, self.now)
-        self.after(self.rng.uniform(0.1, 3), partial(setattr, group, "draining", False))
+        resume = partial(self.lifecycle.fleet.set_draining, group, False)
+        self.after(self.rng.uniform(0.1, 3), resume)
 
     def swap_role(self, node):
         group = self.lifecycle.fleet.groups[node.identity.settings.group]
-        group.role = Role.PREFILL if group.role == Role.DECODE else Role.DECODE
+        self.lifecycle.fleet.set_role(group, next(role for role in Role if role != group.role))
 
     def flush(self, node):
         self.visit(node, node.rank.pages.flush)
@@ -239,8 +250,9 @@ def simulate(seed):
     world.run(until=lambda: world.settled() or world.now > end + SETTLING_SECONDS)
     assert world.settled(), "work or pages are left after the faults stopped"
     assert not any(client.open for client in world.clients), "a request never ended"
-    assert not world.lifecycle.attempts
-    assert not any(view.streams or view.prompt_tokens for view in world.lifecycle.fleet)
+    assert not world.lifecycle.attempts.by_rid and not world.lifecycle.admission
+    for view in world.lifecycle.fleet:
+        assert view.load == Load(held_pages=view.load.held_pages), "the router's accounts are off"
     return world.seen
 
 

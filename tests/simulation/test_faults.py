@@ -23,7 +23,9 @@ def quiet(caplog):
 
 def test_every_promise_holds_under_faults():
     seen = simulate_many(0, SEEDS)
-    assert all(seen[cause] for cause in Cause), "the faults no longer reach every path"
+    assert all(seen[cause] for cause in [*Cause, "LoanCommit"]), (
+        "the faults no longer reach every path"
+    )
     assert seen["gave up"] < seen["finished"] / 1000
 
 
@@ -40,7 +42,7 @@ BUGS = {
         (Rank._drop, "self._held_for_step += sequence.pages", "self.pages.release(sequence.pages)")
     ],
     "a half-written page is announced": [
-        (Source.announce, "sequence.computed // PAGE_TOKENS", "-(-sequence.computed // 16)")
+        (Source.announce, "sequence.computed // self._page_tokens", "-(-sequence.computed // 16)")
     ],
     "pulled pages are cached before the commit": [
         (

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from orchestrator.routing.router import Router
+from orchestrator.routing.targets import Targets
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 from worker_host.host import run_rank
@@ -71,6 +72,7 @@ async def cluster(folder, *, disaggregate="always", kv_cache_tokens=2048, **sett
         host="127.0.0.1",
         secret=SECRET,
         disaggregate=disaggregate,
+        targets=Targets(),
         context_length=kv_cache_tokens,
         expected_ranks=2,
     )

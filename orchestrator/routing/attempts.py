@@ -1,0 +1,125 @@
+"""The attempts that are under way: starts them on the ranks, ends them, and keeps the accounts."""
+
+import random
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from orchestrator.routing.contract import Route
+from orchestrator.routing.fleet import Fleet, RankView
+from orchestrator.routing.job import Attempt, Choice, Job, continuation
+from orchestrator.routing.load import Prompt
+from orchestrator.routing.placement import Placement
+from wire_protocol.ranks import Abort
+from wire_protocol.request import Address, Loan, Message
+
+Send = Callable[[Address, Message], None]
+
+
+class Attempts:
+    def __init__(self, fleet: Fleet, send: Send, rng: random.Random) -> None:
+        self.by_rid: dict[str, Attempt] = {}
+        self._by_rank: dict[RankView, dict[Attempt, None]] = {}
+        self._fleet = fleet
+        self._send = send
+        self._rng = rng
+
+    def on(self, rank: RankView) -> list[Attempt]:
+        """Those that depend on `rank`."""
+        return [attempt for attempt in self._by_rank.get(rank, ()) if rank in attempt.ranks]
+
+    def launch(
+        self,
+        job: Job,
+        choices: list[Choice],
+        placement: Placement,
+        deadline: float,
+        now: float,
+        adopt: tuple[str, int] | None = None,
+    ) -> None:
+        prefill, decode = placement.prefill, placement.decode
+        job.attempts_started += 1
+        rid = f"{job.id}.{job.attempts_started}"
+        request = continuation(job, choices, rid)
+        request.adopt, request.due_in = adopt, deadline - now
+        if lender := placement.lender:
+            request.loan = Loan(self._mint_room(lender), lender.peer, placement.lent_pages)
+        attempt = Attempt(rid, job, choices, prefill, decode, request, now, self._fleet.serial)
+        route = Route(
+            prefill_worker=prefill.group.id,
+            prefill_dp_rank=prefill.dp_rank,
+            decode_worker=decode.group.id,
+            decode_dp_rank=decode.dp_rank,
+        )
+        if len(attempt.ranks) > 1:
+            bootstrap = prefill.group.bootstrap
+            request.bootstrap_host = route.bootstrap_host = bootstrap.host
+            request.bootstrap_port = route.bootstrap_port = bootstrap.port
+            request.bootstrap_room = self._mint_room(prefill)
+            route.bootstrap_room = str(request.bootstrap_room)
+        for choice in choices:
+            choice.attempt, choice.route = attempt, replace(route, attempts=choice.route.attempts)
+        self.by_rid[rid] = attempt
+        attempt.prompt = Prompt((request.priority, deadline), placement.prompt_seconds)
+        prefill.load.add_prompt(attempt.prompt)
+        attempt.incoming = True
+        decode.load.incoming += attempt.prompt_tokens
+        decode.load.streams += len(choices)
+        decode.load.context += len(choices) * attempt.prompt_tokens
+        for rank in attempt.ranks:
+            self._by_rank.setdefault(rank, {})[attempt] = None
+            self._send(rank.address, attempt.leg_for(rank))
+
+    def count_chunk(self, attempt: Attempt, computed: int) -> None:
+        if attempt.prompt:
+            costs = attempt.prefill.beat.costs
+            attempt.prompt.seconds = costs.prompt(computed, attempt.prompt_tokens) + costs.draw
+
+    def count_prefilled(self, attempt: Attempt) -> None:
+        if attempt.prompt:
+            attempt.prefill.load.prompts.remove(attempt.prompt)
+            attempt.prompt = None
+        if len(attempt.ranks) == 1:
+            self._count_arrived(attempt)
+
+    def count_handed_off(self, attempt: Attempt) -> None:
+        attempt.handed_off = True
+        self.count_prefilled(attempt)
+
+    def detach(self, choice: Choice, tell_ranks: bool) -> None:
+        """Stops listening to the choice's attempt, which ends once it has no choice left."""
+        if not (attempt := choice.attempt):
+            return
+        choice.attempt = None
+        choice.early.clear()
+        attempt.decode.load.streams -= 1
+        attempt.decode.load.context -= len(attempt.request.input_ids or ()) + len(choice.tokens)
+        ranks = attempt.ranks
+        if attempt.live_choices:
+            abort = Abort(attempt.rid, attempt.choices.index(choice))
+        else:
+            abort = Abort(attempt.rid)
+            tell_ranks |= len(ranks) > 1  # the other leg would wait for ever
+            self._forget(attempt)
+        if tell_ranks:
+            for rank in ranks:
+                self._send(rank.address, abort)
+
+    def _count_arrived(self, attempt: Attempt) -> None:
+        if attempt.incoming:
+            attempt.incoming = False
+            attempt.decode.load.incoming -= attempt.prompt_tokens
+
+    def _forget(self, attempt: Attempt) -> None:
+        del self.by_rid[attempt.rid]
+        self.count_prefilled(attempt)
+        self._count_arrived(attempt)
+        for rank in (attempt.prefill, attempt.decode):
+            held = self._by_rank.get(rank, {})
+            held.pop(attempt, None)
+            if not held:
+                self._by_rank.pop(rank, None)
+
+    def _mint_room(self, source: RankView) -> int:
+        size = source.group.size
+        return self._rng.randrange(1, 2**63 // size) * size + source.dp_rank

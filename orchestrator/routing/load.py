@@ -1,0 +1,70 @@
+"""The work that the router has given one rank, and when more would be done."""
+
+from bisect import insort
+from dataclasses import dataclass, field
+
+from wire_protocol.costs import Costs
+
+LEAST_SHARE = 0.1  # of its time, that even a rank full of streams gives to prompts
+
+
+@dataclass(slots=True, eq=False)
+class Prompt:
+    due: tuple[int, float]  # priority and deadline
+    seconds: float  # of work left
+
+
+@dataclass(slots=True)
+class Forecast:
+    seconds: float  # until the first token
+    delay: float  # summed over the prompts that it would pass
+    makes_late: bool  # whether one of those would miss a deadline that it now meets
+
+
+@dataclass(slots=True)
+class Load:
+    prompts: list[Prompt] = field(default_factory=list)  # in the order that they are due
+    streams: int = 0  # including those whose prompts are still being read
+    context: int = 0  # their tokens
+    incoming: int = 0  # tokens of streams that do not hold pages there yet
+    held_pages: int = 0
+
+    @property
+    def backlog(self) -> float:
+        return sum(prompt.seconds for prompt in self.prompts)
+
+    def add_prompt(self, prompt: Prompt) -> None:
+        insort(self.prompts, prompt, key=lambda queued: queued.due)
+
+    def decode_step(self, costs: Costs, streams: int = 0, context: int = 0) -> float:
+        """The time of a step that only decodes, with these streams added."""
+        return costs.step + costs.streams(self.streams + streams, self.context + context)
+
+    def forecast(
+        self, costs: Costs, step_budget: float, prompt: Prompt, now: float, added_step: float = 0.0
+    ) -> Forecast:
+        """If `prompt` joined the queue, and new streams made each step `added_step` longer."""
+        if self.streams or added_step:
+            decode_step = self.decode_step(costs)
+            step = step_budget if self.prompts else decode_step
+            share = max(LEAST_SHARE, 1 - (decode_step + added_step) / step_budget)
+            old_share = max(LEAST_SHARE, 1 - decode_step / step_budget)
+        else:
+            chunk = costs.token * costs.chunk_tokens
+            step = chunk if self.prompts else 0.0
+            share = old_share = chunk / (chunk + costs.step)
+        ahead = work = 0.0
+        passed, makes_late = 0, False
+        for queued in self.prompts:
+            work += queued.seconds
+            is_passed = queued.due > prompt.due
+            if is_passed:
+                passed += 1
+            else:
+                ahead = work
+            finish = (work + is_passed * prompt.seconds) / share
+            makes_late |= work / old_share <= queued.due[1] - now < finish
+        waited = step / 2 + ahead / share
+        return Forecast(
+            waited + prompt.seconds / share, passed * prompt.seconds / share, makes_late
+        )
