@@ -7,6 +7,7 @@ from engine_core.batch import Batch
 from wire_protocol.costs import Costs, Work
 
 MEMORY = 0.99  # the weight that an observation keeps with each later one of its kind
+LEAST_SECONDS = 1e-9  # for a token, so that it can be divided by
 SURPRISE = 2.0  # a step counts as at most this many times its prediction, as pauses do happen
 
 
@@ -28,7 +29,7 @@ class CostModel:
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
 
-    def observe_step(self, batch: Batch, seconds: float) -> None:
+    def observe_step(self, batch: Batch, seconds: float, width: float) -> None:
         pass
 
     def observe_copy(self, tokens: int, seconds: float) -> None:
@@ -53,9 +54,14 @@ class FittedCostModel(CostModel):
         self._stale = True
         self.refit()
 
-    def observe_step(self, batch: Batch, seconds: float) -> None:
+    def observe_step(self, batch: Batch, seconds: float, width: float) -> None:
         work = work_of(batch)
         predicted = self.costs.of(work)
+        if width > 1:  # the other costs are those of a rank on its own cores
+            gain = min(max((predicted / seconds - 1) / (width - 1), 0), 1)
+            borrowing = MEMORY * self.costs.borrowing + (1 - MEMORY) * gain
+            self.costs = replace(self.costs, borrowing=borrowing)
+            return
         moments = self._live[int(work.pairs > 0)]
         moments *= MEMORY
         moments += _moments(work, min(seconds, SURPRISE * predicted), predicted)
@@ -69,6 +75,7 @@ class FittedCostModel(CostModel):
         if self._stale:
             self._stale = False
             step, token, draw, pair, context = _solve(self._warm_up + self._live.sum(0))
+            token = max(token, LEAST_SECONDS)
             self.costs = replace(
                 self.costs, step=step, token=token, draw=draw, pair=pair, context=context
             )

@@ -25,6 +25,11 @@ class Costs(msgspec.Struct, frozen=True):
     context: float
     copy: float
     chunk_tokens: int  # the smallest prompt chunk that runs at near full efficiency
+    borrowing: float = 0.5  # what a borrowed core adds, as a share of one of its own
+
+    def speedup(self, width: float) -> float:
+        """Of a step that has `width` times the rank's own cores."""
+        return 1 + self.borrowing * (width - 1)
 
     def of(self, work: Work) -> float:
         return (

@@ -31,6 +31,8 @@ class Peer(msgspec.Struct, array_like=True, frozen=True):
     doors: tuple[tuple[str, str], ...]  # (transport, where it finds the pool), fastest first
     probe_page: int
     probe_digest: bytes
+    cores: tuple[int, ...] = ()
+    busy_flag: str | None = None  # where ranks on its host see whether its cores are in use
 
 
 class Loan(msgspec.Struct, array_like=True, frozen=True):

@@ -24,6 +24,7 @@ from wire_protocol.mailbox import Mailbox
 from wire_protocol.ranks import HEARTBEAT_SECONDS, PROTOCOL_VERSION, RankSettings
 from wire_protocol.request import Message, Peer
 from worker_host.calibration import calibrate
+from worker_host.core_lending import CoreLending
 from worker_host.presence import Identity, Probe, Unlink
 from worker_host.rank import Rank, Send
 
@@ -99,13 +100,18 @@ class RankHost:
         self._mailbox = Mailbox(settings.host, secret)
         fingerprint = f"{PROTOCOL_VERSION}:{runner.fingerprint}"
         self._links = Links(runner.pool, fingerprint, settings.host, secret, settings.transport)
+        incarnation = secrets.token_hex(8)
+        self._lending = CoreLending(incarnation, settings.cores)
+        self._cores = settings.cores  # that the compute thread now has
         me = Peer(
-            incarnation=secrets.token_hex(8),
+            incarnation=incarnation,
             address=self._mailbox.address,
             fingerprint=fingerprint,
             doors=self._links.doors,
             probe_page=runner.pool.pages,
             probe_digest=self._links.probe_digest,
+            cores=settings.cores,
+            busy_flag=self._lending.flag_path,
         )
         identity = Identity(settings, me, os.getpid(), time.time())
         self._rank = Rank(identity, PageTable(runner.pool.pages, fingerprint), cost_model, eos)
@@ -133,20 +139,27 @@ class RankHost:
 
     async def _step_for_ever(self) -> None:
         while True:
-            batch = self._rank.begin_step(time.monotonic())
+            cores = self._lending.cores_for_step()
+            width = len(cores) / len(self._lending.own) if cores else 1.0
+            batch = self._rank.begin_step(time.monotonic(), width)
+            self._lending.set_busy(batch is not None)
             self._act()
             if batch is None:
                 self._has_news.clear()
                 await self._has_news.wait()
                 continue
-            results = await self._loop.run_in_executor(
-                self._compute, run_isolated, self._runner, batch
-            )
+            results = await self._loop.run_in_executor(self._compute, self._step, batch, cores)
             self._rank.end_step(batch, results, time.monotonic())
             self._act()
             for span, result in zip(batch.spans, results, strict=True):
                 if result.retry_after:
                     result.retry_after.add_done_callback(partial(self._resume, span.sequence))
+
+    def _step(self, batch: Batch, cores: tuple[int, ...]) -> list[SpanResult]:
+        if cores != self._cores:
+            os.sched_setaffinity(0, cores)
+            self._cores, self._runner.threads = cores, len(cores)
+        return run_isolated(self._runner, batch)
 
     def _resume(self, sequence: Sequence, _: Future[Any]) -> None:
         sequence.paused = False
@@ -164,8 +177,10 @@ class RankHost:
                 case Copy():
                     self._tasks.create_task(self._copy(action))
                 case Probe():
+                    self._lending.meet(action.peer)
                     self._tasks.create_task(self._probe(action.peer))
                 case Unlink():
+                    self._lending.forget(action.incarnation)
                     self._copiers.submit(self._links.forget, action.incarnation)
         self._has_news.set()
 

@@ -76,7 +76,7 @@ class Rank:
         self._ended: OrderedDict[str, None] = OrderedDict()
         self._stepping: set[Sequence] = set()
         self._held_for_step: list[int] = []
-        self._step_began = 0.0
+        self._step_began, self._step_width = 0.0, 1.0
         self._reported_held = 0
 
     @property
@@ -139,17 +139,19 @@ class Rank:
             self._events, self._reported_held = [], held
         return actions
 
-    def begin_step(self, now: float) -> Batch | None:
-        """The next batch to run, if there is any work. Only one may be in progress."""
+    def begin_step(self, now: float, width: float = 1.0) -> Batch | None:
+        """The next batch, if there is any work, for `width` times the rank's own cores.
+
+        Only one may be in progress.
+        """
         batch = Batch()
         for sequence in self._decode.fill(batch):
             self._events.append(Released(_rid(sequence), sequence.choice, Cause.PREEMPTED))
             self._abort(_rid(sequence), sequence.choice)
-        self._step_began, costs = now, self._cost_model.costs
+        self._step_began, self._step_width, costs = now, width, self._cost_model.costs
         if self._prefill.running or self._prefill.waiting:
-            left = (
-                self._presence.step_budget - costs.of(work_of(batch)) if batch.spans else math.inf
-            )
+            budget = self._presence.step_budget * costs.speedup(width)
+            left = budget - costs.of(work_of(batch)) if batch.spans else math.inf
             # Handoffs come first: their streams have begun, and their sources hold pages.
             admitting = self._decode.has_room and not self._decode.waiting
             self._prefill.fill(batch, costs, left, self._decode.spare_pages if admitting else None)
@@ -160,7 +162,7 @@ class Rank:
 
     def end_step(self, batch: Batch, results: list[SpanResult], now: float) -> None:
         if batch.spans and not any(result.retry_after for result in results):
-            self._cost_model.observe_step(batch, now - self._step_began)
+            self._cost_model.observe_step(batch, now - self._step_began, self._step_width)
         for span, result in zip(batch.spans, results, strict=True):
             sequence = span.sequence
             if sequence not in self._stepping:

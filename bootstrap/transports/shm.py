@@ -10,19 +10,28 @@ import numpy as np
 from bootstrap.transports.contract import Pool
 
 
+def path_for_peers(fd: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def map_peer_file(path: str) -> mmap.mmap:
+    """On another host the same path can name anything, so the caller must check what it holds."""
+    found = Path(path).stat()
+    if not stat.S_ISREG(found.st_mode) or not found.st_size:  # opening a pipe would block
+        raise OSError("the peer is not on this host")
+    with Path(path).open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 class SharedMemory:
     def __init__(self, pool: Pool) -> None:
         self._page_bytes = pool.page_bytes
-        self.door = None if pool.fd is None else f"/proc/{os.getpid()}/fd/{pool.fd}"
+        self.door = None if pool.fd is None else path_for_peers(pool.fd)
 
     def connect(self, door: str) -> "_Reader":
-        # On another host the same path can name anything, and opening a pipe would block.
-        path = Path(door)
-        found = path.stat()
-        if not stat.S_ISREG(found.st_mode) or not found.st_size or found.st_size % self._page_bytes:
-            raise OSError("the peer's pool is not on this host")
-        with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory = map_peer_file(door)
+        if len(memory) % self._page_bytes:
+            raise OSError("the peer is not on this host")
         return _Reader(np.frombuffer(memory, np.uint8).reshape(-1, self._page_bytes))
 
     def close(self) -> None:

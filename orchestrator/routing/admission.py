@@ -74,7 +74,7 @@ class Admission:
         # It is late whatever happens, so it gets only what would otherwise go unused.
         prefill, decode = placement.prefill, placement.decode
         costs = prefill.beat.costs
-        if prefill.load.backlog > costs.token * costs.chunk_tokens:
+        if prefill.load.backlog > costs.prompt(0, 2 * costs.chunk_tokens):
             return False
         if now - self._last_arrival > QUIET_SECONDS or _is_overdue(job, now):
             return True

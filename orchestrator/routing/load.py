@@ -50,7 +50,7 @@ class Load:
             share = max(LEAST_SHARE, 1 - (decode_step + added_step) / step_budget)
             old_share = max(LEAST_SHARE, 1 - decode_step / step_budget)
         else:
-            chunk = costs.token * costs.chunk_tokens
+            chunk = costs.prompt(0, costs.chunk_tokens)
             step = chunk if self.prompts else 0.0
             share = old_share = chunk / (chunk + costs.step)
         ahead = work = 0.0
