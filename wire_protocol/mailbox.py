@@ -121,7 +121,8 @@ class Mailbox:
         self._context.destroy()
 
     def _dial(self, to: Address) -> _Outlet:
-        socket = zmq.Socket[bytes](self._context, zmq.PUSH)
+        blocking: Any = zmq.Socket  # a send that cannot wait needs no future
+        socket: zmq.Socket[bytes] = self._context.socket(zmq.PUSH, socket_class=blocking)
         socket.curve_secretkey = self._key.private
         socket.curve_publickey = socket.curve_serverkey = self._key.public
         socket.sndhwm = QUEUED_MESSAGES

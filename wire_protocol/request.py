@@ -175,3 +175,8 @@ class TokenizedGenerateReqInput(Message, kw_only=True):
     adopt: tuple[str, int] | None = None
     loan: Loan | None = None
     due_in: float = 0.0  # seconds until the next token is late, as clocks differ between hosts
+
+
+BOOTSTRAP_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
+# Whatever a client sends for these is replaced.
+ROUTER_FIELDS = (*BOOTSTRAP_FIELDS, "input_digests", "output_ids", "leg", "adopt", "loan", "due_in")

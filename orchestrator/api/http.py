@@ -16,7 +16,6 @@ from wire_protocol.errors import RequestError
 SERVICE = web.AppKey("service", Service)
 
 # Stock routers add these to every request. Only this router chooses a room.
-BOOTSTRAP_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 _RANK_HEADER = "X-Data-Parallel-Rank"
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -21,7 +21,7 @@ from orchestrator.text.chat_template import read_settings
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
-from wire_protocol.request import Leg, TokenizedGenerateReqInput
+from wire_protocol.request import ROUTER_FIELDS, TokenizedGenerateReqInput
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
@@ -167,16 +167,11 @@ def _without_router_fields(raw: TokenizedGenerateReqInput) -> TokenizedGenerateR
     """A copy with nothing left of what only the router may set."""
     if isinstance(raw.rid, list):
         raise invalid("rid", "must be one string")
+    blank = TokenizedGenerateReqInput(sampling_params=raw.sampling_params)
     return replace(
         raw,
         rid=raw.rid or secrets.token_hex(16),
         sampling_params=replace(raw.sampling_params),
         http_worker_ipc=None,
-        bootstrap_host=None,
-        bootstrap_port=None,
-        bootstrap_room=None,
-        input_digests=[],
-        output_ids=[],
-        leg=Leg.BOTH,
-        adopt=None,
+        **{name: getattr(blank, name) for name in ROUTER_FIELDS},
     )

@@ -94,7 +94,4 @@ def continuation(job: Job, choices: list[Choice], rid: str) -> TokenizedGenerate
         input_text=None,
         sampling_params=replace(params, n=len(choices), seed=seed),
         output_ids=list(first.tokens),
-        bootstrap_host=None,
-        bootstrap_port=None,
-        bootstrap_room=None,
     )

@@ -6,21 +6,26 @@ from typing import Any
 from aiohttp import web
 
 from orchestrator.api.fields import Fields, field_types, unknown_field
-from orchestrator.api.http import BOOTSTRAP_FIELDS, encode, take_rank
+from orchestrator.api.http import encode, take_rank
 from orchestrator.api.unsupported import refuse_pictures
 from orchestrator.api.validation import check_size, invalid
 from wire_protocol import limits
-from wire_protocol.request import SamplingParams, SessionParams, TokenizedGenerateReqInput
+from wire_protocol.request import (
+    BOOTSTRAP_FIELDS,
+    ROUTER_FIELDS,
+    SamplingParams,
+    SessionParams,
+    TokenizedGenerateReqInput,
+)
 
 _DEFAULT_NEW_TOKENS = 128
 _SAMPLING_TYPES = field_types(SamplingParams)
 _SESSION_TYPES = field_types(SessionParams)
 _READ_APART = ("sampling_params", "session_params", "data_parallel_rank")
-_ROUTERS_OWN = ("input_digests", "output_ids", "leg", "adopt", *BOOTSTRAP_FIELDS)
 _REQUEST_TYPES = {
     name: kind
     for name, kind in field_types(TokenizedGenerateReqInput).items()
-    if name not in (*_READ_APART, *_ROUTERS_OWN)
+    if name not in (*_READ_APART, *ROUTER_FIELDS)
 } | {"rid": str}
 
 _PROMPT_KEYS = ("text", "input_ids", "input_embeds")

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from aiohttp import web
 
 from orchestrator.api.fields import Fields, field_types
-from orchestrator.api.http import BOOTSTRAP_FIELDS, SERVICE, encode, take_rank
+from orchestrator.api.http import SERVICE, encode, take_rank
 from orchestrator.api.validation import GRAMMAR_FIELDS, check_size, invalid
 from wire_protocol import limits
-from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
+from wire_protocol.request import BOOTSTRAP_FIELDS, SamplingParams, TokenizedGenerateReqInput
 
 # Our name, then the others that clients use. The first of those is the usual one.
 _ALIASES = {
