@@ -1,0 +1,86 @@
+"""The real HTTP app over real ranks in this process, for clients that block."""
+
+import asyncio
+import contextlib
+import threading
+
+import uvloop
+from aiohttp import web
+
+from engine_core.model_config import ModelConfig
+from orchestrator.api.app import build_app
+from orchestrator.api.service import Service
+from tests.support.cluster import cluster
+from tests.support.scripted_pools import FrontDoor
+
+MODEL_NAME = "tiny"
+
+
+class LiveDoor(FrontDoor):
+    """`pools` is the real router, which only `run` and `enter` may touch."""
+
+    def __init__(self, service, port, loop):
+        super().__init__(service, port, api_key=None)
+        self.url = f"http://127.0.0.1:{port}"
+        self._loop = loop
+
+    def run(self, coroutine):
+        """Runs it on the server's loop."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def enter(self, context):
+        """An asynchronous context manager, such as a gRPC server, as a blocking one."""
+        return _blocking(context, self._loop)
+
+    def post(self, path, body):
+        answer = self.call(path, body)
+        assert answer.status == 200, answer.body
+        return answer.json
+
+
+@contextlib.contextmanager
+def live_door(folder, **settings):
+    """`settings` are those of `cluster`. On leaving, it checks that no page is still held."""
+    with (
+        _background_loop() as loop,
+        _blocking(cluster(folder, **settings), loop) as router,
+    ):
+        service = Service(router, folder, ModelConfig.load(folder), MODEL_NAME)
+        with _blocking(_site(service), loop) as port:
+            door = LiveDoor(service, port, loop)
+            with door.client:
+                yield door
+
+
+@contextlib.asynccontextmanager
+async def _site(service):
+    app = build_app(service, api_key=None, admin_key=None, loopback_only=True)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()
+
+
+@contextlib.contextmanager
+def _background_loop():
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@contextlib.contextmanager
+def _blocking(context, loop):
+    entered = asyncio.run_coroutine_threadsafe(context.__aenter__(), loop).result()
+    try:
+        yield entered
+    finally:
+        asyncio.run_coroutine_threadsafe(context.__aexit__(None, None, None), loop).result()
