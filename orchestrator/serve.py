@@ -83,7 +83,7 @@ class Server:
             host=deployment.host,
             secret=secret,
             disaggregate=settings.disaggregate,
-            targets=Targets(settings.ttft_target, settings.gap_target),
+            targets=Targets(settings.ttft_target, settings.gap_target, settings.request_timeout),
             context_length=layout.context_length,
             expected_ranks=layout.ranks,
         )

@@ -60,6 +60,7 @@ class Heartbeat(Message):
     costs: Costs
     running: int
     waiting: int
+    step_seconds: float  # that the step in progress has taken so far
     roster: int  # serial of the last roster, so all that was sent before it has arrived
     rids: list[str]  # every request that the rank holds
     links: dict[str, Link]  # by the incarnation that was read from

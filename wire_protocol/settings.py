@@ -49,6 +49,9 @@ class ServeSettings(msgspec.Struct, frozen=True, kw_only=True):
     gap_target: Annotated[
         Seconds | None, _doc("Seconds between tokens. By default, from the measured speed.")
     ] = None
+    request_timeout: Annotated[
+        Seconds | None, _doc("Seconds after which a request is ended. By default, never.")
+    ] = None
     transport: Annotated[
         Literal["auto", "shm", "tcp"], _doc("How KV moves; auto takes the fastest that works.")
     ] = "auto"

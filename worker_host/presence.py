@@ -70,7 +70,13 @@ class Presence:
         self._links[peer.incarnation] = Link(None, "a handoff failed")
 
     def heartbeat(
-        self, pages: PageTable, costs: Costs, running: int, waiting: int, rids: list[str]
+        self,
+        pages: PageTable,
+        costs: Costs,
+        running: int,
+        waiting: int,
+        step_seconds: float,
+        rids: list[str],
     ) -> Heartbeat:
         identity, settings = self._identity, self._identity.settings
         return Heartbeat(
@@ -86,6 +92,7 @@ class Presence:
             costs=costs,
             running=running,
             waiting=waiting,
+            step_seconds=step_seconds,
             roster=self._roster_serial,
             rids=rids,
             links=dict(self._links),

@@ -31,6 +31,8 @@ from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerate
 from worker_host.presence import Identity, Presence, Probe, Unlink
 
 TOMBSTONES = 65_536
+# A step is stuck, not just long, once it is this far past its predicted time.
+STUCK_SECONDS, STUCK_SLOWDOWN = 120.0, 20
 
 
 @dataclass(slots=True, frozen=True)
@@ -74,6 +76,7 @@ class Rank:
         self._receiver = Receiver(me, self.pages, self, self._send, self._act)
         self._work: dict[str, _Work] = {}
         self._ended: OrderedDict[str, None] = OrderedDict()
+        self._step: Batch | None = None
         self._stepping: set[Sequence] = set()
         self._held_for_step: list[int] = []
         self._step_began, self._step_width = 0.0, 1.0
@@ -114,8 +117,11 @@ class Rank:
         self._receiver.tick(now)
         waiting = self._prefill.waiting + self._decode.waiting
         self._cost_model.refit()
+        costs, stepped = self._cost_model.costs, now - self._step_began if self._step else 0.0
+        if self._step and stepped > STUCK_SECONDS + STUCK_SLOWDOWN * costs.of(work_of(self._step)):
+            return  # silence makes the router continue these requests elsewhere
         beat = self._presence.heartbeat(
-            self.pages, self._cost_model.costs, self.running, waiting, [*self._work]
+            self.pages, costs, self.running, waiting, stepped, [*self._work]
         )
         self._send(self._router, beat)
 
@@ -158,9 +164,11 @@ class Rank:
         batch.copies = self.pages.take_copies()
         self._held_for_step = [page for copy in batch.copies for page in copy]
         self._stepping = {span.sequence for span in batch.spans}
-        return batch if batch.spans or batch.copies else None
+        self._step = batch if batch.spans or batch.copies else None
+        return self._step
 
     def end_step(self, batch: Batch, results: list[SpanResult], now: float) -> None:
+        self._step = None
         if batch.spans and not any(result.retry_after for result in results):
             self._cost_model.observe_step(batch, now - self._step_began, self._step_width)
         for span, result in zip(batch.spans, results, strict=True):

@@ -2,8 +2,9 @@
 
 from aiohttp import web
 
-from orchestrator.api.http import SERVICE, json_response
+from orchestrator.api.http import SERVICE, json_response, read_fields
 from wire_protocol.errors import RequestError
+from wire_protocol.ranks import Role
 
 routes = web.RouteTableDef()
 
@@ -25,6 +26,29 @@ async def workers(http: web.Request) -> web.Response:
     return json_response({"workers": http.app[SERVICE].pools.workers()})
 
 
+@routes.post("/workers/{id}/drain")
+async def drain(http: web.Request) -> web.Response:
+    await _expect_no_fields(http)
+    await http.app[SERVICE].pools.drain(http.match_info["id"])
+    return _describe_group(http)
+
+
+@routes.post("/workers/{id}/resume")
+async def resume(http: web.Request) -> web.Response:
+    await _expect_no_fields(http)
+    http.app[SERVICE].pools.resume(http.match_info["id"])
+    return _describe_group(http)
+
+
+@routes.post("/workers/{id}/role")
+async def set_role(http: web.Request) -> web.Response:
+    body = await read_fields(http)
+    role = body.require("role", Role)
+    body.finish()
+    http.app[SERVICE].pools.set_role(http.match_info["id"], role)
+    return _describe_group(http)
+
+
 @routes.get("/rooms")
 async def rooms(http: web.Request) -> web.Response:
     return json_response({"rooms": http.app[SERVICE].pools.rooms()})
@@ -34,3 +58,13 @@ async def rooms(http: web.Request) -> web.Response:
 async def flush_cache(http: web.Request) -> web.Response:
     http.app[SERVICE].pools.flush_cache()
     return json_response({"status": "flushed"})
+
+
+async def _expect_no_fields(http: web.Request) -> None:
+    if http.can_read_body:
+        (await read_fields(http)).finish()
+
+
+def _describe_group(http: web.Request) -> web.Response:
+    ranks = http.app[SERVICE].pools.workers()
+    return json_response({"workers": [r for r in ranks if r["id"] == http.match_info["id"]]})

@@ -6,6 +6,7 @@ import msgspec
 
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token
+from wire_protocol.ranks import Role
 from wire_protocol.request import TokenizedGenerateReqInput
 
 
@@ -69,3 +70,10 @@ class Pools(Protocol):
         """The entries of `/rooms`."""
 
     def flush_cache(self) -> None: ...
+
+    async def drain(self, worker: str) -> None:
+        """Gives a group no more work, moves its streams elsewhere, and returns once it is empty."""
+
+    def resume(self, worker: str) -> None: ...
+
+    def set_role(self, worker: str, role: Role) -> None: ...

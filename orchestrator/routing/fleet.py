@@ -81,7 +81,8 @@ class RankView:
             return State.DEAD
         if not self.group.draining:
             return State.READY
-        return State.DRAINING if self.beat.rids or self.beat.pages.held else State.DRAINED
+        has_work = self.load.streams or self.load.prompts or self.beat.rids
+        return State.DRAINING if has_work or self.beat.pages.held else State.DRAINED
 
     def matches(self, role: Role | None, pin: int | None) -> bool:
         """Whether it may be given work that is meant for this pool and rank. None is any."""
@@ -106,6 +107,7 @@ class RankView:
             "pid": beat.pid,
             "running": beat.running if self.alive else 0,
             "waiting": beat.waiting if self.alive else 0,
+            "step_seconds": round(beat.step_seconds, 3) if self.alive else 0,
             "pages": msgspec.structs.asdict(pages),
         }
 

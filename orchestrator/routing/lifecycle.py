@@ -8,6 +8,7 @@ import logging
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from engine_core.page_keys import extend_keys, reuse_limit
 from orchestrator.routing.admission import Admission
@@ -36,7 +37,7 @@ from wire_protocol.request import TokenizedGenerateReqInput
 log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_ATTEMPTS = 5  # so that a request which kills its workers cannot kill them all
-WORKER_WAIT_SECONDS = 60.0  # for a restart, when no rank may take the request
+WORKER_WAIT_SECONDS = 60.0  # for a restart, unless requests have a timeout of their own
 LOST_MESSAGE_SECONDS = 1.0  # a message that is known to be due is given up after this
 
 
@@ -128,13 +129,8 @@ class Lifecycle:
         for group in self.fleet.groups.values():
             if group.draining:
                 self.evacuate(group, now)
-        stranded, self._stranded = self._stranded, []
-        for entry in stranded:
-            if now - entry.since > WORKER_WAIT_SECONDS and not all(c.done for c in entry.choices):
-                message = "no worker came up to take this request"
-                self.fail(entry.job, RequestError(message, status=503))
-            else:
-                self._continue(entry.job, entry.choices, now, since=entry.since)
+        self._retry_stranded(now)
+        self._enforce_timeout(now)
         self._start_deferred(now, thorough=True)
         self.roles.measure(now)
         if self.placer.is_flexible:
@@ -150,6 +146,23 @@ class Lifecycle:
                 if attempt.decode is source and attempt.ranks == [source]:
                     for choice in attempt.live_choices:
                         self._move(attempt, choice, now)
+
+    def _retry_stranded(self, now: float) -> None:
+        stranded, self._stranded = self._stranded, []
+        timeout = self.fleet.targets.timeout
+        for entry in stranded:
+            limit = entry.job.accepted + timeout if timeout else entry.since + WORKER_WAIT_SECONDS
+            if now > limit and not all(choice.done for choice in entry.choices):
+                message = "no worker came up to take this request"
+                self.fail(entry.job, RequestError(message, status=503))
+            else:
+                self._continue(entry.job, entry.choices, now, since=entry.since)
+
+    def _enforce_timeout(self, now: float) -> None:
+        if timeout := self.fleet.targets.timeout:
+            message = f"this request passed the server's limit of {timeout:g} s"
+            for job in list(takewhile(lambda job: now - job.accepted > timeout, self.jobs)):
+                self.fail(job, RequestError(message, status=504))
 
     def _on_event(self, attempt: Attempt, event: AnyEvent, now: float) -> None:
         job = attempt.job

@@ -7,7 +7,7 @@ import time
 from typing import Any, Self
 
 from orchestrator.routing.contract import Listener, Route, Ticket
-from orchestrator.routing.fleet import RankView
+from orchestrator.routing.fleet import Group, RankView, State
 from orchestrator.routing.job import without_prompt_payloads
 from orchestrator.routing.lifecycle import Lifecycle
 from orchestrator.routing.targets import Targets
@@ -20,6 +20,7 @@ from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 4096
+DRAIN_POLL_SECONDS = 0.05
 
 
 class _Ticket:
@@ -159,6 +160,32 @@ class Router:
     def flush_cache(self) -> None:
         for rank in self._fleet:
             self._send(rank.address, FlushCache())
+
+    async def drain(self, worker: str) -> None:
+        group = self._group(worker)
+        self._fleet.set_draining(group, True)
+        while group.draining:
+            self._lifecycle.evacuate(group, time.monotonic())
+            if all(self._is_empty(rank) for rank in group.ranks.values()):
+                return
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+        raise RequestError(f"{worker} was resumed before it was empty", status=409)
+
+    def resume(self, worker: str) -> None:
+        self._fleet.set_draining(self._group(worker), False)
+
+    def set_role(self, worker: str, role: Role) -> None:
+        group = self._group(worker)
+        group.role_is_fixed = True
+        self._fleet.set_role(group, role)
+
+    def _group(self, worker: str) -> Group:
+        if worker not in self._fleet.groups:
+            raise RequestError(f"there is no worker {worker[:100]!r}; see /workers", "id", 404)
+        return self._fleet.groups[worker]
+
+    def _is_empty(self, rank: RankView) -> bool:
+        return rank.state != State.DRAINING and not self._lifecycle.attempts.on(rank)
 
     def _pairs(self) -> list[tuple[RankView, RankView]]:
         """Each (reader, source) that handoffs will cross."""

@@ -17,6 +17,7 @@ class Targets:
 
     ttft: float | None = None
     gap: float | None = None
+    timeout: float | None = None  # for a whole request; None is no limit
 
     def first_token(self, costs: Costs, tokens: int) -> float:
         idle = costs.lone_prompt(0, max(tokens, SHORT_PROMPT))
