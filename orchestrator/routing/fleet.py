@@ -11,7 +11,7 @@ from orchestrator.routing.load import Load
 from orchestrator.routing.prefix_index import PrefixIndex
 from orchestrator.routing.targets import Targets
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import SILENCE_SECONDS, Heartbeat, Role, Roster
+from wire_protocol.ranks import SILENCE_SECONDS, Heartbeat, PageCounts, Role, Roster
 from wire_protocol.request import Address, Peer
 
 # Heartbeats that were in flight when a rank died must not bring it back.
@@ -96,8 +96,10 @@ class RankView:
 
     def describe(self) -> dict[str, Any]:
         beat, pages = self.beat, self.beat.pages
-        if not self.alive:
-            pages = msgspec.structs.replace(pages, free=pages.total, cached=0, held=0)
+        # Steps report their held pages sooner than heartbeats do.
+        held = self.load.held_pages if self.alive else 0
+        free = min(pages.free, pages.total - held) if self.alive else pages.total
+        pages = PageCounts(pages.total, free, pages.total - held - free, held)
         return {
             "id": self.group.id,
             "dp_rank": beat.dp_rank,
