@@ -8,6 +8,7 @@ import random
 import sys
 from collections import Counter
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 
 from engine_core.batch import PAGE_TOKENS, SpanResult
@@ -69,21 +70,42 @@ class Client:
         self.world.lifecycle.stop(self.job, [self.job.choices[index] for index in choices])
 
 
+@dataclass
+class Layout:
+    disaggregate: str = "always"
+    groups: tuple = (1, 1)  # in the prefill and the decode pool
+    dp_sizes: tuple = (1, 1)
+    pages: int = 24
+    chunk: int = 16
+    targets: Targets = field(default_factory=Targets)
+
+    @classmethod
+    def random(cls, rng):
+        return cls(
+            disaggregate=rng.choice(["always", "always", "auto", "auto", "never"]),
+            groups=tuple(rng.choices([1, 1, 2], k=2)),
+            dp_sizes=tuple(rng.choices([1, 1, 2], k=2)),
+            pages=rng.choice([5, 8, 12, 24]),
+            chunk=rng.choice([8, 16, 40]),
+            targets=Targets(gap=rng.choice([None, 0.012, 0.2])),
+        )
+
+
 class FaultyWorld(World):
-    def __init__(self, seed):
+    def __init__(self, seed, layout=None):
         self.rng = rng = random.Random(seed)
+        layout = layout or Layout.random(rng)
         self.seen = Counter()
         self.faulty = False
         self.loss, self.repeats = rng.choice([0, 0, 0.01, 0.05]), rng.choice([0, 0.05])
         self.lateness = rng.choice([0, 0.02, 0.2])
-        self.page_count, self.chunk = rng.choice([5, 8, 12, 24]), rng.choice([8, 16, 40])
+        self.page_count, self.chunk = layout.pages, layout.chunk
         self.pools, self.frozen_until, self.cut_until, self.clients = {}, {}, {}, []
         self.openings = [self.random_tokens(64) for _ in range(3)]
-        self.dp_size = {role: rng.choice([1, 1, 2]) for role in Role}
-        targets = Targets(gap=rng.choice([None, 0.012, 0.2]))
-        super().__init__(rng.choice(["always", "always", "auto", "auto", "never"]), targets, seed)
-        for role in Role:
-            for number in range(rng.choice([1, 1, 2])):
+        self.dp_size = dict(zip(Role, layout.dp_sizes, strict=True))
+        super().__init__(layout.disaggregate, layout.targets, seed)
+        for role, groups in zip(Role, layout.groups, strict=True):
+            for number in range(groups):
                 for dp_rank in range(self.dp_size[role]):
                     self.start_rank(f"{role}-{number}", dp_rank, role)
 
