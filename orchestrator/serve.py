@@ -19,6 +19,9 @@ from orchestrator.api.app import build_app
 from orchestrator.api.service import Service
 from orchestrator.cluster.deployment import Deployment
 from orchestrator.listener import BACKLOG, HttpListener
+from orchestrator.observability.monitor import Monitor
+from orchestrator.observability.routes import observe
+from orchestrator.observability.startup import monitoring
 from orchestrator.progress import Progress
 from orchestrator.routing.router import Router
 from orchestrator.routing.targets import Targets
@@ -43,15 +46,17 @@ class Server:
         self._listener = listener
         self._model_name = settings.served_model_name or settings.model
         self._progress = Progress()
+        self._monitor = Monitor()
         self._serving = False
         self._drain = asyncio.Event()
 
     async def run(self) -> None:
         try:
-            async with Deployment(self._settings) as deployment:
-                work = asyncio.create_task(self._serve(deployment))
-                self._handle_signals(work)
-                await work
+            with monitoring(self._monitor, self._settings.log_requests):
+                async with Deployment(self._settings) as deployment:
+                    work = asyncio.create_task(self._serve(deployment))
+                    self._handle_signals(work)
+                    await work
         finally:
             self._progress.stop()
 
@@ -76,6 +81,7 @@ class Server:
         # Whatever can be refused is refused before the weights are downloaded.
         folder = await _fetch(settings.model, weights=False)
         config = ModelConfig.load(folder)
+        self._monitor.kv_bytes_per_token = config.kv_bytes_per_token
         await deployment.plan(config)
         layout = deployment.layout
         secret = secrets.token_bytes(32)
@@ -86,6 +92,7 @@ class Server:
             targets=Targets(settings.ttft_target, settings.gap_target, settings.request_timeout),
             context_length=layout.context_length,
             expected_ranks=layout.ranks,
+            monitor=self._monitor,
         )
         service = Service(router, folder, config, self._model_name)
         # The router closes first, so that clients are told why their requests ended.
@@ -116,6 +123,7 @@ class Server:
             admin_key=self._settings.admin_key,
             loopback_only=self._listener.loopback_only,
         )
+        observe(app, self._monitor, service.pools.workers)
         runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=FLUSH_SECONDS
         )

@@ -68,6 +68,7 @@ class ServeSettings(msgspec.Struct, frozen=True, kw_only=True):
     api_key: Annotated[Text | None, _doc("The bearer token that clients must send.")] = None
     admin_key: Annotated[Text | None, _doc("The bearer token for the admin routes.")] = None
     no_auth: Annotated[bool, _doc("Serve beyond loopback with no API key.")] = False
+    log_requests: Annotated[bool, _doc("Log one line for each request, with its id.")] = False
     device: Annotated[Literal["auto", "cpu", "cuda"], _doc("What runs the model.")] = "auto"
 
     def __post_init__(self) -> None:

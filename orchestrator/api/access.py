@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from orchestrator.observability.routes import PAGE_FILES
 from wire_protocol.errors import RequestError
 
-_OPEN_PATHS = ("/health", "/ready")
+_OPEN_PATHS = ("/health", "/ready", *PAGE_FILES)
 
 
 def key_matches(offered: str, key: str | None) -> bool:

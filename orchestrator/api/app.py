@@ -11,6 +11,7 @@ from orchestrator.api.generate import handler as generate
 from orchestrator.api.http import SERVICE, error_response
 from orchestrator.api.openai import chat, completions, models
 from orchestrator.api.service import Service
+from orchestrator.observability import request_ids
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
 
@@ -48,7 +49,7 @@ def _gate(access: Access) -> Middleware:
         except (web.HTTPException, ConnectionError):
             raise
         except Exception:
-            logger.exception("A request failed")
+            logger.exception("request %s failed", request_ids.log_name())
             return error_response(RequestError("The server failed. See its log.", status=500))
 
     return gate

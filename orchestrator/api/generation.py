@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
+from orchestrator.observability import request_ids
 from orchestrator.routing.contract import Route, Ticket
 from orchestrator.text.detokenizer import Detokenizer
 from orchestrator.text.scanner import Scanner
@@ -115,6 +116,7 @@ class Generation:
         ]
         self.abort_message: str | None = None
         self.ticket: Ticket | None = None  # None if nothing was submitted
+        self._log_name = request_ids.log_name(self.rid)
         self._sink = sink
         self._on_close = on_close
         self._interval = params.stream_interval or 1
@@ -132,7 +134,7 @@ class Generation:
             self._advance(choice, token, finish)
         except Exception:
             # The caller is in the middle of delivering other requests' tokens.
-            logger.exception("Could not deliver a token")
+            logger.exception("request %s could not be answered", self._log_name)
             self.on_error(RequestError("The server could not write the reply.", status=500))
 
     def on_error(self, error: RequestError) -> None:

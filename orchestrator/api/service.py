@@ -1,7 +1,6 @@
 """What all dialects share: the model's text handling, and the way from a raw request to a run."""
 
 import asyncio
-import secrets
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +14,7 @@ from orchestrator.api import validation
 from orchestrator.api.generation import Generation, Sink
 from orchestrator.api.unsupported import refuse_unsupported
 from orchestrator.api.validation import check_size, invalid
+from orchestrator.observability import request_ids
 from orchestrator.routing.contract import Pools
 from orchestrator.text.chat import ChatFormat
 from orchestrator.text.chat_template import read_settings
@@ -170,7 +170,7 @@ def _without_router_fields(raw: TokenizedGenerateReqInput) -> TokenizedGenerateR
     blank = TokenizedGenerateReqInput(sampling_params=raw.sampling_params)
     return replace(
         raw,
-        rid=raw.rid or secrets.token_hex(16),
+        rid=raw.rid or request_ids.mint(),
         sampling_params=replace(raw.sampling_params),
         http_worker_ipc=None,
         **{name: getattr(blank, name) for name in ROUTER_FIELDS},

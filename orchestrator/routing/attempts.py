@@ -59,6 +59,9 @@ class Attempts:
             route.bootstrap_room = str(request.bootstrap_room)
         for choice in choices:
             choice.attempt, choice.route = attempt, replace(route, attempts=choice.route.attempts)
+        if job.record.dispatched is None:
+            job.record.dispatched = now
+        job.record.prefill_worker, job.record.decode_worker = prefill.name, decode.name
         self.by_rid[rid] = attempt
         attempt.prompt = Prompt((request.priority, deadline), placement.prompt_seconds)
         prefill.load.add_prompt(attempt.prompt)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from orchestrator.observability.record import RequestRecord
 from orchestrator.routing.contract import Listener, Route
 from orchestrator.routing.fleet import RankView
 from orchestrator.routing.load import Prompt
@@ -29,6 +30,7 @@ class Job:
     listener: Listener
     choices: list[Choice]
     accepted: float
+    record: RequestRecord
     deadline: float = 0.0  # for its first tokens
     page_keys: list[bytes] = field(default_factory=list)  # of its prompt
     prompt_reported: bool = False

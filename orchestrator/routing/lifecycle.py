@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from engine_core.page_keys import extend_keys, reuse_limit
+from orchestrator.observability.record import Handoff, RequestRecord
 from orchestrator.routing.admission import Admission
 from orchestrator.routing.attempts import Attempts, Send
 from orchestrator.routing.contract import Listener
@@ -62,13 +63,24 @@ class Lifecycle:
         self._rng = rng
         self._stranded: list[_Stranded] = []
 
-    def submit(self, request: TokenizedGenerateReqInput, listener: Listener, now: float) -> Job:
+    def submit(
+        self,
+        request: TokenizedGenerateReqInput,
+        listener: Listener,
+        now: float,
+        record: RequestRecord | None = None,
+    ) -> Job:
         """Raises a 429 if the request cannot meet a TTFT target that the operator has set."""
         choices = [Choice(index) for index in range(request.sampling_params.n)]
-        job = Job(f"{self._rng.getrandbits(64):016x}", request, listener, choices, now)
+        record = record or RequestRecord("", now, [[] for _ in choices])
+        # The first part lets a client's id find every log line; the second makes it unique.
+        name = f"{record.id}~{self._rng.getrandbits(64):016x}"
+        job = Job(name, request, listener, choices, now, record)
         beat, prompt = next(iter(self.fleet)).beat, request.input_ids or []
         extend_keys(job.page_keys, prompt, request, beat.peer.fingerprint, beat.page_tokens)
         job.deadline = now + self.fleet.targets.first_token(beat.costs, len(prompt))
+        record.prompt_tokens, record.ttft_target = len(prompt), job.deadline - now
+        record.gap_target = self.fleet.targets.token_gap(beat.costs)
         demand = self._demand(job, choices, job.deadline)
         placement = self.placer.place(demand, now)
         if not placement:
@@ -174,10 +186,14 @@ class Lifecycle:
             case PromptReport():
                 self.attempts.count_prefilled(attempt)
                 if not job.prompt_reported:
-                    job.prompt_reported = True
+                    job.prompt_reported, job.record.cached_tokens = True, event.cached_tokens
                     job.listener.on_prompt(event)
             case HandoffReport():
                 self.attempts.count_handed_off(attempt)
+                handoff = Handoff(event.transport, event.transferred_tokens, event.handoff_ms / 1e3)
+                job.record.handoffs.append(handoff)
+                if not attempt.request.output_ids:
+                    job.record.decode_began = now
                 for choice in attempt.live_choices:
                     choice.route.transport = event.transport
                     choice.route.transferred_tokens = event.transferred_tokens
@@ -208,6 +224,7 @@ class Lifecycle:
         while due and not choice.done:
             if due.token:
                 choice.tokens.append(due.token.id)
+                job.record.token_times[choice.index].append(now)
                 attempt.decode.load.context += 1
             if due.finish:
                 choice.done = True
@@ -268,8 +285,14 @@ class Lifecycle:
         if any(choice.fruitless >= MAX_FRUITLESS_ATTEMPTS for choice in choices):
             message = f"this request failed on {MAX_FRUITLESS_ATTEMPTS} workers in a row"
             self.fail(attempt.job, RequestError(message, status=500))
-        else:
-            self._continue(attempt.job, choices, now, colocate)
+            return
+        if choices and failed:
+            attempt.job.record.recoveries += 1
+            names = " and ".join(rank.name for rank in attempt.ranks)
+            log.warning("request %s was interrupted on %s; recovering it", attempt.rid, names)
+        elif choices:
+            attempt.job.record.preemptions += 1
+        self._continue(attempt.job, choices, now, colocate)
 
     def _continue(
         self,

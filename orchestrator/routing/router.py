@@ -6,6 +6,8 @@ import random
 import time
 from typing import Any, Self
 
+from orchestrator.observability.monitor import Monitor
+from orchestrator.observability.record import Outcome
 from orchestrator.routing.contract import Listener, Route, Ticket
 from orchestrator.routing.fleet import Group, RankView, State
 from orchestrator.routing.job import without_prompt_payloads
@@ -27,17 +29,30 @@ class _Ticket:
     """Stands between a job and its listener, so that a listener that raises ends only its own."""
 
     def __init__(
-        self, lifecycle: Lifecycle, request: TokenizedGenerateReqInput, listener: Listener
+        self,
+        lifecycle: Lifecycle,
+        monitor: Monitor,
+        request: TokenizedGenerateReqInput,
+        listener: Listener,
     ) -> None:
         self._lifecycle = lifecycle
         self._listener = listener
-        self._job = lifecycle.submit(request, self, time.monotonic())
+        self._monitor = monitor
+        reply_id = request.rid if isinstance(request.rid, str) else None
+        record = monitor.open(reply_id, request.sampling_params.n, request.created_time)
+        try:
+            self._job = lifecycle.submit(request, self, time.monotonic(), record)
+        except Exception as error:
+            monitor.close(record, error if isinstance(error, RequestError) else Outcome.FAILED)
+            raise
 
     def stop(self, choice: int) -> None:
         self._lifecycle.stop(self._job, [self._job.choices[choice]])
+        self._close_if_done()
 
     def cancel(self) -> None:
         self._lifecycle.stop(self._job, self._job.choices)
+        self._monitor.close(self._job.record, Outcome.CANCELLED)
 
     def route(self, choice: int) -> Route:
         return self._job.choices[choice].route
@@ -50,19 +65,26 @@ class _Ticket:
 
     def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
         try:
+            if finish:
+                self._close_if_done()
             self._listener.on_token(choice, token, finish)
         except Exception:
             self._give_up()
 
     def on_error(self, error: RequestError) -> None:
         try:
+            self._monitor.close(self._job.record, error)
             self._listener.on_error(error)
         except Exception:
             log.exception("request %s could not be told of its error", self._job.id)
 
+    def _close_if_done(self) -> None:
+        if self._job not in self._lifecycle.jobs:
+            self._monitor.close(self._job.record, Outcome.COMPLETED)
+
     def _give_up(self) -> None:
         log.exception("request %s could not be answered", self._job.id)
-        self.cancel()
+        self._lifecycle.stop(self._job, self._job.choices)
         self.on_error(RequestError("internal error", status=500))
 
 
@@ -76,7 +98,9 @@ class Router:
         targets: Targets,
         context_length: int,
         expected_ranks: int,
+        monitor: Monitor | None = None,
     ) -> None:
+        self.monitor = monitor or Monitor()
         self.context_length = context_length
         self.closing = False
         self._host = host
@@ -122,12 +146,12 @@ class Router:
 
     def check(self, request: TokenizedGenerateReqInput) -> None:
         if self.closing:
-            raise RequestError("the server is shutting down", status=503)
+            raise self.monitor.refuse("the server is shutting down", 503)
         if not self._started:
-            raise RequestError("the workers are still starting", status=503)
+            raise self.monitor.refuse("the workers are still starting", 503)
         self._lifecycle.placer.check_pins(request)
         if len(self._lifecycle.jobs) >= MAX_OPEN_REQUESTS:
-            raise RequestError(f"{MAX_OPEN_REQUESTS} requests are open already", status=429)
+            raise self.monitor.refuse(f"{MAX_OPEN_REQUESTS} requests are open already", 429)
         try:
             encode(without_prompt_payloads(request))
         except OverflowError:
@@ -135,7 +159,7 @@ class Router:
 
     def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
         self.check(request)
-        return _Ticket(self._lifecycle, request, listener)
+        return _Ticket(self._lifecycle, self.monitor, request, listener)
 
     def workers(self) -> list[dict[str, Any]]:
         entries = [rank.describe() for rank in self._fleet]

@@ -1,7 +1,6 @@
 """Reads the fields that chat and completions share."""
 
 import re
-import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from aiohttp import web
 from orchestrator.api.fields import Fields, field_types
 from orchestrator.api.http import SERVICE, encode, take_rank
 from orchestrator.api.validation import GRAMMAR_FIELDS, check_size, invalid
+from orchestrator.observability import request_ids
 from wire_protocol import limits
 from wire_protocol.request import BOOTSTRAP_FIELDS, SamplingParams, TokenizedGenerateReqInput
 
@@ -79,7 +79,7 @@ def read_options(body: Fields, http: web.Request, id_prefix: str) -> Options:
 
     spelling["rid"] = body.spelling("request_id", "rid")
     request = TokenizedGenerateReqInput(
-        rid=body.take(spelling["rid"], str) or f"{id_prefix}-{secrets.token_hex(12)}",
+        rid=body.take(spelling["rid"], str) or f"{id_prefix}-{request_ids.mint()}",
         sampling_params=SamplingParams(**sampling),
         data_parallel_rank=take_rank(body, http, spelling),
         **body.take_present(_REQUEST_TYPES),

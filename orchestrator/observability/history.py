@@ -1,0 +1,71 @@
+"""The last few minutes in short slots, so that the page has plots as soon as it opens."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+import msgspec
+
+SLOT_SECONDS = 2.0
+KEPT_SLOTS = 150
+
+
+class Spread(msgspec.Struct):
+    p50: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Spread | None":
+        values.sort()
+        if not values:
+            return None
+        return cls(*(values[math.ceil(share * len(values)) - 1] for share in (0.5, 0.99)))
+
+
+class Slot(msgspec.Struct):
+    end: float
+    seconds: float
+    ttft: Spread | None
+    gap: Spread | None
+    output_tokens: int
+    prompt_tokens: int
+    cached_tokens: int
+    in_target: int
+    judged: int  # ended requests that had a target to meet
+
+
+@dataclass(slots=True)
+class OpenSlot:
+    start: float
+    ttfts: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    output_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    in_target: int = 0
+    judged: int = 0
+
+
+class History:
+    def __init__(self, now: float) -> None:
+        self.slots: deque[Slot] = deque(maxlen=KEPT_SLOTS)
+        self.latest = OpenSlot(now)
+
+    def is_due(self, now: float) -> bool:
+        return now - self.latest.start >= SLOT_SECONDS
+
+    def roll(self, now: float) -> None:
+        old, self.latest = self.latest, OpenSlot(now)
+        self.slots.append(
+            Slot(
+                end=now,
+                seconds=now - old.start,
+                ttft=Spread.of(old.ttfts),
+                gap=Spread.of(old.gaps),
+                output_tokens=old.output_tokens,
+                prompt_tokens=old.prompt_tokens,
+                cached_tokens=old.cached_tokens,
+                in_target=old.in_target,
+                judged=old.judged,
+            )
+        )

@@ -1,0 +1,154 @@
+"""Turns request records into metrics, history, traces and log lines.
+
+A token costs routing one `append`. The rest is done here in bulk: when a request ends, when a slot
+of the history does, and when somebody looks.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from operator import sub
+
+from orchestrator.observability import request_ids
+from orchestrator.observability.history import History
+from orchestrator.observability.metrics import Metrics
+from orchestrator.observability.record import Outcome, RequestRecord
+from wire_protocol.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+RECENT_REQUESTS = 60
+OLDEST_ARRIVAL_SECONDS = 600.0  # a client may set `created_time`, and its clock may be wrong
+
+
+class Monitor:
+    """Use it from one thread."""
+
+    def __init__(self) -> None:
+        self.kv_bytes_per_token = 0  # if it is known
+        self.observers: list[Callable[[RequestRecord], None]] = []  # of records that have ended
+        self.metrics = Metrics()
+        self.history = History(time.monotonic())
+        self.recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
+        self.open_records: dict[RequestRecord, None] = {}
+        self._uncounted_gaps: list[float] = []
+        self._uncounted_tokens = 0
+
+    @property
+    def waiting(self) -> int:
+        return sum(record.dispatched is None for record in self.open_records)
+
+    def open(
+        self, reply_id: str | None = None, choices: int = 1, created_time: float = 0.0
+    ) -> RequestRecord:
+        """`created_time` is by `time.time`, and 0 means now. Every record must be closed."""
+        age = min(max(time.time() - created_time, 0), OLDEST_ARRIVAL_SECONDS) if created_time else 0
+        caller = request_ids.current()
+        record = RequestRecord(
+            id=request_ids.log_name(reply_id),
+            arrived=time.monotonic() - age,
+            token_times=[[] for _ in range(choices)],
+            traceparent=caller.traceparent if caller else None,
+        )
+        self.open_records[record] = None
+        self.recent.append(record)
+        return record
+
+    def close(self, record: RequestRecord, ending: Outcome | RequestError) -> None:
+        """Only the first call for a record counts."""
+        if record.outcome:
+            return
+        del self.open_records[record]
+        record.ended = now = time.monotonic()
+        record.outcome = ending if isinstance(ending, Outcome) else Outcome.of_status(ending.status)
+        self._take_tokens(record)
+        self._count_end(record, now)
+        self._judge(record, now)
+        # Other errors may quote the request. A refusal before any work would flood the log.
+        is_lost = record.outcome is Outcome.REFUSED and record.dispatched is not None
+        if isinstance(ending, RequestError) and (is_lost or record.outcome is Outcome.FAILED):
+            log.error("request %s failed with %d: %s", record.id, ending.status, ending.message)
+        for observe in self.observers:
+            observe(record)
+        if self.history.is_due(now):
+            self.update()
+
+    def refuse(self, message: str, status: int) -> RequestError:
+        """Counts a request that gets no record, and returns the error to raise for it."""
+        self.metrics.requests.labels(Outcome.REFUSED).inc()
+        return RequestError(message, status=status)
+
+    def update(self) -> None:
+        """Brings the metrics, the history and the open records up to date."""
+        for record in self.open_records:
+            self._take_tokens(record)
+        gaps, self._uncounted_gaps = sorted(self._uncounted_gaps), []
+        tokens, self._uncounted_tokens = self._uncounted_tokens, 0
+        self.metrics.gaps.observe_sorted(gaps)
+        self.metrics.output_tokens.inc(tokens)
+        self.metrics.open.set(len(self.open_records))
+        self.metrics.waiting.set(self.waiting)
+        self.history.latest.gaps += gaps
+        self.history.latest.output_tokens += tokens
+        if self.history.is_due(now := time.monotonic()):
+            self.history.roll(now)
+
+    def _take_tokens(self, record: RequestRecord) -> None:
+        """Leaves each choice its latest time, which its next gap starts from."""
+        if record.first_token is None:
+            if not any(record.token_times):
+                return
+            record.first_token = min(times[0] for times in record.token_times if times)
+            self._count_first_token(record, record.first_token - record.arrived)
+        for times in record.token_times:
+            if len(times) > 1:
+                self._uncounted_gaps += map(sub, times[1:], times)
+                record.gaps += len(times) - 1
+                record.gap_seconds += times[-1] - times[0]
+                del times[:-1]
+        tokens = record.gaps + sum(map(len, record.token_times))
+        self._uncounted_tokens += tokens - record.output_tokens
+        record.output_tokens = tokens
+
+    def _count_first_token(self, record: RequestRecord, ttft: float) -> None:
+        self.metrics.ttft.observe(ttft)
+        self.history.latest.ttfts.append(ttft)
+        if record.dispatched is not None:
+            self.metrics.queued.observe(record.dispatched - record.arrived)
+
+    def _count_end(self, record: RequestRecord, now: float) -> None:
+        metrics, slot = self.metrics, self.history.latest
+        metrics.requests.labels(record.outcome).inc()
+        if record.outcome is Outcome.COMPLETED:
+            metrics.duration.observe(now - record.arrived)
+        if record.first_token is not None:
+            metrics.prompt_tokens.inc(record.prompt_tokens)
+            metrics.cached_tokens.inc(record.cached_tokens)
+            slot.prompt_tokens += record.prompt_tokens
+            slot.cached_tokens += record.cached_tokens
+        metrics.recoveries.inc(record.recoveries)
+        metrics.preemptions.inc(record.preemptions)
+        for transport, tokens, seconds in record.handoffs:
+            metrics.handoff.observe(seconds)
+            if transport:
+                metrics.handoff_tokens.labels(transport).inc(tokens)
+                metrics.handoff_bytes.labels(transport).inc(tokens * self.kv_bytes_per_token)
+
+    def _judge(self, record: RequestRecord, now: float) -> None:
+        """A request that the server gave no token has missed, unless its client left in time."""
+        met: dict[str, bool] = {}
+        if record.ttft_target and record.outcome is not Outcome.INVALID:
+            if record.ttft is not None:
+                met["ttft"] = record.ttft <= record.ttft_target
+            elif record.outcome in (Outcome.REFUSED, Outcome.FAILED) or (
+                now - record.arrived > record.ttft_target
+            ):
+                met["ttft"] = False
+        if record.gap_target and record.mean_gap is not None:
+            met["gap"] = record.mean_gap <= record.gap_target
+        for target, is_met in met.items():
+            self.metrics.targets.labels(target, "met" if is_met else "missed").inc()
+        if met:
+            self.history.latest.judged += 1
+            self.history.latest.in_target += all(met.values())

@@ -1,0 +1,40 @@
+"""The body of `GET /overview`, which the page and `twinpool status` show."""
+
+import time
+from typing import Any
+
+from orchestrator.observability.monitor import Monitor
+from orchestrator.observability.record import RequestRecord
+
+
+def overview(monitor: Monitor, workers: list[dict[str, Any]]) -> dict[str, Any]:
+    """Times are seconds on a clock of the router's own, which reads `now`."""
+    monitor.update()
+    now = time.monotonic()
+    return {
+        "now": now,
+        "workers": workers,
+        "open": len(monitor.open_records),
+        "waiting": monitor.waiting,
+        "history": list(monitor.history.slots),
+        "requests": [_describe(record, now) for record in reversed(monitor.recent)],
+    }
+
+
+def _describe(record: RequestRecord, now: float) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "outcome": record.outcome,
+        "phases": [phase._asdict() for phase in record.phases(now)],
+        "prompt_tokens": record.prompt_tokens,
+        "cached_tokens": record.cached_tokens,
+        "output_tokens": record.output_tokens,
+        "ttft": record.ttft,
+        "ttft_target": record.ttft_target,
+        "mean_gap": record.mean_gap,
+        "gap_target": record.gap_target,
+        "prefill_worker": record.prefill_worker,
+        "decode_worker": record.decode_worker,
+        "handoff": record.handoffs[0]._asdict() if record.handoffs else None,
+        "recoveries": record.recoveries,
+    }

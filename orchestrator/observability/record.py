@@ -1,0 +1,84 @@
+"""The life of one request, whichever engine ran it. It holds no text and no token."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Outcome(enum.StrEnum):
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"  # its client left
+    REFUSED = "refused"  # the server was too busy, or had no worker for it
+    INVALID = "invalid"  # a worker found the request at fault
+    FAILED = "failed"
+
+    @classmethod
+    def of_status(cls, status: int) -> "Outcome":
+        if status in (429, 503):
+            return cls.REFUSED
+        return cls.FAILED if status >= 500 else cls.INVALID
+
+
+class Handoff(NamedTuple):
+    transport: str | None  # None if the receiver had all of the KV already
+    tokens: int
+    seconds: float
+
+
+class Phase(NamedTuple):
+    name: str
+    start: float
+    end: float
+
+
+@dataclass(slots=True, eq=False)
+class RequestRecord:
+    """Routing fills in what it knows, as it learns it. Times are those of `time.monotonic`."""
+
+    id: str  # safe to log
+    arrived: float
+    # For each choice, when its tokens came. Routing only appends; the monitor takes them away.
+    token_times: list[list[float]]
+    traceparent: str | None = None
+    ttft_target: float | None = None
+    gap_target: float | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    dispatched: float | None = None  # when a worker was first given it
+    decode_began: float | None = None  # when its prompt's KV had reached another worker
+    prefill_worker: str | None = None
+    decode_worker: str | None = None
+    handoffs: list[Handoff] = field(default_factory=list)
+    recoveries: int = 0
+    preemptions: int = 0
+
+    # The monitor sets these.
+    first_token: float | None = None
+    output_tokens: int = 0
+    gaps: int = 0
+    gap_seconds: float = 0.0
+    ended: float | None = None
+    outcome: Outcome | None = None
+
+    @property
+    def ttft(self) -> float | None:
+        return None if self.first_token is None else self.first_token - self.arrived
+
+    @property
+    def mean_gap(self) -> float | None:
+        return self.gap_seconds / self.gaps if self.gaps else None
+
+    def phases(self, now: float) -> list[Phase]:
+        """Those that it has reached. Each starts where the one before it ends."""
+        end = now if self.ended is None else self.ended
+        starts = [("queue", self.arrived), ("prefill", self.dispatched)]
+        if self.decode_began is not None:
+            starts += [("transfer", self.first_token), ("decode", self.decode_began)]
+        elif self.gaps or self.ended is None:
+            starts += [("decode", self.first_token)]
+        phases: list[Phase] = []
+        for name, start in reversed(starts):
+            if start is not None:
+                phases.insert(0, Phase(name, min(start, end), end))
+                end = phases[0].start
+        return phases

@@ -1,0 +1,53 @@
+"""The id that a client sees and that logs carry, for the request being handled."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+HEADER = "X-Request-Id"
+LONGEST_ID = 128
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9._:/=+@-]")
+
+
+@dataclass(slots=True)
+class Caller:
+    request_id: str
+    traceparent: str | None = None
+    minted: int = 0
+
+
+_caller: ContextVar[Caller] = ContextVar("caller")
+
+
+def begin(headers: Mapping[str, str]) -> None:
+    """Call this in the task that handles a request. An id that is unsafe to log is replaced."""
+    offered = headers.get(HEADER, "")
+    is_sane = 0 < len(offered) <= LONGEST_ID and not _UNSAFE.search(offered)
+    _caller.set(Caller(offered if is_sane else _random_id(), headers.get("traceparent")))
+
+
+def current() -> Caller | None:
+    return _caller.get(None)
+
+
+def mint() -> str:
+    """For a reply that the client has not named: the request's id, then `ID-1` and so on."""
+    if not (caller := current()):
+        return _random_id()
+    caller.minted += 1
+    return caller.request_id + (f"-{caller.minted - 1}" if caller.minted > 1 else "")
+
+
+def log_name(reply_id: str | None = None) -> str:
+    """What logs call a reply. It contains the request's id too, so that either one finds them."""
+    name = _UNSAFE.sub("_", (reply_id or "")[: 2 * LONGEST_ID])
+    if (caller := current()) and caller.request_id not in name:
+        return f"{caller.request_id}/{name}" if name else caller.request_id
+    return name or _random_id()
+
+
+def _random_id() -> str:
+    return secrets.token_hex(12)
