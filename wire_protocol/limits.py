@@ -18,7 +18,12 @@ MAX_BATCH_CHOICES = 1024  # prompts times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 256
 MAX_TOP_LOGPROBS = 128
+MAX_SHIFTED_TOKENS = 1 << 17  # new tokens with `tokens_keep`, unless the context is longer
 MAX_LISTED_TOKENS = 4096  # in `logit_bias`, `stop_token_ids` or `token_ids_logprob`
 
 # A stream is cancelled once this much waits for a client that has stopped reading.
 MAX_UNREAD_BYTES = 8 << 20
+
+MAX_DAISI_SESSIONS = 4096
+MAX_DAISI_INFERENCES = 4096
+DAISI_IDLE_SECONDS = 1800.0

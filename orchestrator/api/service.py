@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from engine_core.model_config import ModelConfig
 from engine_core.sampling.checks import SamplingChecks
 from orchestrator.api import validation
+from orchestrator.api.context_shift import ShiftingTicket, normalize_shift, refuse_unshiftable
 from orchestrator.api.generation import Generation, Sink
 from orchestrator.api.unsupported import refuse_unsupported
 from orchestrator.api.validation import check_size, invalid
@@ -68,13 +69,17 @@ class Service:
         if request.validation_error:
             request.sampling_params.n, request.sampling_params.stop = 1, None
             return request
+        refuse_unshiftable(request)
         refuse_unsupported(request)
         params = request.sampling_params
         validation.normalize_sampling(params, self.config.vocab_size)
         validation.normalize_options(request, self.config.vocab_size)
 
         await self._resolve_prompt(request, add_special_tokens)
-        validation.fit_to_context(request, self.pools.context_length, clamp_length)
+        longest = self.pools.context_length
+        if params.tokens_keep is not None:
+            longest = normalize_shift(request, longest, bos=await self.tokenizer.encode(""))
+        validation.fit_to_context(request, longest, clamp_length)
         validation.check_token_ids("input_ids", request.input_ids or (), self.config.vocab_size)
 
         if self._checks.is_needed(request):
@@ -140,6 +145,8 @@ class Service:
         self._running.add(generation)
         if problem := generation.request.validation_error:
             asyncio.get_running_loop().call_soon(generation.abort, f"Invalid request: {problem}")
+        elif generation.request.sampling_params.tokens_keep is not None:
+            generation.ticket = ShiftingTicket(self.pools, generation.request, generation)
         else:
             generation.ticket = self.pools.submit(generation.request, generation)
 
@@ -157,7 +164,8 @@ class Service:
             request.input_digests.append((0, digest))
         elif request.input_ids is None and text:
             context_length = self.pools.context_length
-            if len(text) > context_length * self.tokenizer.longest_token:
+            must_fit = request.sampling_params.tokens_keep is None
+            if must_fit and len(text) > context_length * self.tokenizer.longest_token:
                 problem = f"is longer than the maximum context length of {context_length} tokens"
                 raise invalid("input_ids", problem)
             request.input_ids = await self.tokenize(text, "input_ids", add_special_tokens)

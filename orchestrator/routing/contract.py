@@ -61,7 +61,10 @@ class Pools(Protocol):
         """Raises the `RequestError` that `submit` would, such as for a pin out of range."""
 
     def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
-        """Starts a valid, normalized request. Its `rid` and `bootstrap_*` fields are replaced."""
+        """Starts a valid, normalized request. Its `rid` and `bootstrap_*` fields are replaced.
+
+        One with `output_ids` carries on after them, and the listener hears only what follows.
+        """
 
     def workers(self) -> list[dict[str, Any]]:
         """The entries of `/workers`."""

@@ -71,7 +71,8 @@ class Lifecycle:
         record: RequestRecord | None = None,
     ) -> Job:
         """Raises a 429 if the request cannot meet a TTFT target that the operator has set."""
-        choices = [Choice(index) for index in range(request.sampling_params.n)]
+        count = request.sampling_params.n
+        choices = [Choice(index, tokens=list(request.output_ids)) for index in range(count)]
         record = record or RequestRecord("", now, [[] for _ in choices])
         # The first part lets a client's id find every log line; the second makes it unique.
         name = f"{record.id}~{self._rng.getrandbits(64):016x}"
@@ -85,7 +86,7 @@ class Lifecycle:
         placement = self.placer.place(demand, now)
         if not placement:
             self._stranded.append(_Stranded(job, choices, now))
-        elif self.admission.admits(demand, placement, now):
+        elif request.output_ids or self.admission.admits(demand, placement, now):
             self.attempts.launch(job, choices, placement, job.deadline, now)
         elif refusal := self.admission.refusal(job, placement):
             raise refusal

@@ -158,7 +158,8 @@ class Router:
             raise RequestError("an integer in this request does not fit in 64 bits") from None
 
     def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
-        self.check(request)
+        if not request.output_ids:  # A sequence that is under way is never turned away.
+            self.check(request)
         return _Ticket(self._lifecycle, self.monitor, request, listener)
 
     def workers(self) -> list[dict[str, Any]]:

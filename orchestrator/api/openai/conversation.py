@@ -55,7 +55,7 @@ def _read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
         raise invalid("messages", "must have at least one message")
     refuse_pictures(pictures, "messages")
 
-    tools = _read_tools(body)
+    tools = read_tools(body)
     callable_tools, must_call = _read_tool_choice(body, tools)
     continues = body.take("continue_final_message", bool, False)
     conversation = Conversation(
@@ -130,7 +130,7 @@ def _read_call(call: Fields, format: ToolFormat) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _read_tools(body: Fields) -> list[Tool]:
+def read_tools(body: Fields) -> list[Tool]:
     definitions = body.peek("tools")
     if definitions is None:
         return []
