@@ -4,7 +4,9 @@ import errno
 import ipaddress
 import os
 import socket
+import ssl
 from dataclasses import dataclass
+from typing import Any
 
 from wire_protocol.errors import StartupError
 from wire_protocol.request import Address
@@ -18,6 +20,8 @@ class HttpListener:
     sock: socket.socket
     loopback_only: bool
     url: str  # as seen from this machine
+    tls: ssl.SSLContext | None = None
+    grpc_sock: socket.socket | None = None  # only holds the port, as gRPC binds its own
 
 
 def listen(settings: ServeSettings) -> HttpListener:
@@ -32,14 +36,40 @@ def listen(settings: ServeSettings) -> HttpListener:
         raise StartupError(
             f"--host {host} lets other machines in. Set --api-key, or --no-auth to admit anyone."
         )
+    tls = _load_tls(settings)
+    sock = _bind(family, address, Address(host, port), "--port")
+    grpc_sock = None
+    if settings.grpc_port is not None:
+        wanted = (address[0], settings.grpc_port, *address[2:])
+        grpc_sock = _bind(family, wanted, Address(host, settings.grpc_port), "--grpc-port")
+    loopback = "127.0.0.1" if family == socket.AF_INET else "::1"
+    # A certificate is for a name, so keep the one that was given.
+    local = loopback if ip.is_unspecified else host if tls else str(ip)
+    url = f"{'https' if tls else 'http'}://{Address(local, sock.getsockname()[1])}"
+    return HttpListener(sock, ip.is_loopback, url, tls, grpc_sock)
+
+
+def _bind(family: int, address: tuple[Any, ...], shown: Address, option: str) -> socket.socket:
     try:
-        sock = socket.create_server(address, family=family, backlog=BACKLOG)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            message = f"Port {port} on {host} is already in use. Choose another with --port."
-        else:
-            message = f"Cannot listen on {Address(host, port)}: {os.strerror(error.errno or 0)}."
-        raise StartupError(message) from error
-    loopback = "127.0.0.1" if family == socket.AF_INET else "::1"
-    local = loopback if ip.is_unspecified else str(ip)
-    return HttpListener(sock, ip.is_loopback, f"http://{Address(local, sock.getsockname()[1])}")
+            busy = f"Port {shown.port} on {shown.host} is already in use."
+            raise StartupError(f"{busy} Choose another with {option}.") from error
+        raise StartupError(f"Cannot listen on {shown}: {os.strerror(error.errno or 0)}.") from error
+
+
+def _load_tls(settings: ServeSettings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    files = f"--tls-cert {settings.tls_cert} with --tls-key {settings.tls_key}"
+    try:
+        # With no password at all, OpenSSL would prompt for one.
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except ssl.SSLError as error:
+        problem = "they must be a PEM certificate and its own unencrypted key"
+        raise StartupError(f"Cannot use {files}: {problem}.") from error
+    except OSError as error:
+        raise StartupError(f"Cannot read {files}: {error.strerror}.") from error
+    return context

@@ -49,14 +49,19 @@ class Progress:
             f"for sequences of up to {layout.context_length:,}"
         )
 
-    def show_ready(self, url: str, model_name: str, *, chat: bool, needs_key: bool) -> None:
+    def show_ready(
+        self, url: str, model_name: str, *, chat: bool, needs_key: bool, certificate: str | None
+    ) -> None:
         self.stop()
         seconds = time.time() - psutil.Process().create_time()
         self.say(f"Ready at {url} after {seconds:.1f} s. Try:", style="bold green")
-        self.say(f"\n{curl_line(url, model_name, chat=chat, needs_key=needs_key)}\n")
+        line = curl_line(url, model_name, chat=chat, needs_key=needs_key, certificate=certificate)
+        self.say(f"\n{line}\n")
 
 
-def curl_line(url: str, model_name: str, *, chat: bool, needs_key: bool) -> str:
+def curl_line(
+    url: str, model_name: str, *, chat: bool, needs_key: bool, certificate: str | None = None
+) -> str:
     body: dict[str, object] = {"model": model_name}
     if chat:
         route = "/v1/chat/completions"
@@ -65,6 +70,8 @@ def curl_line(url: str, model_name: str, *, chat: bool, needs_key: bool) -> str:
         route = "/v1/completions"
         body["prompt"] = "Once upon a time"
     words = ["curl", shlex.quote(url + route), "-H 'Content-Type: application/json'"]
+    if certificate:
+        words += "--cacert", shlex.quote(certificate)
     if needs_key:
         words.append('-H "Authorization: Bearer $TWINPOOL_API_KEY"')
     return " ".join([*words, "-d", shlex.quote(json.dumps(body))])

@@ -27,6 +27,7 @@ from orchestrator.routing.router import Router
 from orchestrator.routing.targets import Targets
 from orchestrator.text.chat_template import load_chat_templates
 from wire_protocol.errors import StartupError
+from wire_protocol.request import Address
 from wire_protocol.settings import ServeSettings
 
 DRAIN_SECONDS = 25.0  # within the 30 s that Kubernetes allows by default
@@ -96,7 +97,7 @@ class Server:
         )
         service = Service(router, folder, config, self._model_name)
         # The router closes first, so that clients are told why their requests ended.
-        async with self._http(service), router:
+        async with self._http(service), self._grpc(service), router:
             if deployment.private:  # on a shared cluster, each node fetches its own
                 folder = await _fetch(settings.model, weights=True)
             progress.say(f"Listening at {self._listener.url}")
@@ -111,6 +112,7 @@ class Server:
                 self._model_name,
                 chat="default" in load_chat_templates(folder),
                 needs_key=settings.api_key is not None,
+                certificate=settings.tls_cert,
             )
             await self._drain.wait()
             await self._finish_requests(router)
@@ -129,10 +131,26 @@ class Server:
         )
         await runner.setup()
         try:
-            await web.SockSite(runner, self._listener.sock, backlog=BACKLOG).start()
+            sock, tls = self._listener.sock, self._listener.tls
+            await web.SockSite(runner, sock, backlog=BACKLOG, ssl_context=tls).start()
             yield
         finally:
             await runner.cleanup()
+
+    @contextlib.asynccontextmanager
+    async def _grpc(self, service: Service) -> AsyncIterator[None]:
+        if (held := self._listener.grpc_sock) is None:
+            yield
+            return
+        try:
+            from orchestrator.api.rpc.server import serve_grpc
+        except ModuleNotFoundError as error:
+            raise StartupError("--grpc-port needs: pip install 'twinpool[grpc]'") from error
+        with held:
+            address = Address(*held.getsockname()[:2])
+        async with serve_grpc(service, self._settings, address):
+            self._progress.say(f"gRPC at {address}")
+            yield
 
     async def _wait_until_ready(self, deployment: Deployment, router: Router) -> None:
         ranks = deployment.layout.ranks

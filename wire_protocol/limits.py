@@ -24,6 +24,8 @@ MAX_LISTED_TOKENS = 4096  # in `logit_bias`, `stop_token_ids` or `token_ids_logp
 # A stream is cancelled once this much waits for a client that has stopped reading.
 MAX_UNREAD_BYTES = 8 << 20
 
+MAX_GRPC_BYTES = 8 << 20
+MAX_GRPC_ENTRIES = 65_536  # fields and list items, at any depth
 MAX_DAISI_SESSIONS = 4096
 MAX_DAISI_INFERENCES = 4096
 DAISI_IDLE_SECONDS = 1800.0

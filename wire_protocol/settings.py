@@ -14,6 +14,7 @@ from wire_protocol.errors import StartupError
 ENV_PREFIX = "TWINPOOL_"
 
 Count = Annotated[int, Meta(ge=1, le=1024)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
 Tokens = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -28,7 +29,16 @@ class ServeSettings(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[Text, _doc("Where to listen. Beyond loopback, set --api-key or --no-auth.")] = (
         "127.0.0.1"
     )
-    port: Annotated[int, Meta(ge=0, le=65535), _doc("The HTTP port; 0 picks a free one.")] = 8000
+    port: Annotated[Port, _doc("The HTTP port; 0 picks a free one.")] = 8000
+    grpc_port: Annotated[
+        Port | None, _doc("The port for Daisi and Vertex over gRPC. By default, they are off.")
+    ] = None
+    tls_cert: Annotated[Text | None, _doc("A PEM certificate chain, for HTTP and gRPC.")] = None
+    tls_key: Annotated[Text | None, _doc("The PEM private key of --tls-cert.")] = None
+    daisi_tools: Annotated[Text | None, _doc("A JSON file of tools for Daisi clients.")] = None
+    daisi_revision: Annotated[
+        Literal["auto", "original", "current"], _doc("Which enum values Daisi clients have.")
+    ] = "auto"
     prefill: Annotated[
         Count | None, _doc("Worker groups that read prompts. By default, from the hardware.")
     ] = None
@@ -72,6 +82,10 @@ class ServeSettings(msgspec.Struct, frozen=True, kw_only=True):
     device: Annotated[Literal["auto", "cpu", "cuda"], _doc("What runs the model.")] = "auto"
 
     def __post_init__(self) -> None:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise StartupError("--tls-cert and --tls-key go together. Set both.")
+        if self.grpc_port is None and (self.daisi_tools or self.daisi_revision != "auto"):
+            raise StartupError("--daisi-tools and --daisi-revision need --grpc-port.")
         if self.api_key and self.no_auth:
             raise StartupError("--api-key and --no-auth contradict each other. Set only one.")
         if self.device == "cuda":

@@ -11,6 +11,7 @@ from orchestrator.api.generate import handler as generate
 from orchestrator.api.http import SERVICE, error_response
 from orchestrator.api.openai import chat, completions, models
 from orchestrator.api.service import Service
+from orchestrator.api.vertex import rest as vertex
 from orchestrator.observability import request_ids
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
@@ -25,7 +26,7 @@ def build_app(
     gate = _gate(Access(api_key, admin_key, loopback_only))
     app = web.Application(middlewares=[gate], client_max_size=limits.MAX_BODY_BYTES)
     app[SERVICE] = service
-    for module in (chat, completions, models, generate, tokenization, operations):
+    for module in (chat, completions, models, generate, tokenization, vertex, operations):
         app.add_routes(module.routes)
     return app
 
@@ -33,16 +34,17 @@ def build_app(
 def _gate(access: Access) -> Middleware:
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        respond = vertex.error_response if vertex.owns(request.path) else error_response
         try:
             access.check(request)
             return await handler(request)
         except RequestError as error:
-            return error_response(error)
+            return respond(error)
         except RecursionError:  # From parsing the body, or from any later walk over it.
-            return error_response(RequestError("The body is nested too deeply."))
+            return respond(RequestError("The body is nested too deeply."))
         except web.HTTPClientError as error:
             problem = f"{error.reason}: {request.method} {request.path[:200]!a}"
-            response = error_response(RequestError(problem, status=error.status))
+            response = respond(RequestError(problem, status=error.status))
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]
             return response
@@ -50,6 +52,6 @@ def _gate(access: Access) -> Middleware:
             raise
         except Exception:
             logger.exception("request %s failed", request_ids.log_name())
-            return error_response(RequestError("The server failed. See its log.", status=500))
+            return respond(RequestError("The server failed. See its log.", status=500))
 
     return gate

@@ -1,0 +1,1 @@
+"""The Daisi inference API, over gRPC."""

@@ -1,0 +1,151 @@
+"""Runs one turn, and streams it as `SendInferenceResponse` messages."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.api.daisi.protocol import SCHEMA, THINKING, TOOLING, Revision
+from orchestrator.api.daisi.request import Turn
+from orchestrator.api.daisi.state import Exchange, Inference, Usage
+from orchestrator.api.generation import Choice, Ending, Generation
+from orchestrator.api.openai.message import MessageParser
+from orchestrator.api.rpc.methods import Context
+from orchestrator.api.service import Service
+from orchestrator.text.chat import Message
+from orchestrator.text.reasoning import ReasoningParser
+from orchestrator.text.tool_parser import ToolCallParser
+from wire_protocol.errors import RequestError
+
+_Response = SCHEMA.message("SendInferenceResponse")
+_TEMPLATE_TOKENS = 2  # the fewest that a template puts around a question and its answer
+
+
+def int32(value: float) -> int:
+    return min(round(value), 2**31 - 1)
+
+
+class DaisiReply:
+    """A `Sink`. Text that arrives during a write waits in its choice, and joins the next one."""
+
+    def __init__(
+        self, service: Service, inference: Inference, turn: Turn, revision: Revision, format: int
+    ) -> None:
+        self._service = service
+        self._inference = inference
+        self._turn = turn
+        self._text_type = revision.text_type
+        chat, names = service.chat, {tool.name for tool in turn.tools}
+        self._markers = (*chat.thinking_tags, *(chat.tool_format.markers if names else ()))
+        self._parser = MessageParser(
+            ReasoningParser(chat.thinking_tags, turn.is_thinking),
+            ToolCallParser(chat.tool_format, names, parallel=True) if names else None,
+            chat.tool_format.new_id,
+        )
+        self._response = _Response(
+            SessionId=inference.session.id,
+            InferenceId=inference.id,
+            Id=f"msg-{uuid.uuid4()}",
+            AuthorRole="assistant",
+            Format=format,
+        )
+        self._usage = Usage()
+        self._content: list[str] = []
+        self._open_calls: list[dict[str, Any]] = []
+        self._calls: list[dict[str, Any]] = []
+        self._error: RequestError | None = None
+        self._progress = asyncio.Event()
+
+    def on_output(self, generation: Generation, choice: Choice) -> None:
+        self._progress.set()
+
+    def on_error(self, error: RequestError) -> None:
+        self._error = error
+        self._progress.set()
+
+    async def run(self, context: Context) -> None:
+        started = time.monotonic()
+        (generation,) = self._service.start([self._turn.request], self, self._markers)
+        (choice,) = generation.choices
+        ended = False
+        try:
+            while not ended:
+                await self._progress.wait()
+                self._progress.clear()
+                if self._error:
+                    raise self._error
+                if choice.ending is Ending.ABORT:
+                    raise RequestError("The request was aborted.", status=409)
+                ended = choice.ending is not None
+                self._usage.tokens = len(choice.tokens)
+                self._usage.seconds = time.monotonic() - started
+                for kind, content in self._parts(choice, ended):
+                    await context.write(self._message(kind, content))
+        except RequestError:
+            self._usage.tokens = 0  # so that the client can send the same turn again
+            raise
+        finally:
+            generation.cancel()
+            self._record()
+
+    def _parts(self, choice: Choice, ended: bool) -> Iterator[tuple[int, str]]:
+        delta = self._parser.delta(choice.take_text(), is_last=ended)
+        if reasoning := delta.get("reasoning_content"):
+            yield THINKING, reasoning
+        content = delta.get("content", "")
+        self._content.append(content)
+        if content := content + (self._closing_text(choice) if ended else ""):
+            yield self._text_type, content
+        for piece in delta.get("tool_calls", ()):
+            if "id" in piece:
+                self._open_calls.append(piece)
+            else:
+                self._open_calls[-1]["function"]["arguments"] += piece["function"]["arguments"]
+        if ended:
+            for call in self._open_calls:
+                yield TOOLING, json.dumps(self._complete(call), ensure_ascii=False)
+
+    def _closing_text(self, choice: Choice) -> str:
+        """Daisi's clients are shown what ended a reply, but it stays out of the history."""
+        if isinstance(choice.matched, str):
+            return choice.matched
+        if choice.matched is None or self._turn.request.sampling_params.skip_special_tokens:
+            return ""
+        return self._service.tokenizer.token_text(choice.matched)
+
+    def _complete(self, call: dict[str, Any]) -> dict[str, Any]:
+        name = call["function"]["name"]
+        try:
+            function = {"name": name, "arguments": json.loads(call["function"]["arguments"])}
+        except (ValueError, RecursionError):
+            problem = f"The call of {name} was cut short by MaxTokens, AntiPrompts or the context."
+            raise RequestError(problem, status=409) from None
+        self._calls.append({"id": call["id"], "type": "function", "function": function})
+        return function
+
+    def _message(self, kind: int, content: str) -> Any:
+        response, usage = self._response, self._usage
+        response.Type, response.Content = kind, content
+        response.MessageTokenCount = usage.tokens
+        response.SessionTokenCount = int32(self._inference.session.usage.tokens + usage.tokens)
+        response.ComputeTimeMs = int32(usage.seconds * 1000)
+        return response
+
+    def _record(self) -> None:
+        """A turn that its client cancelled is remembered as far as it was sent."""
+        inference, usage = self._inference, self._usage
+        if not usage.tokens:
+            return
+        usage.calls = len(self._calls)
+        inference.last = usage
+        inference.session.usage.add(usage)
+        answer: Message = {"role": "assistant", "content": "".join(self._content)}
+        if self._calls:
+            answer["tool_calls"] = self._calls
+        # Thinking is not kept, so the tokens that were generated may overstate what is.
+        kept = len(answer["content"]) + len(json.dumps(self._calls))
+        tokens = self._turn.question_tokens + min(usage.tokens, kept) + _TEMPLATE_TOKENS
+        exchange = Exchange(self._turn.question, answer, tokens)
+        inference.remember(exchange, self._service.pools.context_length)

@@ -1,0 +1,175 @@
+"""Reads a `SendInferenceRequest` as one more turn of its conversation."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from engine_core.sampling.notations import bounded_schema
+from orchestrator.api.daisi.protocol import OUTPUT_FORMATS, Revision, name_of
+from orchestrator.api.daisi.state import Inference
+from orchestrator.api.daisi.tools import Toolbox
+from orchestrator.api.service import Service
+from orchestrator.api.validation import invalid
+from orchestrator.text.chat import Conversation, Message
+from orchestrator.text.tool_formats import Tool
+from orchestrator.text.tool_grammar import ToolGrammar
+from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
+
+# Our name for each field, and what Daisi's own backend does when it is unset.
+_SAMPLING: dict[str, tuple[str, Any]] = {
+    "TokensKeep": ("tokens_keep", 0),
+    "MaxTokens": ("max_new_tokens", 256),
+    "Temperature": ("temperature", 0.8),
+    "TopP": ("top_p", 0.95),
+    "TopK": ("top_k", 40),
+    "RepeatPenalty": ("repetition_penalty", 1.1),
+    "Seed": ("seed", None),
+    "FrequencyPenalty": ("frequency_penalty", 0.0),
+    "PresencePenalty": ("presence_penalty", 0.0),
+    "MinKeep": ("min_keep", 1),
+    "MinP": ("min_p", 0.0),
+    "PenalizeNewline": ("penalize_newline", False),
+    "PenaltyCount": ("penalty_window", 64),
+    "PreventEOS": ("prevent_eos", False),
+    "TypicalP": ("typical_p", 1.0),
+}
+SPELLING = {ours: theirs for theirs, (ours, _) in _SAMPLING.items()} | {
+    "stop": "AntiPrompts",
+    "input_ids": "Text",
+    "messages": "Text",
+    "ebnf": "--daisi-tools",
+}
+_MEDIA_FIELDS = (
+    *("AudioInput", "AudioInputMimeType", "EnableTTS"),
+    *("VoiceId", "ImagePrompt", "VideoPrompt"),
+)
+_JSON = bounded_schema({"type": ["object", "array"]})
+_STEP_BY_STEP = "Reason step by step before you give your answer."
+_FORMAT_HINTS = {"PlainText": None, "Json": "Answer in JSON.", "Markdown": "Answer in Markdown."}
+_LEAST_MASS = 1e-6
+# A history this short is rendered sooner than a thread would start.
+_INLINE_EXCHANGES = 16
+
+
+@dataclass
+class Turn:
+    request: TokenizedGenerateReqInput  # prepared
+    question: Message
+    question_tokens: int
+    tools: list[Tool]
+    is_thinking: bool  # whether the prompt has opened a thinking block
+
+
+def read_think_level(value: int, revision: Revision) -> str:
+    level = name_of("ThinkLevel", value, revision.think_levels)
+    if level in ("TreeOfThought", "Skilled"):
+        raise invalid("ThinkLevel", f"cannot be {level} on this server")
+    return level
+
+
+async def measure(service: Service, text: str, field: str) -> int:
+    """The tokens in one message. The context can shift between messages, but must hold each."""
+    limit = service.pools.context_length
+    if len(text) <= limit * service.tokenizer.longest_token:
+        tokens = len(await service.tokenize(text, field, add_special_tokens=False))
+        if tokens < limit:
+            return tokens
+    raise invalid(field, f"does not fit in the maximum context length of {limit} tokens")
+
+
+async def read_turn(
+    send: Any, inference: Inference, revision: Revision, service: Service, toolbox: Toolbox
+) -> Turn:
+    for field in _MEDIA_FIELDS:
+        if getattr(send, field):
+            raise invalid(field, "is not supported, as this server reads and writes only text")
+    if not send.Text:
+        raise invalid("Text", "is empty")
+    level = inference.think_level
+    if send.HasField("ThinkLevel"):
+        level = read_think_level(send.ThinkLevel, revision)
+    output_format = name_of("OutputFormat", send.OutputFormat, OUTPUT_FORMATS)
+    if output_format not in _FORMAT_HINTS:
+        raise invalid("OutputFormat", f"cannot be {output_format} on this server")
+
+    params, chat = _read_sampling(send), service.chat
+    tools = _choose_tools(send, inference, level, toolbox)
+    if tools:
+        grammar = ToolGrammar(
+            chat.tool_format, tools, not send.ToolName, service.tokenizer.added_ids
+        )
+        if send.ToolName:
+            params.ebnf = grammar.calls_only()
+        elif output_format == "Json":
+            params.ebnf = grammar.calls_or_json(_JSON)
+        else:
+            params.ebnf = grammar.calls_or_text()
+    elif output_format == "Json":
+        params.json_schema = _JSON
+
+    thinks = level == "ChainOfThought"
+    paragraphs = (
+        send.Text,
+        thinks and "enable_thinking" not in chat.variables and _STEP_BY_STEP,
+        _FORMAT_HINTS[output_format],
+        send.ExampleOutput and f"Shape your answer like this example:\n{send.ExampleOutput}",
+    )
+    question = {"role": "user", "content": "\n\n".join(filter(None, paragraphs))}
+    question_tokens = await measure(service, question["content"], "Text")
+    conversation = Conversation(
+        [*_history(inference), question], tools, template_variables={"enable_thinking": thinks}
+    )
+    if len(inference.history) <= _INLINE_EXCHANGES:
+        prompt = chat.render(conversation)
+    else:
+        prompt = await asyncio.to_thread(chat.render, conversation)
+
+    raw = TokenizedGenerateReqInput(input_text=prompt, sampling_params=params, stream=True)
+    request = await service.prepare(raw, add_special_tokens=False)
+    opener = chat.thinking_tags.opener
+    # A grammar waits for the reasoning only where its tags are tokens.
+    can_think = opener in service.tokenizer.added_ids or not (params.ebnf or params.json_schema)
+    is_thinking = can_think and prompt.rstrip().endswith(opener)
+    return Turn(request, question, question_tokens, tools, is_thinking)
+
+
+def _read_sampling(send: Any) -> SamplingParams:
+    params = SamplingParams(
+        stop=[text for text in send.AntiPrompts if text],
+        skip_special_tokens=not send.DecodeSpecialTokens,
+        temperature_last=True,
+        **{
+            ours: getattr(send, theirs) if send.HasField(theirs) else default
+            for theirs, (ours, default) in _SAMPLING.items()
+        },
+    )
+    # Daisi gives a meaning to values past each range. A NaN stays one, and is refused.
+    params.temperature = max(params.temperature, 0.0)
+    params.top_k = max(params.top_k, -1)
+    params.top_p = min(max(params.top_p, _LEAST_MASS), 1.0)
+    params.typical_p = min(max(params.typical_p, _LEAST_MASS), 1.0)
+    params.min_p = min(max(params.min_p, 0.0), 1.0)
+    params.min_keep = max(params.min_keep, 1)
+    params.penalty_window = max(params.penalty_window or 0, 0)
+    params.tokens_keep = max(params.tokens_keep or 0, -1)
+    if send.MaxTokens < 0:
+        params.max_new_tokens = None
+    if params.seed is not None:
+        params.seed %= 2**32
+    return params
+
+
+def _choose_tools(send: Any, inference: Inference, level: str, toolbox: Toolbox) -> list[Tool]:
+    group = send.ToolGroup if send.HasField("ToolGroup") else None  # 0 is a group too
+    if send.ToolName:
+        return [toolbox.named(send.ToolName, group)]
+    if group is not None:
+        return toolbox.of_groups("ToolGroup", [group])
+    return inference.tools or (toolbox.everything if level == "BasicWithTools" else [])
+
+
+def _history(inference: Inference) -> list[Message]:
+    messages = [] if inference.system is None else [{"role": "system", "content": inference.system}]
+    for exchange in inference.history:
+        messages += exchange.question, exchange.answer
+    return messages

@@ -1,0 +1,1 @@
+"""What the gRPC dialects share. Only `--grpc-port` imports it."""

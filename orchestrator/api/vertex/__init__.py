@@ -1,0 +1,1 @@
+"""Vertex AI's ComputeTokens and CountTokens, over REST and gRPC."""
