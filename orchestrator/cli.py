@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from orchestrator.remote import commands as remote
 from wire_protocol.errors import StartupError
 from wire_protocol.settings import ENV_PREFIX, OPTIONS, flag, load_settings
 
@@ -143,6 +144,10 @@ def bench(
         print_report(report)
     if not report.completed:
         raise typer.Exit(1)
+
+
+for _command in (remote.status, remote.drain, remote.chat):
+    app.command()(_command)
 
 
 def main() -> None:

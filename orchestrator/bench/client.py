@@ -5,11 +5,13 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 
 from orchestrator.bench.workload import Item, fresh_prompt
+from wire_protocol.errors import StartupError
 
 LONGEST_REASON = 200
 
@@ -60,7 +62,7 @@ class _Model(msgspec.Struct):
     id: str
 
 
-class _Models(msgspec.Struct):
+class Models(msgspec.Struct):
     data: list[_Model]
 
 
@@ -75,8 +77,8 @@ class Client:
     ignore_eos: bool
 
     async def first_model(self) -> str:
-        async with self._request("GET", "/models") as response:
-            models = msgspec.json.decode(await response.read(), type=_Models).data
+        async with request(self.session, "GET", self.base + "/models") as response:
+            models = msgspec.json.decode(await response.read(), type=Models).data
         if not models:
             raise Failure("the server lists no model; name one with --model")
         return models[0].id
@@ -85,7 +87,7 @@ class Client:
         route = "/chat/completions" if self.chat else "/completions"
         body = self._body(model, item)
         sent = time.perf_counter()
-        async with self._request("POST", route, body) as response:
+        async with request(self.session, "POST", self.base + route, body) as response:
             return await _read_stream(response, item, sent)
 
     def _body(self, model: str, item: Item) -> dict[str, Any]:
@@ -105,45 +107,68 @@ class Client:
             body["ignore_eos"] = True
         return body
 
-    @contextlib.asynccontextmanager
-    async def _request(
-        self, method: str, route: str, body: dict[str, Any] | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        try:
-            async with self.session.request(
-                method, self.base + route, json=body, allow_redirects=False
-            ) as response:
-                if response.status != 200:
-                    raise Failure(f"HTTP {response.status}: {await _refusal(response)}")
-                yield response
-        except TimeoutError as error:
-            raise Failure(f"no complete answer in {self.session.timeout.total:g} s") from error
-        except aiohttp.ClientConnectorError as error:
-            raise Failure(f"cannot connect: {error.strerror or error.os_error}") from error
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise Failure(f"the connection broke ({type(error).__name__})") from error
-        except msgspec.DecodeError as error:
-            raise Failure(f"the answer is not in OpenAI's shape: {error}") from error
+
+def api_base(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.username is not None or parts.query or parts.fragment:
+        raise StartupError("Bad value for URL. Give one such as http://127.0.0.1:8000.")
+    return url.rstrip("/").removesuffix("/v1") + "/v1"
 
 
-async def _read_stream(response: aiohttp.ClientResponse, item: Item, sent: float) -> Answer:
-    times: list[float] = []
-    usage, finished = None, False
+def bearer(key: str | None, option: str) -> dict[str, str]:
+    if key and not key.isprintable():
+        raise StartupError(f"Bad value for {option}. It holds a control character.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+@contextlib.asynccontextmanager
+async def request(
+    session: aiohttp.ClientSession, method: str, url: str, body: dict[str, Any] | None = None
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    try:
+        async with session.request(method, url, json=body, allow_redirects=False) as response:
+            if response.status != 200:
+                raise Failure(f"HTTP {response.status}: {await _refusal(response)}")
+            yield response
+    except TimeoutError as error:
+        raise Failure(f"no complete answer in {session.timeout.total:g} s") from error
+    except aiohttp.ClientConnectorError as error:
+        raise Failure(f"cannot connect: {error.strerror or error.os_error}") from error
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+        raise Failure(f"the connection broke ({type(error).__name__})") from error
+    except msgspec.DecodeError as error:
+        raise Failure(f"the answer is not in OpenAI's shape: {error}") from error
+
+
+async def read_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[_Chunk]:
+    """Of a stream, which must reach a finish_reason."""
+    finished = False
     async for line in response.content:
         name, _, data = line.partition(b":")
         if name != b"data" or data.strip() in (b"", b"[DONE]"):
             continue
-        now = time.perf_counter() - sent
         chunk = _chunks.decode(data)
         if chunk.error:
             raise Failure(f"error in the stream: {_message(chunk.error)}")
-        usage = chunk.usage or usage
-        for choice in chunk.choices or ():
-            finished = finished or choice.finish_reason is not None
-            if choice.has_text or (finished and not times):
-                times.append(now)
+        finished = finished or any(c.finish_reason is not None for c in chunk.choices or ())
+        yield chunk
     if not finished:
         raise Failure("the stream ended with no finish_reason")
+
+
+async def _read_stream(response: aiohttp.ClientResponse, item: Item, sent: float) -> Answer:
+    times: list[float] = []
+    usage = None
+    async for chunk in read_chunks(response):
+        now = time.perf_counter() - sent
+        usage = chunk.usage or usage
+        for choice in chunk.choices or ():
+            if choice.has_text or (choice.finish_reason is not None and not times):
+                times.append(now)
     if usage is None:
         return Answer(item.input_tokens, len(times), times)
     return Answer(usage.prompt_tokens, usage.completion_tokens, times)

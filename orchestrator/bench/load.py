@@ -4,13 +4,12 @@ import asyncio
 import resource
 import time
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 import aiohttp
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from orchestrator.bench.client import Answer, Client, Failure
+from orchestrator.bench.client import Answer, Client, Failure, api_base, bearer
 from orchestrator.bench.report import Report, Targets, summarize
 from orchestrator.bench.workload import Item
 from wire_protocol.errors import StartupError
@@ -32,15 +31,13 @@ async def run_load(
     endpoint: Endpoint, workload: list[Item], concurrency: int | None, targets: Targets
 ) -> Report:
     """With no `concurrency`, each request is sent as it arrives, however many are running."""
-    base = _api_base(endpoint.url)
-    if endpoint.api_key and not endpoint.api_key.isprintable():
-        raise StartupError("Bad value for --api-key. It holds a control character.")
+    base = api_base(endpoint.url)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=endpoint.timeout),
-        headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else None,
+        headers=bearer(endpoint.api_key, "--api-key"),
     ) as session:
         client = Client(
             session=session, base=base, chat=endpoint.chat, ignore_eos=endpoint.ignore_eos
@@ -53,17 +50,6 @@ async def run_load(
         started = time.perf_counter()
         outcomes = await _play(client, model, workload, concurrency or len(workload))
         return summarize(model, outcomes, time.perf_counter() - started, targets)
-
-
-def _api_base(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or parts.username is not None or parts.query or parts.fragment:
-        raise StartupError("Bad value for URL. Give one such as http://127.0.0.1:8000.")
-    return url.rstrip("/").removesuffix("/v1") + "/v1"
 
 
 async def _play(
