@@ -13,9 +13,27 @@ import typer
 
 from orchestrator.remote import commands as remote
 from wire_protocol.errors import StartupError
-from wire_protocol.settings import ENV_PREFIX, OPTIONS, flag, load_settings
+from wire_protocol.settings import (
+    ENV_PREFIX,
+    Option,
+    Options,
+    RouteSettings,
+    ServeSettings,
+    WorkerSettings,
+    flag,
+    is_repeatable,
+    is_required,
+    load_settings,
+    options_of,
+)
 
 Command = Callable[..., None]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        envvar=ENV_PREFIX + "CONFIG", metavar="FILE", help="A YAML or TOML file of options."
+    ),
+]
 
 DEFAULT_CONCURRENCY = 8
 
@@ -29,18 +47,21 @@ app = typer.Typer(
 )
 
 
-def _parameter(option: msgspec.structs.FieldInfo) -> inspect.Parameter:
+def _parameter(option: Option) -> inspect.Parameter:
     """Values stay text here, so that one parser checks flags, variables and files alike."""
     schema = msgspec.json.schema(option.type)
     described = schema["description"]
     kind: Any = str | None
-    if option.required:
+    if option.name == "model" and is_required(option):
         default = typer.Argument(None, help=described, metavar=option.name.upper())
+    elif is_repeatable(option):
+        kind = list[str] | None
+        default = typer.Option(None, flag(option.name), help=described, metavar="TEXT")
     elif option.default is False:
         kind = bool | None
         default = typer.Option(None, flag(option.name), help=described)
     else:
-        if option.default is not None:
+        if option.default is not None and not is_required(option):
             described += f"  [default: {option.default}]"
         is_number = schema.get("anyOf", [schema])[0].get("type") == "integer"
         metavar = "|".join(schema.get("enum", ["N" if is_number else "TEXT"]))
@@ -50,37 +71,59 @@ def _parameter(option: msgspec.structs.FieldInfo) -> inspect.Parameter:
     )
 
 
-def _with_settings(command: Command) -> Command:
+def _with_settings(kind: type[Options]) -> Callable[[Command], Command]:
     """Replaces a command's `**flags` with one parameter for each setting."""
-    *own, _ = inspect.signature(command).parameters.values()
-    parameters = [*own, *map(_parameter, OPTIONS.values())]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *map(_parameter, options_of(kind).values())]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate
 
 
 @app.command()
-@_with_settings
-def serve(
-    config: Annotated[
-        Path | None,
-        typer.Option(
-            envvar=ENV_PREFIX + "CONFIG", metavar="FILE", help="A YAML or TOML file of options."
-        ),
-    ] = None,
-    **flags: Any,
-) -> None:
+@_with_settings(ServeSettings)
+def serve(config: ConfigFile = None, **flags: Any) -> None:
     """Serve MODEL over HTTP, with both pools as Ray actors.
 
     Each option can also come from the config file, or from a variable such as TWINPOOL_DP_SIZE.
     """
-    settings = load_settings(flags, os.environ, config)
+    settings = load_settings(flags, os.environ, config, ServeSettings)
+    from orchestrator.listener import listen
+
+    listener = listen(settings, settings.grpc_port)
+    from orchestrator.serve import RayServer
+
+    RayServer(settings, listener).run()
+
+
+@app.command()
+@_with_settings(WorkerSettings)
+def worker(config: ConfigFile = None, **flags: Any) -> None:
+    """Run one worker group of MODEL with no Ray, under `twinpool route` or an SGLang router."""
+    settings = load_settings(flags, os.environ, config, WorkerSettings)
     from orchestrator.listener import listen
 
     listener = listen(settings)
-    from orchestrator.serve import run_server
+    from orchestrator.worker.server import WorkerServer
 
-    run_server(settings, listener)
+    WorkerServer(settings, listener).run()
+
+
+@app.command()
+@_with_settings(RouteSettings)
+def route(config: ConfigFile = None, **flags: Any) -> None:
+    """Run the router alone, before Twinpool, SGLang or vLLM workers."""
+    settings = load_settings(flags, os.environ, config, RouteSettings)
+    from orchestrator.listener import listen
+
+    listener = listen(settings, settings.grpc_port)
+    from orchestrator.route.server import RouteServer
+
+    RouteServer(settings, listener).run()
 
 
 def _positive(value: float | None) -> float | None:

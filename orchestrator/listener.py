@@ -10,7 +10,7 @@ from typing import Any
 
 from wire_protocol.errors import StartupError
 from wire_protocol.request import Address
-from wire_protocol.settings import ServeSettings
+from wire_protocol.settings import HttpOptions
 
 BACKLOG = 4096
 
@@ -24,7 +24,7 @@ class HttpListener:
     grpc_sock: socket.socket | None = None  # only holds the port, as gRPC binds its own
 
 
-def listen(settings: ServeSettings) -> HttpListener:
+def listen(settings: HttpOptions, grpc_port: int | None = None) -> HttpListener:
     host, port = settings.host, settings.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -39,9 +39,9 @@ def listen(settings: ServeSettings) -> HttpListener:
     tls = _load_tls(settings)
     sock = _bind(family, address, Address(host, port), "--port")
     grpc_sock = None
-    if settings.grpc_port is not None:
-        wanted = (address[0], settings.grpc_port, *address[2:])
-        grpc_sock = _bind(family, wanted, Address(host, settings.grpc_port), "--grpc-port")
+    if grpc_port is not None:
+        wanted = (address[0], grpc_port, *address[2:])
+        grpc_sock = _bind(family, wanted, Address(host, grpc_port), "--grpc-port")
     loopback = "127.0.0.1" if family == socket.AF_INET else "::1"
     # A certificate is for a name, so keep the one that was given.
     local = loopback if ip.is_unspecified else host if tls else str(ip)
@@ -59,7 +59,7 @@ def _bind(family: int, address: tuple[Any, ...], shown: Address, option: str) ->
         raise StartupError(f"Cannot listen on {shown}: {os.strerror(error.errno or 0)}.") from error
 
 
-def _load_tls(settings: ServeSettings) -> ssl.SSLContext | None:
+def _load_tls(settings: HttpOptions) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

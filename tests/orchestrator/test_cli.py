@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.progress import curl_line
 from tests.support.tiny_models import make_tiny_model
-from wire_protocol.settings import OPTIONS, flag
+from wire_protocol.settings import ServeSettings, flag, options_of
 
 
 def twinpool(*words, python=()):
@@ -25,7 +25,7 @@ def refusal(*words):
 
 def test_help_lists_every_option_and_imports_nothing_slow():
     result = twinpool("serve", "--help", python=["-X", "importtime"])
-    assert all(flag(option) in result.stdout for option in OPTIONS if option != "model")
+    assert all(flag(name) in result.stdout for name in options_of(ServeSettings).keys() - {"model"})
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"aiohttp", "huggingface_hub", "numpy", "ray", "torch"}

@@ -14,7 +14,7 @@ from orchestrator.api.vertex.methods import vertex_methods
 from wire_protocol import limits
 from wire_protocol.errors import RequestError, StartupError
 from wire_protocol.request import Address
-from wire_protocol.settings import ServeSettings
+from wire_protocol.settings import RouterOptions
 
 _KEY_HEADERS = ("x-daisi-client-key", "x-goog-api-key")
 _OPTIONS = (
@@ -47,7 +47,7 @@ class _Gate(grpc.GenericRpcHandler):
 
 @contextlib.asynccontextmanager
 async def serve_grpc(
-    service: Service, settings: ServeSettings, address: Address
+    service: Service, settings: RouterOptions, address: Address
 ) -> AsyncIterator[int]:
     """Yields the port."""
     # As on HTTP, an admin key alone guards only admin routes, and gRPC has none.

@@ -1,0 +1,191 @@
+"""What `serve`, `route` and `worker` share: signals, the HTTP port, the dialects and the drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import uvloop
+from aiohttp import web
+
+from engine_core.model_config import ModelConfig
+from engine_core.model_files import fetch_model
+from orchestrator.api.app import build_app
+from orchestrator.api.service import Service
+from orchestrator.listener import BACKLOG, HttpListener
+from orchestrator.observability.monitor import Monitor
+from orchestrator.observability.routes import observe
+from orchestrator.observability.startup import monitoring
+from orchestrator.progress import Progress
+from orchestrator.routing.router import Router
+from orchestrator.routing.targets import Targets
+from orchestrator.text.chat_template import load_chat_templates
+from wire_protocol.errors import StartupError
+from wire_protocol.request import Address
+from wire_protocol.settings import HttpOptions, RouterOptions
+
+DRAIN_SECONDS = 25.0  # within the 30 s that Kubernetes allows by default
+FLUSH_SECONDS = 1.0  # for answers that are complete but not yet sent
+POLL_SECONDS = 0.05
+
+HttpSettings = TypeVar("HttpSettings", bound=HttpOptions)
+RouterSettings = TypeVar("RouterSettings", bound=RouterOptions)
+
+
+class Server(ABC, Generic[HttpSettings]):
+    """A process that serves HTTP until it is told to stop."""
+
+    def __init__(self, settings: HttpSettings, listener: HttpListener) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._progress = Progress()
+        self._monitor = Monitor()
+        self._serving = False
+        self._drain = asyncio.Event()
+        self._cleanup = contextlib.AsyncExitStack()  # runs last, where no signal interrupts it
+
+    def run(self) -> None:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+        with contextlib.suppress(asyncio.CancelledError):
+            uvloop.run(self._run())
+
+    @abstractmethod
+    async def _serve(self) -> None: ...
+
+    async def _run(self) -> None:
+        try:
+            with monitoring(self._monitor, self._settings.log_requests):
+                async with self._cleanup:
+                    work = asyncio.create_task(self._serve())
+                    work.add_done_callback(lambda _: self._listener.sock.close())
+                    self._handle_signals(work)
+                    await work
+        finally:
+            self._progress.stop()
+
+    def _handle_signals(self, work: asyncio.Task[None]) -> None:
+        """A signal ends only `work`, so no number of them can cut the clean-up short."""
+
+        def on_signal(number: signal.Signals) -> None:
+            if number == signal.SIGTERM and self._serving:
+                self._drain.set()
+            elif not work.cancelling():
+                work.cancel()
+                self._progress.step("Stopping")
+
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+
+    async def _read_model(self, model: str) -> tuple[Path, ModelConfig]:
+        folder = await fetch(model, weights=False)
+        config = ModelConfig.load(folder)
+        self._monitor.kv_bytes_per_token = config.kv_bytes_per_token
+        return folder, config
+
+    def _app(self, service: Service) -> web.Application:
+        app = build_app(
+            service,
+            api_key=self._settings.api_key,
+            admin_key=self._settings.admin_key,
+            loopback_only=self._listener.loopback_only,
+        )
+        observe(app, self._monitor, service.pools.workers)
+        return app
+
+    @contextlib.asynccontextmanager
+    async def _http(self, app: web.Application) -> AsyncIterator[None]:
+        """The port stays open afterwards, so that another application can follow this one."""
+        runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=FLUSH_SECONDS
+        )
+        await runner.setup()
+        try:
+            sock, tls = self._listener.sock.dup(), self._listener.tls
+            await web.SockSite(runner, sock, backlog=BACKLOG, ssl_context=tls).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _serve_until_told(self, model_name: str, *, chat: bool) -> None:
+        gc.freeze()  # so that no later collection walks all that was imported
+        self._serving = True
+        self._progress.show_ready(
+            self._listener.url,
+            model_name,
+            chat=chat,
+            needs_key=self._settings.api_key is not None,
+            certificate=self._settings.tls_cert,
+        )
+        await self._drain.wait()
+
+    async def _finish_requests(self, busy: Callable[[], bool]) -> None:
+        self._progress.say(f"Stopping: running requests have {DRAIN_SECONDS:g} s to finish")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                while busy():
+                    await asyncio.sleep(POLL_SECONDS)
+
+
+class RouterServer(Server[RouterSettings]):
+    """The router before Twinpool's own ranks, whoever starts them."""
+
+    def _router(self, host: str, secret: bytes, context_length: int, expected_ranks: int) -> Router:
+        settings = self._settings
+        return Router(
+            host=host,
+            secret=secret,
+            disaggregate=settings.disaggregate,
+            targets=Targets(settings.ttft_target, settings.gap_target, settings.request_timeout),
+            context_length=context_length,
+            expected_ranks=expected_ranks,
+            monitor=self._monitor,
+        )
+
+    @contextlib.asynccontextmanager
+    async def _dialects(
+        self, router: Router, folder: Path, config: ModelConfig, model_name: str
+    ) -> AsyncIterator[None]:
+        """Opens the router and every port. Bring up the ranks inside: leaving then serves."""
+        service = Service(router, folder, config, model_name)
+        # The router closes first, so that clients are told why their requests ended.
+        async with self._http(self._app(service)), self._grpc(service), router:
+            yield
+            await self._serve_until_told(model_name, chat=has_chat(folder))
+            router.closing = True
+            await self._finish_requests(lambda: router.busy)
+
+    @contextlib.asynccontextmanager
+    async def _grpc(self, service: Service) -> AsyncIterator[None]:
+        if (held := self._listener.grpc_sock) is None:
+            yield
+            return
+        try:
+            from orchestrator.api.rpc.server import serve_grpc
+        except ModuleNotFoundError as error:
+            raise StartupError("--grpc-port needs: pip install 'twinpool[grpc]'") from error
+        with held:
+            address = Address(*held.getsockname()[:2])
+        async with serve_grpc(service, self._settings, address):
+            self._progress.say(f"gRPC at {address}")
+            yield
+
+
+def has_chat(folder: Path) -> bool:
+    return "default" in load_chat_templates(folder)
+
+
+async def fetch(model: str, weights: bool) -> Path:
+    """Not on the loop's own threads, which it waits for: Ctrl-C abandons a download."""
+    thread = ThreadPoolExecutor(1, "download")
+    fetched = thread.submit(fetch_model, model, weights)
+    thread.shutdown(wait=False)
+    return await asyncio.wrap_future(fetched)
