@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
+from engine_core.inputs.config import VISION_ARCHITECTURE, HookConfig, VisionConfig, split_config
 from engine_core.model_files import read_json
 from wire_protocol.errors import StartupError
 
@@ -123,10 +124,13 @@ class ModelConfig:
     mlp_bias: bool
     qk_norm: bool
     eos_token_ids: frozenset[int]
+    vision: VisionConfig | None = None
+    input_hook: HookConfig | None = None
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        keys = _Keys(read_json(folder / "config.json"))
+        content, vision, input_hook = split_config(folder)
+        keys = _Keys(content)
         family = keys.family
         hidden_size = keys.take("hidden_size", Count)
         layers = keys.take("num_hidden_layers", Count)
@@ -157,6 +161,8 @@ class ModelConfig:
             mlp_bias=family == "llama" and keys.take("mlp_bias", bool, False),
             qk_norm=family == "qwen3",
             eos_token_ids=_read_eos(keys, folder),
+            vision=vision,
+            input_hook=input_hook,
         )
         keys.refuse_the_rest()
         if config.heads % config.kv_heads:
@@ -177,11 +183,12 @@ class ModelConfig:
 
     @property
     def weight_bytes(self) -> int:
-        """Of the matrices, at 16 bits."""
+        """Of the matrices, at 16 bits, and of any vision tower."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         layer = attention + 3 * self.intermediate_size
         vocabulary = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return 2 * self.hidden_size * (self.layers * layer + vocabulary)
+        tower = self.vision.weight_bytes if self.vision else 0
+        return 2 * self.hidden_size * (self.layers * layer + vocabulary) + tower
 
 
 class _Keys:
@@ -221,9 +228,8 @@ def _read_family(content: dict[str, Any]) -> str:
     name = names[0] if names else str(content.get("model_type"))
     family = FAMILIES.get(name, name)
     if family not in FAMILY_DEFAULTS:
-        raise StartupError(
-            f"The architecture {name} is not supported. Twinpool runs {', '.join(FAMILIES)}."
-        )
+        supported = ", ".join([*FAMILIES, VISION_ARCHITECTURE])
+        raise StartupError(f"The architecture {name} is not supported. Twinpool runs {supported}.")
     return family
 
 

@@ -12,6 +12,7 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

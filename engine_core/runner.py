@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine_core.batch import Batch, Span, SpanResult
 from engine_core.decoder import Decoder
+from engine_core.inputs.embedder import Embedder
 from engine_core.kv_pool import KvPool
 from engine_core.model_config import ModelConfig
 from engine_core.ops.cpu.backend import CpuOps
@@ -34,6 +35,7 @@ class Runner:
         self.chunk_tokens = self._ops.chunk_tokens
         checkpoint = Checkpoint(folder)
         self._decoder = Decoder(config, checkpoint, self._ops)
+        self._embedder = Embedder(config, checkpoint, self._decoder.embed)
         identity = f"{config.computation} {checkpoint.finish()} {self.pool.layout}"
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
         self._sampler = Sampler(folder, config.vocab_size, config.eos_token_ids)
@@ -58,14 +60,17 @@ class Runner:
         for (_, result), wait in zip(drawing, waits, strict=True):
             result.retry_after = wait
         if ready := [(span, result) for span, result in work if result.retry_after is None]:
+            spans, outcomes = [span for span, _ in ready], [result for _, result in ready]
+            # Outside the step, whose waiting threads would take the cores from a vision tower.
+            embedded = self._embedder.embed(spans, outcomes, self.threads)
             with self._ops.step(self.threads):
-                self._compute([span for span, _ in ready], [result for _, result in ready])
+                self._compute(embedded, spans, outcomes)
         return results
 
-    def _compute(self, spans: list[Span], results: list[SpanResult]) -> None:
+    def _compute(self, embedded: Tensor, spans: list[Span], results: list[SpanResult]) -> None:
         segments = [Segment(span.sequence.pages, span.start, span.end) for span in spans]
         wanted = [span.end - _first_output(span) for span in spans]
-        hidden, overflowed = self._decoder.forward(self._embed(spans), segments, wanted)
+        hidden, overflowed = self._decoder.forward(embedded, segments, wanted)
 
         drawing, last_rows = [], []
         for index, end_row in enumerate(accumulate(wanted)):
@@ -80,20 +85,6 @@ class Runner:
         if drawing:
             last = hidden if len(last_rows) == len(hidden) else hidden[last_rows]
             self._draw(last, [spans[i] for i in drawing], [results[i] for i in drawing])
-
-    def _embed(self, spans: list[Span]) -> Tensor:
-        token_ids: list[int] = []
-        given: list[tuple[int, list[list[float]]]] = []
-        for span in spans:
-            vectors = (span.sequence.request.input_embeds or [])[span.start : span.end]
-            if vectors:
-                given.append((len(token_ids), vectors))
-            token_ids += [0] * len(vectors)
-            token_ids += span.sequence.tokens[span.start + len(vectors) : span.end]
-        x = self._decoder.embed(token_ids)
-        for row, vectors in given:
-            x[row : row + len(vectors)] = torch.tensor(vectors)
-        return x
 
     def _report_prompt(self, span: Span, hidden: Tensor, result: SpanResult) -> None:
         """`hidden` holds the span's last rows."""

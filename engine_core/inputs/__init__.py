@@ -1,0 +1,1 @@
+"""What a model takes besides token ids: embeddings, pictures and the inputs of its hook."""

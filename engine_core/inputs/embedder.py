@@ -1,0 +1,64 @@
+"""The embeddings of a step's spans, from whatever their requests hold."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from engine_core.batch import Span, SpanResult
+from engine_core.inputs.hook import InputHook
+from engine_core.inputs.tiles import tiles_in
+from engine_core.inputs.tower import VisionTower
+from engine_core.model_config import ModelConfig
+from engine_core.weights import Checkpoint
+from wire_protocol.errors import RequestError
+
+
+class Embedder:
+    """The tower and the hook run on the device, and in the type, of what `look_up` returns."""
+
+    def __init__(
+        self, config: ModelConfig, checkpoint: Checkpoint, look_up: Callable[[list[int]], Tensor]
+    ) -> None:
+        self._look_up = look_up
+        self._tower = self._hook = None
+        if config.vision:
+            self._tower = VisionTower(config.vision, config.hidden_size, checkpoint, look_up([0]))
+        if config.input_hook:
+            self._hook = InputHook(config.input_hook, config.hidden_size, checkpoint, look_up([0]))
+
+    def embed(self, spans: list[Span], results: list[SpanResult], threads: int) -> Tensor:
+        """A row for each position. A span whose input is refused gets an error in its result."""
+        token_ids: list[int] = []
+        for span in spans:
+            token_ids += span.sequence.tokens[span.start : span.end]
+        x = self._look_up(token_ids)
+        end_row = 0
+        for span, result in zip(spans, results, strict=True):
+            first_row, end_row = end_row, end_row + span.end - span.start
+            request = span.sequence.request
+            if not (request.input_embeds or request.multimodal_inputs or self._hook):
+                continue
+            rows = x[first_row:end_row]
+            if vectors := (request.input_embeds or [])[span.start : span.end]:
+                rows[: len(vectors)] = torch.tensor(vectors)
+            if self._tower:
+                _place_tiles(rows, span, self._tower, threads)
+            if self._hook:
+                try:
+                    rows[:] = self._hook.apply(rows, span)
+                except RequestError as error:
+                    result.error = error
+        return x
+
+
+def _place_tiles(rows: Tensor, span: Span, tower: VisionTower, threads: int) -> None:
+    derived = span.sequence.derived
+    for tile in tiles_in(span.sequence.request, span.start, span.end):
+        # A chunk may end inside a tile, so the latest tile's rows are kept for the next chunk.
+        kept_start, encoded = derived.get("tile", (None, None))
+        if kept_start != tile.start:
+            encoded = tower.encode(tile.pixels, threads)
+            derived["tile"] = tile.start, encoded
+        first, end = max(tile.start, span.start), min(tile.end, span.end)
+        rows[first - span.start : end - span.start] = encoded[first - tile.start : end - tile.start]

@@ -1,0 +1,26 @@
+"""Where a request's pictures lie. Free of torch.
+
+The router gives workers one item for each tile, in order, with one range of positions each.
+"""
+
+from typing import NamedTuple
+
+from wire_protocol.request import TokenizedGenerateReqInput, WireTensor
+
+
+class Tile(NamedTuple):
+    start: int
+    end: int
+    pixels: WireTensor  # [channels, edge, edge]: bytes, or floats that are already normalized
+
+
+def tiles_in(request: TokenizedGenerateReqInput, start: int, end: int) -> list[Tile]:
+    """Those that overlap the positions `start:end`."""
+    if not request.multimodal_inputs or start >= len(request.input_ids or ()):
+        return []
+    return [
+        Tile(first, last + 1, item.feature)
+        for item in request.multimodal_inputs.mm_items
+        for first, last in item.offsets or ()
+        if item.feature and first < end and start <= last
+    ]
