@@ -1,5 +1,6 @@
 """Every decision of one rank. Messages and the time go in, and actions come out."""
 
+import logging
 import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -28,7 +29,10 @@ from wire_protocol.outputs import (
 )
 from wire_protocol.ranks import Abort, FlushCache, Link, Roster
 from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
+from worker_host.intake import flaw
 from worker_host.presence import Identity, Presence, Probe, Unlink
+
+log = logging.getLogger(__name__)
 
 TOMBSTONES = 65_536
 # A step is stuck, not just long, once it is this far past its predicted time.
@@ -145,10 +149,10 @@ class Rank:
             self._events, self._reported_held = [], held
         return actions
 
-    def begin_step(self, now: float, width: float = 1.0) -> Batch | None:
+    def begin_step(self, now: float, width: float = 1.0, coasting: float = 0.0) -> Batch | None:
         """The next batch, if there is any work, for `width` times the rank's own cores.
 
-        Only one may be in progress.
+        Only one may be in progress. The planner adds `coasting` seconds of decoding to it.
         """
         batch = Batch()
         for sequence in self._decode.fill(batch):
@@ -156,8 +160,8 @@ class Rank:
             self._abort(_rid(sequence), sequence.choice)
         self._step_began, self._step_width, costs = now, width, self._cost_model.costs
         if self._prefill.running or self._prefill.waiting:
-            budget = self._presence.step_budget * costs.speedup(width)
-            left = budget - costs.of(work_of(batch)) if batch.spans else math.inf
+            budget = self._presence.step_budget * costs.speedup(width) - coasting
+            left = budget - costs.of(work_of(batch)) if batch.spans or coasting else math.inf
             # Handoffs come first: their streams have begun, and their sources hold pages.
             admitting = self._decode.has_room and not self._decode.waiting
             self._prefill.fill(batch, costs, left, self._decode.spare_pages if admitting else None)
@@ -207,6 +211,7 @@ class Rank:
         self._fork(sequence, arrival.commit.first_tokens)
 
     def on_lost(self, sequence: Sequence) -> None:
+        log.warning("request %s could not pull its KV", _rid(sequence))
         self._give_back(sequence, Cause.HANDOFF_FAILED)
 
     def on_unreachable(self, peer: Peer) -> None:
@@ -219,6 +224,9 @@ class Rank:
     def _add(self, request: TokenizedGenerateReqInput, now: float) -> None:
         rid, prompt = str(request.rid), request.input_ids or []
         if rid in self._work or rid in self._ended:
+            return
+        if reason := flaw(request, self.pages.total * self.pages.page_tokens):
+            self._events.append(Failed(rid, f"a worker refused this request: {reason}", None, 500))
             return
         sequence = Sequence(request, prompt + request.output_ids, len(prompt))
         sequence.deadline = now + request.due_in
