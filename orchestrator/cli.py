@@ -136,18 +136,35 @@ def _number(metavar: str, described: str) -> Any:
     return typer.Option(metavar=metavar, help=described, callback=_positive)
 
 
+TimeScale = Annotated[float | None, _number("X", "Multiplies the trace's times; 0.5 is faster.")]
+InputScale = Annotated[float | None, _number("X", "Multiplies the trace's prompt lengths.")]
+OutputScale = Annotated[float | None, _number("X", "Multiplies the trace's output lengths.")]
+
+
 @app.command()
 def bench(
     url: Annotated[str, typer.Argument(metavar="URL", help="Such as http://127.0.0.1:8000.")],
-    requests: Annotated[int, _number("N", "How many to send.")] = 32,
-    rate: Annotated[float | None, _number("R", "Poisson arrivals, in requests a second.")] = None,
+    requests: Annotated[
+        int | None, _number("N", "How many to send.  [default: 32, or a whole trace]")
+    ] = None,
+    rate: Annotated[float | None, _number("R", "Mean arrivals, in requests a second.")] = None,
     concurrency: Annotated[
         int | None,
         _number("N", f"Requests kept running, with no --rate.  [default: {DEFAULT_CONCURRENCY}]"),
     ] = None,
-    input_len: Annotated[str, typer.Option(metavar="N[-M]", help="Prompt tokens.")] = "64-256",
-    output_len: Annotated[str, typer.Option(metavar="N[-M]", help="Output tokens.")] = "32-128",
+    input_len: Annotated[
+        str | None, typer.Option(metavar="N[-M]", help="Prompt tokens.  [default: 64-256]")
+    ] = None,
+    output_len: Annotated[
+        str | None, typer.Option(metavar="N[-M]", help="Output tokens.  [default: 32-128]")
+    ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Fixes the lengths and arrivals.")] = 0,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Replay a Mooncake or Azure trace.")
+    ] = None,
+    time_scale: TimeScale = None,
+    input_scale: InputScale = None,
+    output_scale: OutputScale = None,
     ttft_target: Annotated[float, _number("S", "Goodput's limit on TTFT.")] = 2.0,
     gap_target: Annotated[float, _number("S", "Goodput's limit on a request's mean gap.")] = 0.1,
     model: Annotated[
@@ -169,17 +186,27 @@ def bench(
 
     from orchestrator.bench.load import Endpoint, run_load
     from orchestrator.bench.report import Targets, print_report
-    from orchestrator.bench.workload import parse_lengths, synthetic_mix
+    from orchestrator.bench.workload import at_rate, parse_lengths, synthetic_mix
+    from orchestrator.traces import read_trace
 
-    if rate and concurrency:
-        raise StartupError("--rate and --concurrency each set the pace. Give only one.")
-    inputs = parse_lengths(input_len, "--input-len")
-    outputs = parse_lengths(output_len, "--output-len")
-    workload = synthetic_mix(requests, rate, inputs, outputs, seed)
+    if sum(map(bool, (rate, concurrency, time_scale))) > 1:
+        raise StartupError("--rate, --concurrency and --time-scale each set the pace. Give one.")
+    if trace:
+        if input_len or output_len or seed:
+            raise StartupError("--input-len, --output-len and --seed do not apply to --trace.")
+        pace = 0 if concurrency else time_scale or 1
+        workload = read_trace(trace, requests, pace, input_scale or 1, output_scale or 1)
+        workload = at_rate(workload, rate) if rate else workload
+    elif time_scale or input_scale or output_scale:
+        raise StartupError("--time-scale, --input-scale and --output-scale need --trace.")
+    else:
+        inputs = parse_lengths(input_len or "64-256", "--input-len")
+        outputs = parse_lengths(output_len or "32-128", "--output-len")
+        workload = synthetic_mix(requests or 32, rate, inputs, outputs, seed)
     endpoint = Endpoint(
         url=url, model=model, api_key=api_key, chat=chat, ignore_eos=ignore_eos, timeout=timeout
     )
-    limit = None if rate else concurrency or DEFAULT_CONCURRENCY
+    limit = concurrency if rate or trace else concurrency or DEFAULT_CONCURRENCY
     report = uvloop.run(run_load(endpoint, workload, limit, Targets(ttft_target, gap_target)))
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
@@ -187,6 +214,55 @@ def bench(
         print_report(report)
     if not report.completed:
         raise typer.Exit(1)
+
+
+@app.command()
+def plan(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a config.json.")
+    ],
+    trace: Annotated[Path, typer.Option(metavar="FILE", help="A Mooncake or Azure trace.")],
+    workers: Annotated[int, _number("N", "Workers in both pools together.")],
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Estimate for this GPU.  [default: h100]")
+    ] = None,
+    tp_size: Annotated[int | None, _number("N", "GPUs in each worker.  [default: 1]")] = None,
+    profile: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Instead, a server's GET /profile.")
+    ] = None,
+    ttft_target: Annotated[float | None, _number("S", "As in serve.")] = None,
+    gap_target: Annotated[float | None, _number("S", "As in serve.")] = None,
+    requests: Annotated[
+        int | None, _number("N", "Replay the first N.  [default: 500 for each worker]")
+    ] = None,
+    time_scale: TimeScale = None,
+    input_scale: InputScale = None,
+    output_scale: OutputScale = None,
+    jobs: Annotated[int | None, _number("N", "Processes.  [default: one for each core]")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Simulate each split of the workers on a trace, and recommend how to serve it."""
+    from orchestrator.planning.plan import Question, make_plan
+    from orchestrator.planning.report import print_plan
+    from orchestrator.routing.targets import Targets
+    from orchestrator.traces import read_trace
+
+    items = read_trace(trace, None, time_scale or 1, input_scale or 1, output_scale or 1)
+    question = Question(
+        model=model,
+        workers=workers,
+        gpu=gpu,
+        tp_size=tp_size,
+        profile=profile,
+        targets=Targets(ttft_target, gap_target),
+        requests=requests,
+        jobs=jobs,
+    )
+    outcome = make_plan(question, items)
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(outcome)).decode())
+    else:
+        print_plan(outcome)
 
 
 for _command in (remote.status, remote.drain, remote.chat):

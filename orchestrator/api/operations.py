@@ -1,6 +1,7 @@
 """Routes for probes and operators."""
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from orchestrator.api.http import SERVICE, json_response, read_fields
 from wire_protocol.errors import RequestError
@@ -52,6 +53,12 @@ async def set_role(http: web.Request) -> web.Response:
 @routes.get("/rooms")
 async def rooms(http: web.Request) -> web.Response:
     return json_response({"rooms": http.app[SERVICE].pools.rooms()})
+
+
+@routes.get("/profile")
+async def profile(http: web.Request) -> web.Response:
+    service = http.app[SERVICE]
+    return json_response(replace(service.pools.profile(), model=service.model_name))
 
 
 @routes.post("/flush_cache")

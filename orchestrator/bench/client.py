@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from orchestrator.bench.workload import Item, fresh_prompt
+from orchestrator.bench.workload import prompt_for
+from orchestrator.traces import Item
 from wire_protocol.errors import StartupError
 
 LONGEST_REASON = 200
@@ -91,7 +92,7 @@ class Client:
             return await _read_stream(response, item, sent)
 
     def _body(self, model: str, item: Item) -> dict[str, Any]:
-        prompt = fresh_prompt(item.input_tokens)
+        prompt = prompt_for(item)
         body: dict[str, Any] = {
             "model": model,
             "max_tokens": item.output_tokens,

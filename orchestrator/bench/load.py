@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from orchestrator.bench.client import Answer, Client, Failure, api_base, bearer
 from orchestrator.bench.report import Report, Targets, summarize
-from orchestrator.bench.workload import Item
+from orchestrator.traces import Item
 from wire_protocol.errors import StartupError
 
 WARM_UP = Item(0.0, 8, 2)

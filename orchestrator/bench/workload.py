@@ -2,8 +2,8 @@
 
 import random
 import re
-from typing import NamedTuple
 
+from orchestrator.traces import Item
 from wire_protocol.errors import StartupError
 
 # Each is one token, after a space, in the common vocabularies.
@@ -14,12 +14,7 @@ _WORDS = """
     head house service friend father power hour game line end member law car city name team idea
 """
 WORDS = _WORDS.split()
-
-
-class Item(NamedTuple):
-    arrival: float  # seconds after the start
-    input_tokens: int
-    output_tokens: int
+_RUN = random.getrandbits(64)  # so that a second run finds nothing in the server's prefix cache
 
 
 def parse_lengths(text: str, option: str) -> range:
@@ -45,6 +40,17 @@ def synthetic_mix(
     return items
 
 
-def fresh_prompt(tokens: int) -> str:
-    """Unseeded, so that a second run does not find its prompts in the server's prefix cache."""
-    return " ".join(random.choices(WORDS, k=tokens))
+def at_rate(items: list[Item], rate: float) -> list[Item]:
+    """The same arrivals, on a clock that gives them a mean of `rate` a second."""
+    stretch = (len(items) - 1) / rate / (items[-1].arrival or 1)
+    return [item._replace(arrival=item.arrival * stretch) for item in items]
+
+
+def prompt_for(item: Item) -> str:
+    """Within a run, equal blocks are equal words."""
+    words = []
+    for block, tokens in item.pieces():
+        words += random.Random(None if block is None else f"{_RUN} {block}").choices(
+            WORDS, k=tokens
+        )
+    return " ".join(words)

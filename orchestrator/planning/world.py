@@ -28,6 +28,7 @@ class Node:
     identity: Identity
     rank: Rank
     stepping: bool = False
+    has_news: bool = False  # something has happened to the rank since its step began
 
     @property
     def address(self) -> Address:
@@ -50,8 +51,8 @@ class World(ABC):
         """Calls `deliver` whenever the network would."""
 
     @abstractmethod
-    def compute(self, node: Node, batch: Batch) -> None:
-        """Calls `end_step` when the batch would be done."""
+    def begin_step(self, node: Node) -> None:
+        """Starts the rank's next step, if it has one. `Node.stepping` is true until it ends."""
 
     @abstractmethod
     def copy(self, node: Node, copy: Copy) -> None:
@@ -95,10 +96,9 @@ class World(ABC):
             return
         action()
         self._act(node)
+        node.has_news = True
         if not node.stepping:
-            if batch := node.rank.begin_step(self.now):
-                node.stepping = True
-                self.compute(node, batch)
+            self.begin_step(node)
             self._act(node)
 
     def end_step(self, node: Node, batch: Batch, results: list[SpanResult]) -> None:

@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from orchestrator.routing.profile import Profile
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token
 from wire_protocol.ranks import Role
@@ -71,6 +72,9 @@ class Pools(Protocol):
 
     def rooms(self) -> list[dict[str, Any]]:
         """The entries of `/rooms`."""
+
+    def profile(self) -> Profile:
+        """The measured speed and size of a rank, for `twinpool plan`."""
 
     def flush_cache(self) -> None: ...
 

@@ -12,6 +12,7 @@ from orchestrator.routing.contract import Listener, Route, Ticket
 from orchestrator.routing.fleet import Group, RankView, State
 from orchestrator.routing.job import without_prompt_payloads
 from orchestrator.routing.lifecycle import Lifecycle
+from orchestrator.routing.profile import Profile
 from orchestrator.routing.targets import Targets
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import Mailbox, encode
@@ -181,6 +182,9 @@ class Router:
             for attempt in self._lifecycle.attempts.by_rid.values()
             if len(attempt.ranks) > 1
         ]
+
+    def profile(self) -> Profile:
+        return Profile.measured(self._fleet)
 
     def flush_cache(self) -> None:
         for rank in self._fleet:

@@ -149,6 +149,11 @@ class FaultyWorld(World):
         else:
             super().visit(node, action)
 
+    def begin_step(self, node):
+        if batch := node.rank.begin_step(self.now):
+            node.stepping = True
+            self.compute(node, batch)
+
     def compute(self, node, batch):
         def finish():  # the writes land as late as they can
             pool = self.pools[node.address]

@@ -139,7 +139,7 @@ def test_a_seed_fixes_the_mix_and_a_rate_only_paces_it():
     inputs, outputs = parse_lengths("4-6", "--input-len"), parse_lengths("7", "--output-len")
     paced, at_once = (synthetic_mix(2000, rate, inputs, outputs, seed=1) for rate in (4.0, None))
     assert [item[1:] for item in paced] == [item[1:] for item in at_once]
-    assert {item[1:] for item in paced} == {(4, 7), (5, 7), (6, 7)}
+    assert {item[1:3] for item in paced} == {(4, 7), (5, 7), (6, 7)}
     assert all(first.arrival < second.arrival for first, second in pairwise(paced))
     assert paced[-1].arrival == pytest.approx(500, rel=0.1) and at_once[-1].arrival == 0
 

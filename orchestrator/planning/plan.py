@@ -1,0 +1,141 @@
+"""`twinpool plan`: from its options to a recommendation."""
+
+import json
+import multiprocessing
+import os
+import shlex
+import signal
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from engine_core.batch import PAGE_TOKENS
+from engine_core.model_config import ModelConfig
+from engine_core.model_files import fetch_model, read_json
+from orchestrator.planning.replay import Arrangement
+from orchestrator.planning.report import Plan
+from orchestrator.planning.roofline import estimate
+from orchestrator.planning.search import PRECISION, Curve, Study, goodput, sweep
+from orchestrator.routing.profile import Profile
+from orchestrator.routing.targets import Targets
+from orchestrator.traces import Item
+from wire_protocol.errors import StartupError
+
+MOST_WORKERS = 1024
+MOST_PROCESSES = 16  # no more arrangements than this are tried at once
+DEFAULT_GPU = "h100"
+REQUESTS_PER_WORKER = 500  # of a longer trace, that are replayed by default
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    model: str
+    workers: int
+    gpu: str | None
+    tp_size: int | None
+    profile: Path | None
+    targets: Targets
+    requests: int | None
+    jobs: int | None
+
+
+def make_plan(question: Question, trace: list[Item]) -> Plan:
+    if not 2 <= question.workers <= MOST_WORKERS:
+        raise StartupError(f"--workers must be from 2 to {MOST_WORKERS}.")
+    config = load_config(question.model)
+    profile, hardware = _hardware(question, config)
+    context = min(config.max_positions, profile.kv_cache_tokens // PAGE_TOKENS * PAGE_TOKENS)
+    taken = trace[: question.requests or REQUESTS_PER_WORKER * question.workers]
+    study = Study(fitting(taken, context), profile, question.targets)
+    curves = _measure(study, question.workers, question.jobs)
+    rates = {arrangement: goodput(curve) for arrangement, curve in curves.items()}
+    splits = sorted(arrangement for arrangement in rates if arrangement.disaggregate == "always")
+    order = [*(arrangement for arrangement in rates if arrangement not in splits), *splits]
+    # Auto comes first, and wins a tie: it alone follows the traffic when that changes.
+    best = next(choice for choice in order if rates[choice] * PRECISION >= max(rates.values()))
+    return Plan(
+        model=question.model,
+        hardware=hardware,
+        workers=question.workers,
+        profile=profile,
+        requests_in_trace=len(trace),
+        requests=len(study.items),
+        too_long=len(taken) - len(study.items),
+        context_length=context,
+        too_slow_alone=study.too_slow_alone(),
+        recorded_rate=study.recorded_rate,
+        ttft_target_s=study.targets.ttft,
+        shortest_ttft_target_s=study.targets.first_token(profile.costs, 1),
+        gap_target_s=study.targets.token_gap(profile.costs),
+        goodput={choice.name: rates[choice] for choice in order},
+        curves={choice.name: list(curves[choice].items()) for choice in order},
+        best_split=max(splits, key=rates.__getitem__).name,
+        recommended=best.name if rates[best] else None,
+        serve=_serve_line(question, best) if rates[best] else None,
+    )
+
+
+def load_config(model: str) -> ModelConfig:
+    path = Path(model).expanduser()
+    if not path.is_file():
+        return ModelConfig.load(fetch_model(model, weights=False))
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(read_json(path)))
+        return ModelConfig.load(Path(folder))
+
+
+def fitting(items: list[Item], context: int) -> list[Item]:
+    fits = [item for item in items if item.input_tokens + item.output_tokens <= context]
+    if not fits:
+        raise StartupError(f"No request fits in {context:,} tokens. Lower --input-scale.")
+    if fits[0].arrival == fits[-1].arrival:
+        raise StartupError("The trace needs requests that arrive at different times.")
+    return fits
+
+
+def _hardware(question: Question, config: ModelConfig) -> tuple[Profile, str]:
+    if not question.profile:
+        gpu, tp_size = question.gpu or DEFAULT_GPU, question.tp_size or 1
+        return estimate(config, gpu, tp_size), f"{tp_size} x {gpu} each, by a roofline estimate"
+    if question.gpu or question.tp_size:
+        raise StartupError("--profile stands for the hardware. Leave out --gpu and --tp-size.")
+    profile = Profile.load(question.profile)
+    measured = f", measured on {profile.model}" if profile.model else ""
+    return profile, f"{question.profile}{measured}"
+
+
+def _measure(study: Study, workers: int, jobs: int | None) -> dict[Arrangement, Curve]:
+    console = Console(stderr=True)
+    columns = "Simulating", BarColumn(), MofNCompleteColumn(), "arrangements", TimeElapsedColumn()
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = progress.add_task("", total=0)
+
+    def measure(arrangements: list[Arrangement]) -> Iterator[Curve]:
+        progress.update(bar, total=progress.tasks[0].completed + len(arrangements))
+        for curve in pool.imap(study.curve, arrangements):
+            progress.advance(bar)
+            yield curve
+
+    processes = min(jobs or os.cpu_count() or 1, MOST_PROCESSES)
+    ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN  # this process gets it, and ends the others
+    with multiprocessing.Pool(processes, signal.signal, ignore_ctrl_c) as pool, progress:
+        return sweep(workers, measure)
+
+
+def _serve_line(question: Question, arrangement: Arrangement) -> str:
+    path = Path(question.model).expanduser()
+    options = {
+        "--prefill": arrangement.prefill,
+        "--decode": arrangement.decode,
+        "--disaggregate": arrangement.disaggregate,
+        "--tp-size": question.tp_size,
+        "--ttft-target": question.targets.ttft,
+        "--gap-target": question.targets.gap,
+    }
+    words = [str(word) for option in options.items() if option[1] for word in option]
+    model = str(path.parent) if path.is_file() else question.model
+    return shlex.join(["twinpool", "serve", model, *words])
