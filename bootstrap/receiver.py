@@ -98,7 +98,7 @@ class Receiver:
     def borrow(self, sequence: Sequence, loan: Loan, now: float) -> None:
         """Pauses an admitted prompt while its prefix is pulled. If that fails, it is computed."""
         filled = sequence.computed // self._pages.page_tokens
-        if filled < loan.pages:
+        if filled < loan.pages <= (len(sequence.tokens) - 1) // self._pages.page_tokens:
             sequence.paused = True
             tokens = loan.pages * self._pages.page_tokens
             room = _Room(loan.room, sequence, tokens, None, now, holder=loan.lender, filled=filled)
@@ -162,10 +162,12 @@ class Receiver:
 
     def _on_offer(self, room: _Room, offer: Offer, now: float) -> None:
         previous = room.offer
-        if previous and offer.ready <= previous.ready:
+        if previous and (offer.ready <= previous.ready or not room.bootstrap):
             return
         room.offer = offer
-        if not room.holder or len(offer.pages) != self._pages.pages_for(room.tokens):
+        wanted = self._pages.pages_for(room.tokens)
+        least = 0 if room.bootstrap else wanted  # a loan is ready all at once
+        if not room.holder or not least <= offer.ready <= len(offer.pages) == wanted:
             self._give_up(room)
         elif previous or room.filled is not None:
             self._advance(room, now)

@@ -8,6 +8,8 @@ from wire_protocol.outputs import PromptReport, TokenReport
 from wire_protocol.request import Address, Peer
 from wire_protocol.rooms import AskCommit, Commit, CommitRefused, Offer, OpenRoom, Watch
 
+UNCLAIMED_SECONDS = 60.0
+
 
 @dataclass(slots=True)
 class _Outcome:
@@ -76,6 +78,14 @@ class Source:
             message.reader, Commit(message.room, outcome.prompt, outcome.first_tokens, waited_ms)
         )
         return room.sequence
+
+    def unclaimed(self, now: float) -> list[Sequence]:
+        """Finished prompts whose receivers have never shown up."""
+        return [
+            room.sequence
+            for room in self._rooms.values()
+            if not room.reader and room.outcome and now - room.outcome.time > UNCLAIMED_SECONDS
+        ]
 
     def tick(self) -> None:
         for number, room in self._rooms.items():

@@ -58,7 +58,7 @@ class PageTable:
         return self.find(self.keys(sequence)[: limit // self.page_tokens])
 
     def unchanged_since(self, pages: list[int], generation: int) -> bool:
-        return all(self._changed_at[page] <= generation for page in pages)
+        return all(0 <= p < self.total and self._changed_at[p] <= generation for p in pages)
 
     def take_cache_changes(self) -> dict[bytes, bool]:
         changes, self._cache_changes = self._cache_changes, {}

@@ -117,6 +117,8 @@ class Rank:
             for rid in list(self._work):
                 self._end(rid)
         self._bootstrap.tick(now)
+        for sequence in self._source.unclaimed(now):
+            self._give_back(sequence, Cause.HANDOFF_FAILED)
         self._source.tick()
         self._receiver.tick(now)
         waiting = self._prefill.waiting + self._decode.waiting

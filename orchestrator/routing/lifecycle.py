@@ -180,7 +180,7 @@ class Lifecycle:
     def _on_event(self, attempt: Attempt, event: AnyEvent, now: float) -> None:
         job = attempt.job
         match event:
-            case TokenReport():
+            case TokenReport() if 0 <= event.choice < len(attempt.choices):
                 self._on_token(attempt, event, now)
             case ChunkReport():
                 self.attempts.count_chunk(attempt, event.computed)
@@ -283,6 +283,7 @@ class Lifecycle:
             self.attempts.detach(choice, tell_ranks=True)
             choice.fruitless += failed
             choice.route.attempts += failed
+            choice.route.preemptions += not failed
         if any(choice.fruitless >= MAX_FRUITLESS_ATTEMPTS for choice in choices):
             message = f"this request failed on {MAX_FRUITLESS_ATTEMPTS} workers in a row"
             self.fail(attempt.job, RequestError(message, status=500))
