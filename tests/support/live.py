@@ -30,7 +30,7 @@ class LiveDoor(FrontDoor):
 
     def enter(self, context):
         """An asynchronous context manager, such as a gRPC server, as a blocking one."""
-        return _blocking(context, self._loop)
+        return blocking(context, self._loop)
 
     def post(self, path, body):
         answer = self.call(path, body)
@@ -42,11 +42,11 @@ class LiveDoor(FrontDoor):
 def live_door(folder, **settings):
     """`settings` are those of `cluster`. On leaving, it checks that no page is still held."""
     with (
-        _background_loop() as loop,
-        _blocking(cluster(folder, **settings), loop) as router,
+        background_loop() as loop,
+        blocking(cluster(folder, **settings), loop) as router,
     ):
         service = Service(router, folder, ModelConfig.load(folder), MODEL_NAME)
-        with _blocking(_site(service), loop) as port:
+        with blocking(_site(service), loop) as port:
             door = LiveDoor(service, port, loop)
             with door.client:
                 yield door
@@ -65,7 +65,7 @@ async def _site(service):
 
 
 @contextlib.contextmanager
-def _background_loop():
+def background_loop():
     loop = uvloop.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
@@ -78,7 +78,7 @@ def _background_loop():
 
 
 @contextlib.contextmanager
-def _blocking(context, loop):
+def blocking(context, loop):
     entered = asyncio.run_coroutine_threadsafe(context.__aenter__(), loop).result()
     try:
         yield entered
