@@ -98,5 +98,10 @@ def _take_as_json(fields: Fields, names: tuple[str, ...]) -> list[str]:
 
 
 def _as_json(value: dict[str, Any]) -> str:
-    """Sorted, since protobuf's maps have no order."""
-    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+    """The same over REST as over gRPC, whose objects have no order and only float numbers."""
+    plain = json.loads(json.dumps(value), parse_float=_whole_if_possible)
+    return json.dumps(plain, ensure_ascii=False, sort_keys=True)
+
+
+def _whole_if_possible(number: str) -> float:
+    return int(number[:-2]) if number.endswith(".0") else float(number)
