@@ -8,6 +8,7 @@ import ssl
 from dataclasses import dataclass
 from typing import Any
 
+from wire_protocol import limits
 from wire_protocol.errors import StartupError
 from wire_protocol.request import Address
 from wire_protocol.settings import HttpOptions
@@ -37,11 +38,12 @@ def listen(settings: HttpOptions, grpc_port: int | None = None) -> HttpListener:
             f"--host {host} lets other machines in. Set --api-key, or --no-auth to admit anyone."
         )
     tls = _load_tls(settings)
-    sock = _bind(family, address, Address(host, port), "--port")
+    sock = bind(family, address, Address(host, port), "--port")
     grpc_sock = None
     if grpc_port is not None:
         wanted = (address[0], grpc_port, *address[2:])
-        grpc_sock = _bind(family, wanted, Address(host, grpc_port), "--grpc-port")
+        grpc_sock = bind(family, wanted, Address(host, grpc_port), "--grpc-port")
+    drop_stalled_clients(sock)
     loopback = "127.0.0.1" if family == socket.AF_INET else "::1"
     # A certificate is for a name, so keep the one that was given.
     local = loopback if ip.is_unspecified else host if tls else str(ip)
@@ -49,7 +51,7 @@ def listen(settings: HttpOptions, grpc_port: int | None = None) -> HttpListener:
     return HttpListener(sock, ip.is_loopback, url, tls, grpc_sock)
 
 
-def _bind(family: int, address: tuple[Any, ...], shown: Address, option: str) -> socket.socket:
+def bind(family: int, address: tuple[Any, ...], shown: Address, option: str) -> socket.socket:
     try:
         return socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
@@ -73,3 +75,9 @@ def _load_tls(settings: HttpOptions) -> ssl.SSLContext | None:
     except OSError as error:
         raise StartupError(f"Cannot read {files}: {error.strerror}.") from error
     return context
+
+
+def drop_stalled_clients(listening: socket.socket) -> None:
+    """Has the kernel end each connection whose client takes no more of what was sent to it."""
+    milliseconds = round(limits.MAX_UNREAD_SECONDS * 1000)
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

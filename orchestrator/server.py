@@ -16,7 +16,9 @@ from aiohttp import web
 
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
-from orchestrator.api.app import build_app
+from orchestrator.api.access import Access
+from orchestrator.api.app import build_app, guarded_app
+from orchestrator.api.engine_wire.link import engine_wire, handshake_address
 from orchestrator.api.service import Service
 from orchestrator.listener import BACKLOG, HttpListener
 from orchestrator.observability.monitor import Monitor
@@ -91,6 +93,12 @@ class Server(ABC, Generic[HttpSettings]):
         self._monitor.kv_bytes_per_token = config.kv_bytes_per_token
         return folder, config
 
+    def _bare_app(self) -> web.Application:
+        settings = self._settings
+        return guarded_app(
+            Access(settings.api_key, settings.admin_key, self._listener.loopback_only)
+        )
+
     def _app(self, service: Service) -> web.Application:
         app = build_app(
             service,
@@ -156,12 +164,14 @@ class RouterServer(Server[RouterSettings]):
     ) -> AsyncIterator[None]:
         """Opens the router and every port. Bring up the ranks inside: leaving then serves."""
         service = Service(router, folder, config, model_name)
+        frontend = self._settings.engine_wire and handshake_address(self._settings.engine_wire)
         # The router closes first, so that clients are told why their requests ended.
         async with self._http(self._app(service)), self._grpc(service), router:
             yield
-            await self._serve_until_told(model_name, chat=has_chat(folder))
-            router.closing = True
-            await self._finish_requests(lambda: router.busy)
+            async with engine_wire(service, frontend) if frontend else contextlib.nullcontext():
+                await self._serve_until_told(model_name, chat=has_chat(folder))
+                router.closing = True
+                await self._finish_requests(lambda: router.busy)
 
     @contextlib.asynccontextmanager
     async def _grpc(self, service: Service) -> AsyncIterator[None]:

@@ -23,9 +23,27 @@ MAX_LISTED_TOKENS = 4096  # in `logit_bias`, `stop_token_ids` or `token_ids_logp
 
 # A stream is cancelled once this much waits for a client that has stopped reading.
 MAX_UNREAD_BYTES = 8 << 20
+# A connection is closed once its client has taken none of what waits for this long.
+MAX_UNREAD_SECONDS = 120.0
+
+MAX_SESSIONS = 4096
+MAX_SESSION_TURNS = 1024  # requests in one
+MAX_SESSION_TOKENS = 32 << 20  # in all of them
+SESSION_IDLE_SECONDS = 1800.0
 
 MAX_GRPC_BYTES = 8 << 20
 MAX_GRPC_ENTRIES = 65_536  # fields and list items, at any depth
 MAX_DAISI_SESSIONS = 4096
 MAX_DAISI_INFERENCES = 4096
 DAISI_IDLE_SECONDS = 1800.0
+
+# These two are for a whole body, however many prompts it has.
+MAX_PICTURES = 128
+MAX_TILES = 256
+MAX_OPEN_TILES = 2048  # of all requests; past it, new pictures get 429
+MAX_PICTURE_BYTES = 20 << 20
+MAX_PICTURE_PIXELS = 64 << 20
+MAX_PICTURE_EDGE = 65_535
+MAX_PICTURE_REDIRECTS = 3
+PICTURE_FETCH_SECONDS = 10.0
+MAX_MULTI_IDS = 1 << 21  # in all the streams of `input_multi_ids`

@@ -66,7 +66,7 @@ class SamplingParams(msgspec.Struct, array_like=True, kw_only=True):
     structural_tag: str | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True
+    spaces_between_special_tokens: bool = False  # so that text is what the tokenizer decodes
     no_stop_trim: bool = False
     thinking_budget: int | None = None
     custom_params: dict[str, Any] | None = None
@@ -175,8 +175,19 @@ class TokenizedGenerateReqInput(Message, kw_only=True):
     adopt: tuple[str, int] | None = None
     loan: Loan | None = None
     due_in: float = 0.0  # seconds until the next token is late, as clocks differ between hosts
+    # Set if another router sent each leg on its own: a digest of what the two must agree on.
+    pairing: bytes | None = None
 
 
 BOOTSTRAP_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 # Whatever a client sends for these is replaced.
-ROUTER_FIELDS = (*BOOTSTRAP_FIELDS, "input_digests", "output_ids", "leg", "adopt", "loan", "due_in")
+ROUTER_FIELDS = (
+    *BOOTSTRAP_FIELDS,
+    "input_digests",
+    "output_ids",
+    "leg",
+    "adopt",
+    "loan",
+    "due_in",
+    "pairing",
+)

@@ -1,4 +1,4 @@
-"""The options of `serve`, `worker` and `route`, declared once for flags, variables and config files."""
+"""The options of `serve`, `worker` and `route`, declared once for flags, variables and files."""
 
 import dataclasses
 import difflib
@@ -52,6 +52,10 @@ class HttpOptions(Options):
     request_timeout: Annotated[
         Seconds | None, _doc("Seconds after which a request is ended. By default, never.")
     ] = None
+    engine_wire: Annotated[
+        Text | None,
+        _doc("Be one engine of the TokenSpeed-wire frontend at this handshake address."),
+    ] = None
     log_requests: Annotated[bool, _doc("Log one line for each request, with its id.")] = False
 
     def __post_init__(self) -> None:
@@ -68,6 +72,9 @@ class RouterOptions(HttpOptions):
 
     grpc_port: Annotated[
         Port | None, _doc("The port for Daisi and Vertex over gRPC. By default, they are off.")
+    ] = None
+    engine_wire: Annotated[
+        Text | None, _doc("The handshake address of a frontend, such as smg, to be an engine of.")
     ] = None
     daisi_tools: Annotated[Text | None, _doc("A JSON file of tools for Daisi clients.")] = None
     daisi_revision: Annotated[

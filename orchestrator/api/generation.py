@@ -3,7 +3,7 @@
 import enum
 import logging
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from orchestrator.observability import request_ids
 from orchestrator.routing.contract import Route, Ticket
@@ -110,8 +110,9 @@ class Generation:
         self.rid = str(request.rid)  # the client's, whatever the pools call it
         self.prompt_tokens = len(request.input_ids or ())
         self.prompt = PromptReport(self.rid, cached_tokens=0)
+        spaced = params.spaces_between_special_tokens and not params.skip_special_tokens
         self.choices = [
-            Choice(first_index + offset, params, Detokenizer(tokenizer, hidden_ids))
+            Choice(first_index + offset, params, Detokenizer(tokenizer, hidden_ids, spaced))
             for offset in range(params.n)
         ]
         self.abort_message: str | None = None
@@ -125,6 +126,21 @@ class Generation:
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
+
+    def finish_reason(self, choice: Choice) -> dict[str, Any]:
+        """Why a choice ended, in the shape that `/generate` and the engine wire share."""
+        if choice.ending is Ending.STOP:
+            return {"type": choice.ending, "matched": choice.matched}
+        if choice.ending is Ending.LENGTH:
+            return {"type": choice.ending, "length": len(choice.tokens)}
+        status = 400 if self.request.validation_error else None
+        return {"type": choice.ending, "message": self.abort_message, "status_code": status}
+
+    def route(self, choice: Choice) -> Route:
+        """Where a choice is running, or where it ended."""
+        if choice.ending or not self.ticket:
+            return choice.route
+        return self.ticket.route(choice.index - self.choices[0].index)
 
     def on_prompt(self, report: PromptReport) -> None:
         self.prompt = report

@@ -13,6 +13,7 @@ from engine_core.sampling.checks import SamplingChecks
 from orchestrator.api import validation
 from orchestrator.api.context_shift import ShiftingTicket, normalize_shift, refuse_unshiftable
 from orchestrator.api.generation import Generation, Sink
+from orchestrator.api.sessions import Sessions
 from orchestrator.api.unsupported import refuse_unsupported
 from orchestrator.api.validation import check_size, invalid
 from orchestrator.observability import request_ids
@@ -34,6 +35,7 @@ class Service:
         self.model_name = model_name
         self.tokenizer = Tokenizer(folder)
         self.chat = ChatFormat(folder)
+        self.sessions = Sessions()
         suggested = read_settings(folder / "generation_config.json")
         # The `SamplingParams` that the model's makers suggest.
         self.sampling_defaults: dict[str, Any] = {
@@ -75,7 +77,10 @@ class Service:
         validation.normalize_sampling(params, self.config.vocab_size)
         validation.normalize_options(request, self.config.vocab_size)
 
-        await self._resolve_prompt(request, add_special_tokens)
+        history = self.sessions.context(request)
+        await self._resolve_prompt(request, add_special_tokens and not history)
+        if history:
+            request.input_ids = history + (request.input_ids or [])
         longest = self.pools.context_length
         if params.tokens_keep is not None:
             longest = normalize_shift(request, longest, bos=await self.tokenizer.encode(""))
@@ -122,9 +127,7 @@ class Service:
                 params = request.sampling_params
                 hidden_ids = special_ids if params.skip_special_tokens else frozenset()
                 generations.append(
-                    Generation(
-                        request, sink, self.tokenizer, hidden_ids, index, self._running.discard
-                    )
+                    Generation(request, sink, self.tokenizer, hidden_ids, index, self._on_close)
                 )
                 self._submit(generations[-1])
                 index += params.n
@@ -149,6 +152,11 @@ class Service:
             generation.ticket = ShiftingTicket(self.pools, generation.request, generation)
         else:
             generation.ticket = self.pools.submit(generation.request, generation)
+            self.sessions.begin(generation)
+
+    def _on_close(self, generation: Generation) -> None:
+        self._running.discard(generation)
+        self.sessions.end(generation)
 
     async def _resolve_prompt(
         self, request: TokenizedGenerateReqInput, add_special_tokens: bool

@@ -8,7 +8,6 @@ from wire_protocol.request import TokenizedGenerateReqInput
 
 def refuse_unsupported(request: TokenizedGenerateReqInput) -> None:
     inputs = {
-        "session_params": request.session_params,
         "multimodal_inputs": request.multimodal_inputs,
         "input_ids_unpadded": request.input_ids_unpadded,
         "input_multi_ids": request.input_multi_ids,

@@ -58,7 +58,8 @@ class Attempts:
             request.bootstrap_room = self._mint_room(prefill)
             route.bootstrap_room = str(request.bootstrap_room)
         for choice in choices:
-            choice.attempt, choice.route = attempt, replace(route, attempts=choice.route.attempts)
+            choice.attempt, past = attempt, choice.route
+            choice.route = replace(route, attempts=past.attempts, preemptions=past.preemptions)
         if job.record.dispatched is None:
             job.record.dispatched = now
         job.record.prefill_worker, job.record.decode_worker = prefill.name, decode.name

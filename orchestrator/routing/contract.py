@@ -25,6 +25,7 @@ class Route(msgspec.Struct, kw_only=True):
     transferred_tokens: int = 0
     handoff_ms: float | None = None
     attempts: int = 1
+    preemptions: int = 0
 
 
 class Listener(Protocol):

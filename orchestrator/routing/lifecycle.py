@@ -33,13 +33,17 @@ from wire_protocol.outputs import (
     TokenReport,
 )
 from wire_protocol.ranks import Abort, Heartbeat
-from wire_protocol.request import TokenizedGenerateReqInput
+from wire_protocol.request import Leg, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_ATTEMPTS = 5  # so that a request which kills its workers cannot kill them all
 WORKER_WAIT_SECONDS = 60.0  # for a restart, unless requests have a timeout of their own
 LOST_MESSAGE_SECONDS = 1.0  # a message that is known to be due is given up after this
+LOST_LEG = (
+    "the handoff failed: the other leg was refused, cancelled or too late, or no prefill worker "
+    "with this cluster secret answers at bootstrap_host and bootstrap_port"
+)
 
 
 @dataclass(slots=True)
@@ -86,7 +90,8 @@ class Lifecycle:
         placement = self.placer.place(demand, now)
         if not placement:
             self._stranded.append(_Stranded(job, choices, now))
-        elif request.output_ids or self.admission.admits(demand, placement, now):
+        # A deferred leg could wait for memory that is held for its own other leg.
+        elif request.output_ids or request.pairing or self.admission.admits(demand, placement, now):
             self.attempts.launch(job, choices, placement, job.deadline, now)
         elif refusal := self.admission.refusal(job, placement):
             raise refusal
@@ -279,6 +284,9 @@ class Lifecycle:
         colocate: bool = False,
     ) -> None:
         choices = [choice for choice in choices if choice.attempt is attempt]
+        if choices and attempt.request.leg != Leg.BOTH and not attempt.handed_off:
+            self.fail(attempt.job, RequestError(LOST_LEG, status=503))  # its router can pair anew
+            return
         for choice in choices:
             self.attempts.detach(choice, tell_ranks=True)
             choice.fruitless += failed

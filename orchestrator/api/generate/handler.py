@@ -17,6 +17,23 @@ async def generate(http: web.Request) -> web.StreamResponse:
         return await GenerateReply(http, body).run(batch)
 
 
+@routes.post("/open_session")
+async def open_session(http: web.Request) -> web.Response:
+    body = await read_fields(http)
+    session_id = body.take("session_id", str)
+    body.take("capacity_of_str_len", int)  # SGLang requires this hint, and does not use it either.
+    body.finish(neutral={"streaming": False})
+    return json_response(http.app[SERVICE].sessions.open(session_id))
+
+
+@routes.post("/close_session")
+async def close_session(http: web.Request) -> web.Response:
+    body = await read_fields(http)
+    session_id = body.require("session_id", str)
+    body.finish()
+    return json_response({"closed": http.app[SERVICE].sessions.close(session_id)})
+
+
 @routes.post("/abort_request")
 async def abort_request(http: web.Request) -> web.Response:
     body = await read_fields(http)

@@ -9,11 +9,14 @@ import msgspec
 from aiohttp import web
 
 from orchestrator.api.generate.request import GenerateBody
-from orchestrator.api.generation import Choice, Ending, Generation
+from orchestrator.api.generation import Choice, Generation
 from orchestrator.api.http import encode
 from orchestrator.api.reply import Reply, event
 from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput
+
+_WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
+_PROMPT_TAIL = 8  # tokens, enough to see whether the prompt ends by opening a thinking block
 
 
 class _Growing:
@@ -38,6 +41,8 @@ class _Sent:
         self.text = _Growing(b'""', b"")
         self.columns: defaultdict[str, _Growing] = defaultdict(_Growing)
         self.has_prompt = False
+        self.reasoning_tokens = 0
+        self.is_thinking: bool | None = None  # None before the first event
 
 
 class GenerateReply(Reply):
@@ -70,6 +75,9 @@ class GenerateReply(Reply):
             "prompt_tokens": generation.prompt_tokens,
             "completion_tokens": len(choice.tokens),
             "cached_tokens": generation.prompt.cached_tokens,
+            "reasoning_tokens": self._count_reasoning(request, sent, new_tokens),
+            "weight_version": _WEIGHT_VERSION,
+            "num_retractions": generation.route(choice).preemptions,
         }
         if request.return_logprob:
             scored, sent.has_prompt = [] if sent.has_prompt else generation.prompt.scored, True
@@ -83,6 +91,23 @@ class GenerateReply(Reply):
             "output_ids": sent.columns["ids"].extend([token.id for token in new_tokens]),
             "meta_info": meta,
         }
+
+    def _count_reasoning(
+        self, request: TokenizedGenerateReqInput, sent: _Sent, new_tokens: Sequence[Token]
+    ) -> int:
+        """The tokens so far in thinking blocks, tags included, where the tags are tokens."""
+        tokenizer, tags = self.service.tokenizer, self.service.chat.thinking_tags
+        opener, closer = map(tokenizer.added_ids.get, tags)
+        if opener is None:
+            return 0
+        if sent.is_thinking is None:
+            tail = b"".join(map(tokenizer.token_bytes, (request.input_ids or [])[-_PROMPT_TAIL:]))
+            sent.is_thinking = tail.rstrip().endswith(tags.opener.encode())
+        for token in new_tokens:
+            sent.is_thinking |= token.id == opener
+            sent.reasoning_tokens += sent.is_thinking
+            sent.is_thinking &= token.id != closer
+        return sent.reasoning_tokens
 
     def _logprobs(
         self, request: TokenizedGenerateReqInput, tokens: Sequence[Token]
@@ -105,16 +130,8 @@ class GenerateReply(Reply):
 
 def _final_meta(generation: Generation, choice: Choice) -> dict[str, Any]:
     request = generation.request
-    reason: dict[str, Any] = {"type": choice.ending}
-    if choice.ending is Ending.STOP:
-        reason["matched"] = choice.matched
-    elif choice.ending is Ending.LENGTH:
-        reason["length"] = len(choice.tokens)
-    else:
-        reason["message"] = generation.abort_message
-        reason["status_code"] = 400 if request.validation_error else None
     meta = {
-        "finish_reason": reason,
+        "finish_reason": generation.finish_reason(choice),
         "e2e_latency": time.time() - request.created_time if generation.ticket else 0.0,
         "dp_rank": choice.route.decode_dp_rank,
         "route": choice.route,

@@ -123,7 +123,7 @@ def _read_request(
     if "session_params" in body:
         session = body.nested("session_params")
         request.session_params = SessionParams(**session.take_present(_SESSION_TYPES))
-        session.finish()
+        session.finish(neutral={"drop_previous_output": False})
     body.finish(_HARMLESS, _NEUTRAL)
     return request
 

@@ -1,0 +1,167 @@
+"""Serves one frontend: its frames go in, and frames for it come out."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from orchestrator.api.engine_wire import inputs
+from orchestrator.api.engine_wire.outputs import ENGINE_INDEX, BatchTokenIDOutSlim, Progress
+from orchestrator.api.expiring import ExpiringStore
+from orchestrator.api.generation import Choice, Generation
+from orchestrator.api.service import Service
+from orchestrator.api.validation import invalid
+from wire_protocol.errors import RequestError
+from wire_protocol.ranks import HEARTBEAT_SECONDS
+
+log = logging.getLogger(__name__)
+
+EARLY_ABORT_SECONDS = 300.0
+REMEMBERED_IDS = 1024
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class _Request(Progress):
+    """The `Sink` of one ADD."""
+
+    def __init__(self, rid: str, on_news: Callable[["_Request", bool], None]) -> None:
+        super().__init__(rid)
+        self.preparing: asyncio.Task[None] | None = None
+        self._on_news = on_news
+
+    def on_output(self, generation: Generation, choice: Choice) -> None:
+        self._on_news(self, choice.ending is not None)
+
+    def on_error(self, error: RequestError) -> None:
+        self.error = error
+        self._on_news(self, True)
+
+    def cancel(self) -> None:
+        if self.generation:
+            self.generation.cancel()
+        elif self.preparing:
+            self.preparing.cancel()
+
+
+class Engine:
+    def __init__(self, service: Service, send: Callable[[bytes], None]) -> None:
+        self._service = service
+        self._send = send
+        self._open: dict[str, _Request] = {}
+        self._news: dict[_Request, None] = {}
+        self._early_aborts: ExpiringStore[bool] = ExpiringStore(
+            "aborts", REMEMBERED_IDS, EARLY_ABORT_SECONDS
+        )
+        # An ABORT that crossed its request's end must not be kept for the next use of that id.
+        self._ended: deque[str] = deque(maxlen=REMEMBERED_IDS)
+        self._pages = 0, 0
+        self._pages_due = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    def receive(self, frames: Sequence[bytes]) -> None:
+        try:
+            match frames:
+                case [inputs.ADD, _, *_]:
+                    self._add(inputs.Add(frames[1:]))
+                case [inputs.ABORT, payload]:
+                    for rid in inputs.decode(payload, list[str]):
+                        self._abort(rid)
+                case [inputs.CONTROL, payload]:
+                    self._send(encode(self._control(inputs.decode(payload, list[Any]))))
+                case _:
+                    raise inputs.Unreadable("its type is unknown")
+        except inputs.Unreadable as error:
+            log.warning("dropped a message from the frontend: %a", str(error))
+
+    def send_batch(self) -> None:
+        """With no news it carries only the load."""
+        running = sum(bool(request.tokens) for request in self._open.values())
+        batch = BatchTokenIDOutSlim(num_running=running, num_waiting=len(self._open) - running)
+        batch.kv_active_pages, batch.kv_total_pages = self._count_pages()
+        for request in self._news:
+            request.report(batch)
+        self._news.clear()
+        self._send(encode(batch))
+
+    def close(self) -> None:
+        for request in self._open.values():
+            request.cancel()
+        self._open.clear()
+        self._news.clear()
+
+    def _add(self, add: inputs.Add) -> None:
+        if earlier := self._open.get(add.rid):
+            # The frontend could not tell whose a row was, so one row ends both.
+            earlier.cancel()
+            earlier.on_error(invalid("rid", "belongs to a request that is still running"))
+            return
+        request = self._open[add.rid] = _Request(add.rid, self._on_news)
+        if self._early_aborts.pop(add.rid):
+            request.on_error(invalid("rid", "was aborted before its request arrived"))
+        else:
+            request.preparing = asyncio.create_task(self._start(request, add))
+
+    async def _start(self, request: _Request, add: inputs.Add) -> None:
+        try:
+            prepared = await self._service.prepare(add.request())
+            (request.generation,) = self._service.start([prepared], request)
+        except RequestError as error:
+            request.on_error(error)
+        except Exception:
+            log.exception("request %a failed", add.rid[:200])
+            request.on_error(RequestError("The server failed. See its log.", status=500))
+
+    def _abort(self, rid: str) -> None:
+        if request := self._open.pop(rid, None):
+            request.cancel()
+            self._news.pop(request, None)
+            self._ended.append(rid)
+        elif rid not in self._ended:
+            with contextlib.suppress(RequestError):  # the store is full
+                self._early_aborts.add(rid, True)
+
+    def _control(self, call: list[Any]) -> list[Any]:
+        match call:
+            case ["FlushCacheReqInput", *_]:
+                self._service.pools.flush_cache()
+                return ["FlushCacheReqOutput", None, None, True]
+            case [int(call_id), "flush_cache", *_]:
+                self._service.pools.flush_cache()
+                return ["ControlReplySlim", call_id, True, "", ENGINE_INDEX]
+            case [int(call_id), *_]:
+                problem = "This engine's only method is flush_cache."
+                return ["ControlReplySlim", call_id, False, problem, ENGINE_INDEX]
+        raise inputs.Unreadable("its control operation is unknown")
+
+    def _on_news(self, request: _Request, is_last: bool) -> None:
+        """A step's tokens all arrive in one turn of the loop, so the next turn sends them."""
+        if is_last:
+            self._open.pop(request.rid, None)
+            self._ended.append(request.rid)
+        if not self._news:
+            asyncio.get_running_loop().call_soon(self._send_news)
+        self._news[request] = None
+
+    def _send_news(self) -> None:
+        if self._news:
+            self.send_batch()
+
+    def _count_pages(self) -> tuple[int, int]:
+        """Held and total. A walk over every rank is too much for each step."""
+        if (now := time.monotonic()) >= self._pages_due:
+            self._pages, self._pages_due = count_pages(self._service), now + HEARTBEAT_SECONDS
+        return self._pages
+
+
+def count_pages(service: Service) -> tuple[int, int]:
+    pools = [rank["pages"] for rank in service.pools.workers() if rank["state"] != "dead"]
+    return sum(pages["held"] for pages in pools), sum(pages["total"] for pages in pools)
