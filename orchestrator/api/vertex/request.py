@@ -98,7 +98,7 @@ def _take_as_json(fields: Fields, names: tuple[str, ...]) -> list[str]:
 
 
 def _as_json(value: dict[str, Any]) -> str:
-    """The same over REST as over gRPC, whose objects have no order and only float numbers."""
+    """Canonical, since gRPC's objects have no order and only float numbers."""
     plain = json.loads(json.dumps(value), parse_float=_whole_if_possible)
     return json.dumps(plain, ensure_ascii=False, sort_keys=True)
 
