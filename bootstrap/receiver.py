@@ -123,6 +123,8 @@ class Receiver:
                 self._ask(room, now)
             case Offer() if message.pages:
                 self._on_offer(room, message, now)
+            case Commit() if message.pairing != room.sequence.request.pairing:
+                self._give_up(room)  # this is another prompt's KV
             case Commit() | LoanCommit() if room.asked_commit is not None:
                 self._on_commit(room, message, now - room.asked_commit)
             case CommitRefused() if not room.copying:

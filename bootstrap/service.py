@@ -11,7 +11,7 @@ Send = Callable[[Address, Message], None]
 
 def room_of(request: TokenizedGenerateReqInput) -> tuple[int, Address]:
     """The room of one leg of a handoff, and the service that knows who holds it."""
-    assert request.bootstrap_room and request.bootstrap_host and request.bootstrap_port
+    assert request.bootstrap_room is not None and request.bootstrap_host and request.bootstrap_port
     return request.bootstrap_room, Address(request.bootstrap_host, request.bootstrap_port)
 
 

@@ -74,9 +74,9 @@ class Source:
             self._send(message.reader, CommitRefused(message.room))
             return None
         waited_ms = (now - outcome.time) * 1000
-        self._send(
-            message.reader, Commit(message.room, outcome.prompt, outcome.first_tokens, waited_ms)
-        )
+        pairing = room.sequence.request.pairing
+        commit = Commit(message.room, outcome.prompt, outcome.first_tokens, waited_ms, pairing)
+        self._send(message.reader, commit)
         return room.sequence
 
     def unclaimed(self, now: float) -> list[Sequence]:

@@ -64,6 +64,10 @@ class PageTable:
         changes, self._cache_changes = self._cache_changes, {}
         return changes
 
+    def retell_cache(self) -> None:
+        """Makes the next changes list every cached page, for a router that has seen none."""
+        self._cache_changes = dict.fromkeys(self._page_of, True)
+
     def admit(self, sequence: Sequence, reuse_limit: int, spare: int) -> bool:
         """Gives `sequence` pages for all its tokens, if that leaves `spare` available."""
         reused = self.lookup(sequence, reuse_limit)

@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.text import Text
 
 from orchestrator.cluster.layout import Layout
-from wire_protocol.ranks import Role
 
 
 class Progress:
@@ -37,7 +36,7 @@ class Progress:
         self._spinner.stop()
 
     def show_layout(self, layout: Layout) -> None:
-        for role in Role:
+        for role in dict.fromkeys(group.role for group in layout.groups):
             groups = [group for group in layout.groups if group.role is role]
             ranks = [share for group in groups for share in group.ranks]
             threads = sum(share.threads for share in ranks)

@@ -16,7 +16,7 @@ from zmq.utils import z85
 
 from wire_protocol import rooms
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import Abort, FlushCache, Heartbeat, Roster
+from wire_protocol.ranks import Abort, Claim, FlushCache, Greeting, Heartbeat, Roster
 from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ AnyMessage = (
     | Abort
     | FlushCache
     | Roster
+    | Claim
+    | Greeting
     | Heartbeat
     | StepOutput
     | rooms.OpenRoom
@@ -67,10 +69,14 @@ class _Outlet:
 
 
 class Mailbox:
-    """Listens on a free port of `host`. Sending never blocks, and delivery is not promised."""
+    """Port 0 is a free one. Sending never blocks, and delivery is not promised."""
 
     def __init__(
-        self, host: str, secret: bytes, on_hangup: Callable[[Address], None] | None = None
+        self,
+        host: str,
+        secret: bytes,
+        on_hangup: Callable[[Address], None] | None = None,
+        port: int = 0,
     ) -> None:
         self._key = _ClusterKey(secret)
         self._on_hangup = on_hangup
@@ -85,7 +91,7 @@ class Mailbox:
         self._inlet = self._context.socket(zmq.PULL)
         self._inlet.curve_secretkey = self._key.private
         self._inlet.curve_server = True
-        self._inlet.bind(f"tcp://{Address(host, 0)}")
+        self._inlet.bind(f"tcp://{Address(host, port)}")
         endpoint = self._inlet.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = Address(host, int(endpoint.rpartition(":")[2]))
 

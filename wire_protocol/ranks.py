@@ -24,7 +24,7 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     group: str  # the `id` in `/workers`
     dp_rank: int = 0
     role: Role
-    router: Address
+    router: Address  # hears every heartbeat, even while another router has claimed the rank
     host: str = "127.0.0.1"  # where to listen, and what to advertise
     device: str = "cpu"
     cores: tuple[int, ...] = ()  # to pin to; none means that the affinity is left alone
@@ -73,6 +73,23 @@ class Roster(Message):
     step_budget: float  # the seconds that a step may take while streams wait on it
     live: list[str]
     probe: list[Peer]
+
+
+class Claim(Message):
+    """A router to a `twinpool worker`, and the worker to its ranks: serve this router, as this."""
+
+    incarnation: str  # the router's
+    router: Address
+    group: str
+    role: Role
+    may_leave: bool = False  # the worker has asked to, and the router has emptied it
+
+
+class Greeting(Message):
+    """Between workers that another router pairs, as it sends no rosters."""
+
+    worker: Address
+    peers: list[Peer]
 
 
 class Abort(Message):

@@ -48,6 +48,7 @@ class Commit(RoomMessage):
     prompt: PromptReport
     first_tokens: list[TokenReport]
     waited_ms: float  # since the end of prefill
+    pairing: bytes | None = None  # the source's, which must be the receiver's too
 
 
 class Borrow(RoomMessage):

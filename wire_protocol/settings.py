@@ -56,6 +56,9 @@ class HttpOptions(Options):
         Text | None,
         _doc("Be one engine of the TokenSpeed-wire frontend at this handshake address."),
     ] = None
+    image_hosts: Annotated[
+        tuple[Text, ...], _doc("A host, or host:port, that pictures may come from. Repeatable.")
+    ] = ()
     log_requests: Annotated[bool, _doc("Log one line for each request, with its id.")] = False
 
     def __post_init__(self) -> None:

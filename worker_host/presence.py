@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from decode_worker.scheduler import MAX_RUNNING
 from engine_core.pages import PageTable
 from wire_protocol.costs import Costs
-from wire_protocol.ranks import Heartbeat, Link, RankSettings, Roster
-from wire_protocol.request import Peer
+from wire_protocol.ranks import Claim, Heartbeat, Link, RankSettings, Roster
+from wire_protocol.request import Address, Peer
 
 ORPHAN_SECONDS = 10.0  # without a word from the router, its requests are dropped
 
@@ -39,11 +39,22 @@ class Presence:
     def __init__(self, identity: Identity, act: Callable[[Probe | Unlink], None]) -> None:
         self._identity = identity
         self._act = act
+        settings = identity.settings
+        self.claim = Claim("", settings.router, settings.group, settings.role)
         self.step_budget = math.inf
         self._roster_serial = 0
         self._roster_time: float | None = None
         self._links: dict[str, Link] = {}
         self._probing: set[str] = set()
+
+    @property
+    def listeners(self) -> list[Address]:
+        """Those that hear its heartbeat: its router, and whatever started it."""
+        return list(dict.fromkeys((self.claim.router, self._identity.settings.router)))
+
+    def on_claim(self, claim: Claim) -> None:
+        self.claim = claim
+        self._roster_serial, self._roster_time = 0, None
 
     def is_orphaned(self, now: float) -> bool:
         return self._roster_time is not None and now - self._roster_time > ORPHAN_SECONDS
@@ -80,9 +91,9 @@ class Presence:
     ) -> Heartbeat:
         identity, settings = self._identity, self._identity.settings
         return Heartbeat(
-            group=settings.group,
+            group=self.claim.group,
             dp_rank=settings.dp_rank,
-            role=settings.role,
+            role=self.claim.role,
             pid=identity.pid,
             started=identity.started,
             peer=identity.peer,

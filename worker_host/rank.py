@@ -5,6 +5,8 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from bootstrap import lender
 from bootstrap.receiver import Answer, Arrival, Copy, Receiver
 from bootstrap.service import BootstrapService
@@ -12,6 +14,7 @@ from bootstrap.source import Source
 from decode_worker.scheduler import DecodeScheduler
 from engine_core.batch import Batch, Sequence, Span, SpanResult
 from engine_core.cost_model import CostModel, work_of
+from engine_core.inputs.tiles import has_tile
 from engine_core.pages import PageTable
 from prefill_worker.scheduler import PrefillScheduler
 from wire_protocol import rooms
@@ -22,12 +25,13 @@ from wire_protocol.outputs import (
     Failed,
     Finish,
     HandoffReport,
+    PromptReport,
     Released,
     StepOutput,
     Token,
     TokenReport,
 )
-from wire_protocol.ranks import Abort, FlushCache, Link, Roster
+from wire_protocol.ranks import Abort, Claim, FlushCache, Link, Roster
 from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
 from worker_host.intake import flaw
 from worker_host.presence import Identity, Presence, Probe, Unlink
@@ -55,6 +59,7 @@ class _Work:
     prompt: Sequence | None
     choices: dict[int, Sequence] = field(default_factory=dict)
     stopped: set[int] = field(default_factory=set)
+    withheld: list[AnyEvent] = field(default_factory=list)  # until the commit
 
 
 def _rid(sequence: Sequence) -> str:
@@ -67,7 +72,6 @@ class Rank:
     ) -> None:
         self._me = me = identity.peer
         self.pages = pages
-        self._router = identity.settings.router
         self._presence = Presence(identity, self._act)
         self._cost_model = cost_model
         self._eos = eos
@@ -98,6 +102,11 @@ class Rank:
                 self._abort(message.rid, message.choice)
             case Roster():
                 self._presence.on_roster(message, now)
+            case Claim() if message != self._presence.claim:
+                self._end_all()
+                self._presence.on_claim(message)
+                self.pages.retell_cache()
+                self.tick(now)  # a router ignores a rank until it has heard its heartbeat
             case FlushCache():
                 self.pages.flush()
             case rooms.OpenRoom() | rooms.FindRoom():
@@ -106,6 +115,7 @@ class Rank:
                 self._source.on_watch(message)
             case rooms.AskCommit():
                 if handed_over := self._source.on_ask_commit(message, now):
+                    self._events += self._work[_rid(handed_over)].withheld
                     self._end(_rid(handed_over))
             case rooms.Borrow() | rooms.AskLoanCommit():
                 self._send(message.reader, lender.answer(self.pages, message))
@@ -114,8 +124,7 @@ class Rank:
 
     def tick(self, now: float) -> None:
         if self._presence.is_orphaned(now):
-            for rid in list(self._work):
-                self._end(rid)
+            self._end_all()
         self._bootstrap.tick(now)
         for sequence in self._source.unclaimed(now):
             self._give_back(sequence, Cause.HANDOFF_FAILED)
@@ -129,7 +138,8 @@ class Rank:
         beat = self._presence.heartbeat(
             self.pages, costs, self.running, waiting, stepped, [*self._work]
         )
-        self._send(self._router, beat)
+        for listener in self._presence.listeners:
+            self._send(listener, beat)
 
     def end_copy(self, copy: Copy, transport: str | None, now: float) -> None:
         if transport:
@@ -147,7 +157,7 @@ class Rank:
         held, changes = self.pages.total - self.pages.available, self.pages.take_cache_changes()
         if self._events or changes or held < self._reported_held:
             output = StepOutput(self._me.incarnation, self._events, held, changes)
-            actions.insert(0, Send(self._router, output))
+            actions.insert(0, Send(self._presence.claim.router, output))
             self._events, self._reported_held = [], held
         return actions
 
@@ -175,7 +185,8 @@ class Rank:
 
     def end_step(self, batch: Batch, results: list[SpanResult], now: float) -> None:
         self._step = None
-        if batch.spans and not any(result.retry_after for result in results):
+        unusual = any(result.retry_after for result in results) or any(map(has_tile, batch.spans))
+        if batch.spans and not unusual:
             self._cost_model.observe_step(batch, now - self._step_began, self._step_width)
         for span, result in zip(batch.spans, results, strict=True):
             sequence = span.sequence
@@ -259,16 +270,35 @@ class Rank:
         report = self._prefill.advance(_rid(sequence), span, result)
         if report is None:
             self._events.append(ChunkReport(_rid(sequence), span.end))
+            if has_tile(span):  # or a picture, being overdue, would hold up every later prompt
+                self._prefill.postpone(sequence, now)
             if hands_off:
                 self._source.announce(sequence)
             return
         drawn: list[Token | None] = [*result.drawn] or [None] * sequence.request.sampling_params.n
         first_tokens = [self._report(sequence, choice, t) for choice, t in enumerate(drawn)]
+        if hands_off and sequence.request.pairing:
+            self._offer_alone(sequence, report, first_tokens, now)
+            return
         self._events += [report, *first_tokens]
         if hands_off and not all(first.finish for first in first_tokens):
             self._source.finish(sequence, report, first_tokens, now)
         else:
             self._fork(sequence, first_tokens)
+
+    def _offer_alone(
+        self, prompt: Sequence, report: PromptReport, first_tokens: list[TokenReport], now: float
+    ) -> None:
+        """Under another router, decode gives the whole answer, even one that has already ended.
+
+        That router joins both legs' prompt logprobs, so this leg shows none. It ends at the commit.
+        """
+        self._source.finish(prompt, report, first_tokens, now)
+        self._events.append(PromptReport(report.rid, report.cached_tokens))
+        self._work[report.rid].withheld = [
+            HandoffReport(report.rid, None, 0, 0.0),
+            *(replace(first, finish=first.finish or Finish.LENGTH) for first in first_tokens),
+        ]
 
     def _on_token(self, sequence: Sequence, token: Token) -> None:
         report = self._report(sequence, sequence.choice, token)
@@ -322,6 +352,10 @@ class Rank:
                 self._drop(sequence)
             if not work.prompt and not work.choices:
                 self._end(rid)
+
+    def _end_all(self) -> None:
+        for rid in list(self._work):
+            self._end(rid)
 
     def _end(self, rid: str) -> None:
         self._ended[rid] = None  # an ADD that comes late, or twice, must not start it again

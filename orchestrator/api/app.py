@@ -23,12 +23,16 @@ def build_app(
     service: Service, *, api_key: str | None, admin_key: str | None, loopback_only: bool
 ) -> web.Application:
     """Run it with `handler_cancellation=True`, or a client that leaves keeps its workers busy."""
-    gate = _gate(Access(api_key, admin_key, loopback_only))
-    app = web.Application(middlewares=[gate], client_max_size=limits.MAX_BODY_BYTES)
+    app = guarded_app(Access(api_key, admin_key, loopback_only))
     app[SERVICE] = service
     for module in (chat, completions, models, generate, tokenization, vertex, operations):
         app.add_routes(module.routes)
     return app
+
+
+def guarded_app(access: Access) -> web.Application:
+    """One with no routes yet."""
+    return web.Application(middlewares=[_gate(access)], client_max_size=limits.MAX_BODY_BYTES)
 
 
 def _gate(access: Access) -> Middleware:

@@ -58,12 +58,18 @@ class _Shape:
     dp_size: int
 
 
-def plan_machine(settings: ServeSettings, config: ModelConfig, machine: Machine) -> Layout:
+def plan_machine(
+    settings: ServeSettings,
+    config: ModelConfig,
+    machine: Machine,
+    roles: Sequence[Role] = tuple(Role),
+) -> Layout:
     """The layout for a machine that the deployment has to itself."""
     ranks_in_a_pair = sum(_dp_size(settings, role) for role in Role)
     by_cores = int(min(len(machine.cores), machine.cpu_quota)) // CORES_PER_RANK
     by_memory = machine.free_memory // (config.weight_bytes + RANK_OVERHEAD + DEFAULT_POOL_BYTES)
     shapes = _shapes(settings, default_groups=max(1, min(by_cores, by_memory) // ranks_in_a_pair))
+    shapes = [shape for shape in shapes if shape.role in roles]
     ranks = sum(shape.dp_size for shape in shapes)
     return _layout(
         settings, config, shapes, _share_cpus(machine, ranks), machine.free_memory // ranks

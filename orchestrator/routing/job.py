@@ -94,6 +94,7 @@ def continuation(job: Job, choices: list[Choice], rid: str) -> TokenizedGenerate
         job.request,
         rid=rid,
         input_text=None,
+        leg=job.request.leg if job.attempts_started == 1 else Leg.BOTH,  # a room is used once
         sampling_params=replace(params, n=len(choices), seed=seed),
         output_ids=list(first.tokens),
     )

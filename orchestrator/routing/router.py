@@ -17,7 +17,7 @@ from orchestrator.routing.targets import Targets
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import Mailbox, encode
 from wire_protocol.outputs import Finish, PromptReport, StepOutput, Token
-from wire_protocol.ranks import HEARTBEAT_SECONDS, FlushCache, Heartbeat, Role
+from wire_protocol.ranks import HEARTBEAT_SECONDS, Claim, FlushCache, Heartbeat, Role
 from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
@@ -100,19 +100,20 @@ class Router:
         context_length: int,
         expected_ranks: int,
         monitor: Monitor | None = None,
+        port: int = 0,
     ) -> None:
         self.monitor = monitor or Monitor()
         self.context_length = context_length
         self.closing = False
-        self._host = host
+        self._host, self._port = host, port
         self._secret = secret
-        self._expected_ranks = expected_ranks
+        self.expected_ranks = expected_ranks
         self._started = False
         self._lifecycle = Lifecycle(disaggregate, targets, self._send, random.Random())
         self._fleet = self._lifecycle.fleet
 
     async def __aenter__(self) -> Self:
-        self._mailbox = Mailbox(self._host, self._secret, self._on_hangup)
+        self._mailbox = Mailbox(self._host, self._secret, self._on_hangup, self._port)
         self.address = self._mailbox.address
         self._loops = [
             asyncio.create_task(self._mailbox.deliver(self._receive)),
@@ -121,6 +122,7 @@ class Router:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.closing = True
         for job in list(self._lifecycle.jobs):
             self._lifecycle.fail(job, RequestError("the server is shutting down", status=503))
         for task in self._loops:
@@ -190,9 +192,19 @@ class Router:
         for rank in self._fleet:
             self._send(rank.address, FlushCache())
 
-    async def drain(self, worker: str) -> None:
+    def claim(self, bootstrap: Address, claim: Claim) -> None:
+        if not self.closing or self.busy:  # a router that is done lets its workers go
+            self._send(bootstrap, claim)
+
+    def begin_drain(self, worker: str) -> bool:
+        """Returns whether the group is empty yet."""
         group = self._group(worker)
         self._fleet.set_draining(group, True)
+        return all(self._is_empty(rank) for rank in group.ranks.values())
+
+    async def drain(self, worker: str) -> None:
+        group = self._group(worker)
+        self.begin_drain(worker)
         while group.draining:
             self._lifecycle.evacuate(group, time.monotonic())
             if all(self._is_empty(rank) for rank in group.ranks.values()):
@@ -236,7 +248,7 @@ class Router:
             self._started = self._started or self._all_joined()
 
     def _all_joined(self) -> bool:
-        return sum(rank.alive for rank in self._fleet) >= self._expected_ranks and all(
+        return sum(rank.alive for rank in self._fleet) >= self.expected_ranks and all(
             reader.can_pull(source) for reader, source in self._pairs()
         )
 

@@ -102,11 +102,17 @@ class Server:
 @contextlib.contextmanager
 def launch(model, *options, env=None):
     """Yields a server as soon as it listens, which is before it is ready."""
+    with run_command("serve", model, *options, env=env) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def run_command(command, *options, env=None):
     options = [str(option) for option in options]
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("TWINPOOL_")}
     with tempfile.NamedTemporaryFile(prefix="server-", suffix=".log") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "orchestrator", "serve", str(model), "--port", "0", *options],
+            [sys.executable, "-m", "orchestrator", command, "--port", "0", *options],
             env=inherited | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=log,

@@ -19,7 +19,7 @@ from orchestrator.api.service import Service
 from orchestrator.api.validation import invalid
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
-from wire_protocol.settings import ServeSettings
+from wire_protocol.settings import RouterOptions
 
 # Its key comes in the message, not in a header.
 KEY_EXCHANGE = "/daisi.protos.v1.AuthProto/CreateClientKey"
@@ -31,7 +31,7 @@ _HOST = {"Id": "twinpool", "Name": "Twinpool", "Status": "Online"}
 class Daisi:
     """A handler returns the fields of its reply."""
 
-    def __init__(self, service: Service, settings: ServeSettings, keys: tuple[str, ...]) -> None:
+    def __init__(self, service: Service, settings: RouterOptions, keys: tuple[str, ...]) -> None:
         self._service = service
         self._keys = keys
         self._forced_revision = REVISIONS.get(settings.daisi_revision)

@@ -1,0 +1,1 @@
+"""`twinpool route`: the router alone, before workers that already run."""

@@ -1,0 +1,96 @@
+"""Waits for workers, and then serves in the way that their engine needs."""
+
+import asyncio
+import sys
+
+import aiohttp
+from aiohttp import web
+
+from orchestrator.api import operations
+from orchestrator.membership import WorkerState, advertised_address, cluster_secret, is_loopback
+from orchestrator.route.claims import Claims, check_own
+from orchestrator.route.discovery import (
+    Found,
+    Listed,
+    check_engine,
+    identify,
+    listed_workers,
+    worker_session,
+)
+from orchestrator.server import POLL_SECONDS, RouterServer
+from wire_protocol.errors import RequestError, StartupError
+from wire_protocol.ranks import Role
+from wire_protocol.settings import RouteSettings
+
+SEARCH_SECONDS = 0.2
+LINK_SECONDS = 20.0  # for ranks that are up to reach this router and each other
+
+
+class RouteServer(RouterServer[RouteSettings]):
+    _session: aiohttp.ClientSession
+
+    async def _serve(self) -> None:
+        self._workers = listed_workers(self._settings)
+        self._session = await self._cleanup.enter_async_context(worker_session(self._settings))
+        waiting = self._bare_app()
+        waiting.router.add_get("/health", operations.health)
+        waiting.router.add_route("*", "/{path:.*}", _not_yet)
+        async with self._http(waiting):
+            self._progress.say(f"Listening at {self._listener.url}")
+            found = await self._find_a_pair()
+        await self._serve_own(found)
+
+    async def _find_a_pair(self) -> dict[Listed, Found]:
+        """The workers that are up, once each pool has one. The others may follow at any time."""
+        while True:
+            answers = await asyncio.gather(*(identify(self._session, w) for w in self._workers))
+            found = {w: answer for w, answer in zip(self._workers, answers, strict=True) if answer}
+            for worker, answer in found.items():
+                check_engine(worker, answer, next(iter(found.values())).engine)
+                if answer.own:
+                    check_own(worker, answer, cluster_secret(self._settings), None)
+            up = {w: a for w, a in found.items() if not a.own or a.own.state is WorkerState.READY}
+            missing = [w.url for w in self._workers if w not in up]
+            if {worker.role for worker in up} == set(Role):
+                if missing:
+                    self._progress.say(f"Not up yet, and added when it is: {', '.join(missing)}")
+                return up
+            self._progress.step(f"Waiting for {', '.join(missing)}")
+            await asyncio.sleep(SEARCH_SECONDS)
+
+    async def _serve_own(self, found: dict[Listed, Found]) -> None:
+        settings, secret = self._settings, cluster_secret(self._settings)
+        first = next(iter(found.values())).own
+        infos = [check_own(worker, answer, secret, first) for worker, answer in found.items()]
+        model = infos[0]
+        try:
+            folder, config = await self._read_model(settings.model or model.model)
+        except StartupError as error:
+            raise StartupError(f"{error} Name this host's copy of it with --model.") from error
+        is_local = all(is_loopback(worker.host) for worker in self._workers) and all(
+            is_loopback(info.bootstrap.host) for info in infos
+        )
+        is_automatic = is_local and not settings.advertise_host
+        host = model.bootstrap.host if is_automatic else advertised_address(settings)
+        router = self._router(host, secret, min(info.context_length for info in infos), sys.maxsize)
+        claims = Claims(router, self._session, secret, model)
+        name = settings.served_model_name or model.model_name
+        async with self._dialects(router, folder, config, name):
+            for worker in self._workers:
+                self._cleanup.callback(asyncio.create_task(claims.keep(worker)).cancel)
+            self._progress.step("Moving KV between the pools")
+            waited = 0.0
+            while not router.ready:
+                if router.problem:
+                    raise StartupError(router.problem)
+                waited = waited + POLL_SECONDS if claims.has_a_pair else 0.0
+                if waited > LINK_SECONDS:
+                    raise StartupError(
+                        f"The workers are up, but their ranks have not reached {router.address} "
+                        "and each other. Check --advertise-host, the secret and any firewall."
+                    )
+                await asyncio.sleep(POLL_SECONDS)
+
+
+async def _not_yet(_: web.Request) -> web.Response:
+    raise RequestError("The workers are not ready.", status=503)

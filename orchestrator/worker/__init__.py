@@ -1,0 +1,1 @@
+"""`twinpool worker`: one worker group as plain processes."""

@@ -1,0 +1,122 @@
+"""Starts a worker's ranks and its ports, and stops them again."""
+
+import asyncio
+import ipaddress
+import socket
+from pathlib import Path
+
+from orchestrator.api.service import Service
+from orchestrator.cluster.hardware import detect_machine
+from orchestrator.cluster.layout import Layout
+from orchestrator.listener import bind
+from orchestrator.membership import (
+    WorkerInfo,
+    WorkerState,
+    advertised_address,
+    cluster_secret,
+    secret_tag,
+)
+from orchestrator.server import POLL_SECONDS, Server, fetch, has_chat
+from orchestrator.worker.keeper import Keeper
+from orchestrator.worker.legs import DEFAULT_BOOTSTRAP_PORT
+from orchestrator.worker.processes import RankProcess
+from orchestrator.worker.routes import add_worker_routes
+from orchestrator.worker.share import plan_worker
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import PROTOCOL_VERSION, RankSettings, Role
+from wire_protocol.request import Address
+from wire_protocol.settings import WorkerSettings
+
+
+class WorkerServer(Server[WorkerSettings]):
+    _keeper: Keeper
+    _folder: Path
+
+    async def _serve(self) -> None:
+        settings, progress = self._settings, self._progress
+        self._secret = cluster_secret(settings)
+        self._model_name = settings.served_model_name or settings.model
+        host = self._listener.sock.getsockname()[0]
+        with self._hold_bootstrap_port(host) as held:
+            bootstrap = Address(self._advertised(host), held.getsockname()[1])
+            self._folder, config = await self._read_model(settings.model)
+            layout = plan_worker(settings, config, detect_machine())
+            keeper = self._keeper = Keeper(
+                settings,
+                host=host,
+                bootstrap=bootstrap,
+                secret=self._secret,
+                context_length=layout.context_length,
+                monitor=self._monitor,
+            )
+            app = self._app(Service(keeper, self._folder, config, self._model_name))
+            add_worker_routes(app, keeper, self._describe, settings.role, self._folder)
+        async with self._http(app), keeper:
+            progress.say(f"Listening at {self._listener.url}")
+            progress.say(f"Bootstrap at {bootstrap}")
+            progress.show_layout(layout)
+            if settings.cores is None:
+                progress.say("This is half of the machine. Take all of it with --cores all")
+            self._folder = await fetch(settings.model, weights=True)
+            await self._start_ranks(layout)
+            await self._serve_until_told(self._model_name, chat=has_chat(self._folder))
+            keeper.closing = True
+            await self._finish_requests(lambda: keeper.busy)
+
+    def _hold_bootstrap_port(self, host: str) -> socket.socket:
+        port = self._settings.bootstrap_port
+        if port is None:
+            port = DEFAULT_BOOTSTRAP_PORT if self._settings.role == Role.PREFILL else 0
+        family = self._listener.sock.family
+        return bind(family, (host, port), Address(host, port), "--bootstrap-port")
+
+    def _advertised(self, host: str) -> str:
+        if ipaddress.ip_address(host).is_unspecified:
+            return advertised_address(self._settings)
+        if self._settings.advertise_host and advertised_address(self._settings) != host:
+            raise StartupError(f"--advertise-host is not {host}, where --host listens.")
+        return host
+
+    async def _start_ranks(self, layout: Layout) -> None:
+        (group,), keeper = layout.groups, self._keeper
+        ranks: list[RankProcess] = []
+        for dp_rank, share in enumerate(group.ranks):
+            settings = RankSettings(
+                model=str(self._folder),
+                group=group.role,
+                dp_rank=dp_rank,
+                role=group.role,
+                router=keeper.bootstrap,
+                host=keeper.bootstrap.host,
+                cores=share.cores,
+                threads=share.threads,
+                kv_cache_tokens=layout.kv_cache_tokens,
+                transport=self._settings.transport,
+            )
+            ranks.append(RankProcess(settings, self._secret))
+            self._cleanup.callback(ranks[-1].close)
+        while not keeper.ready:
+            for rank in ranks:
+                rank.check_start()
+            up = len(keeper.beats)
+            self._progress.step(f"Loading the model: {up} of {len(ranks)} ranks are up")
+            await asyncio.sleep(POLL_SECONDS)
+        for rank in ranks:
+            self._cleanup.callback(asyncio.create_task(rank.keep_alive()).cancel)
+
+    def _describe(self) -> WorkerInfo:
+        keeper, model = self._keeper, self._settings.model
+        state = WorkerState.READY if self._serving else WorkerState.STARTING
+        return WorkerInfo(
+            protocol=PROTOCOL_VERSION,
+            incarnation=keeper.incarnation,
+            state=WorkerState.DRAINING if keeper.closing else state,
+            secret_tag=secret_tag(self._secret),
+            bootstrap=keeper.bootstrap,
+            router=keeper.claim.incarnation if keeper.is_claimed else None,
+            model=str(self._folder) if Path(model).expanduser().is_dir() else model,
+            model_name=self._model_name,
+            fingerprint=next((beat.peer.fingerprint for beat in keeper.beats), None),
+            context_length=keeper.context_length,
+            dp_size=keeper.expected_ranks,
+        )

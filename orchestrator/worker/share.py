@@ -1,0 +1,39 @@
+"""The part of its machine that a worker takes."""
+
+import dataclasses
+import re
+
+from engine_core.model_config import ModelConfig
+from orchestrator.cluster.hardware import Machine
+from orchestrator.cluster.layout import Layout, plan_machine
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import Role
+from wire_protocol.settings import EngineOptions, ServeSettings, WorkerSettings, options_of
+
+
+def plan_worker(settings: WorkerSettings, config: ModelConfig, machine: Machine) -> Layout:
+    """Without `--cores` it takes what `serve` would give its pool, so a pair fits on one host."""
+    role = Role(settings.role)
+    shared = {name: getattr(settings, name) for name in options_of(EngineOptions)}
+    pair = ServeSettings(prefill=1, decode=1, **shared)
+    if settings.cores is None:
+        layout = plan_machine(pair, config, machine)
+        own = tuple(group for group in layout.groups if group.role is role)
+        return dataclasses.replace(layout, groups=own)
+    if settings.cores != "all":
+        machine = _only(machine, settings.cores)
+    return plan_machine(pair, config, machine, roles=[role])
+
+
+def _only(machine: Machine, listed: str) -> Machine:
+    allowed = {cpu for core in machine.cores for cpu in core}
+    chosen: set[int] = set()
+    for part in listed.split(","):
+        match = re.fullmatch(r" *([0-9]{1,5})(?:-([0-9]{1,5}))? *", part)
+        if not match or not (cpus := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise StartupError("Bad value for --cores. Give CPUs such as 0-3,8, or all.")
+        chosen.update(cpus)
+    if missing := chosen - allowed:
+        raise StartupError(f"Bad value for --cores. This process may not use CPU {min(missing)}.")
+    cores = (tuple(cpu for cpu in core if cpu in chosen) for core in machine.cores)
+    return dataclasses.replace(machine, cores=tuple(filter(None, cores)))
