@@ -10,6 +10,7 @@ from aiohttp import web
 from engine_core.model_config import ModelConfig
 from orchestrator.api.app import build_app
 from orchestrator.api.service import Service
+from orchestrator.observability.routes import observe
 from tests.support.cluster import cluster
 from tests.support.scripted_pools import FrontDoor
 
@@ -55,6 +56,7 @@ def live_door(folder, **settings):
 @contextlib.asynccontextmanager
 async def _site(service):
     app = build_app(service, api_key=None, admin_key=None, loopback_only=True)
+    observe(app, service.pools.monitor, service.pools.workers)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:

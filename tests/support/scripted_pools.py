@@ -17,6 +17,7 @@ from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
 from orchestrator.api.app import build_app
 from orchestrator.api.service import Service
+from orchestrator.observability.routes import observe
 from orchestrator.routing.contract import Route
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol.errors import RequestError
@@ -226,9 +227,11 @@ def scripted_service(folder=None):
 
 
 @contextmanager
-def front_door(service, api_key=None, admin_key=None, loopback_only=True):
+def front_door(service, api_key=None, admin_key=None, loopback_only=True, monitor=None):
     """Serves on a free loopback port, from a loop on its own thread."""
     app = build_app(service, api_key=api_key, admin_key=admin_key, loopback_only=loopback_only)
+    if monitor:
+        observe(app, monitor, service.pools.workers)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
     loop = uvloop.new_event_loop()
     loop.run_until_complete(runner.setup())

@@ -23,7 +23,7 @@ export function showFigures({ now, open, waiting, history, requests }) {
     figure("Output", `${count(rate)} tokens/s`, "last 10 seconds"),
     figure("First token", typical("ttft"), "median of recent requests"),
     figure("Token gap", typical("mean_gap"), "median of recent requests"),
-    figure("Within targets", share("in_target", "judged"), "of requests, last 5 minutes"),
-    figure("Cache hits", share("cached_tokens", "prompt_tokens"), "of prompt tokens, last 5 minutes"),
+    figure("Within targets", share("in_target", "judged"), "of requests, last 5 min"),
+    figure("Cache hits", share("cached_tokens", "prompt_tokens"), "of prompt tokens, last 5 min"),
   );
 }

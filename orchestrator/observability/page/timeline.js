@@ -3,6 +3,8 @@
 import { $, count, duration, html, roundStep, segment, sum } from "./dom.js";
 
 const TICKS = 4;
+const ROWS_IN_VIEW = 13;
+const ROW_PIXELS = 25;
 const TONES = { cancelled: "warn", invalid: "warn", refused: "bad", failed: "bad" };
 
 const panel = $("#timeline");
@@ -47,7 +49,10 @@ function row(request, span) {
 
 export function showTimeline({ requests }) {
   if (panel.classList.contains("is-paused")) return;
-  const step = roundStep(Math.max(0.1, ...requests.map(total)), TICKS);
+  // The scale fits the rows in view, so that one slow request does not shrink all that follow it.
+  const first = Math.floor($(".scroll", panel).scrollTop / ROW_PIXELS);
+  const inView = requests.slice(first, first + ROWS_IN_VIEW);
+  const step = roundStep(Math.max(0.1, ...inView.map(total)), TICKS);
   const ticks = Array.from({ length: TICKS }, (_, n) => html("span", "", n ? duration(n * step) : "0"));
   $(".axis", panel).replaceChildren(...ticks);
   $("tbody", panel).replaceChildren(...requests.map((request) => row(request, step * TICKS)));

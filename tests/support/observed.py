@@ -1,0 +1,48 @@
+"""Reads a monitor's metrics, and gives it a scripted server to watch."""
+
+import contextlib
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from orchestrator.observability.monitor import Monitor
+from orchestrator.observability.record import Handoff, Outcome
+from tests.support.scripted_pools import front_door, scripted_service
+
+
+def samples(scrape):
+    """As {(name, *label values in the order of their names): value}."""
+    return {
+        (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
+        for family in text_string_to_metric_families(scrape.decode())
+        for sample in family.samples
+    }
+
+
+def rank_entry(worker, role, state="ready"):
+    pages = {"total": 100, "free": 50, "cached": 20, "held": 30}
+    entry = {"id": worker, "dp_rank": 0, "role": role, "state": state, "host": "127.0.0.1"}
+    return entry | {"running": 3, "waiting": 1, "step_seconds": 0.01, "pages": pages}
+
+
+def finish_request(monitor, name="first"):
+    """Queued for 0.125 s, prefilled for 0.25, transferred for 0.125, then decoded until now."""
+    record = monitor.open(name)
+    start = record.arrived = float(int(record.arrived) - 2)  # whole, so that sums are exact
+    record.prompt_tokens, record.cached_tokens = 40, 16
+    record.dispatched, record.decode_began = start + 0.125, start + 0.5
+    record.prefill_worker, record.decode_worker = "prefill-0 rank 0", "decode-0 rank 0"
+    record.token_times[0] += [start + 0.375, start + 0.625, start + 0.875]
+    record.handoffs.append(Handoff("shm", 24, 0.125))
+    monitor.close(record, Outcome.COMPLETED)
+    return record
+
+
+@contextlib.contextmanager
+def observed_door(folder, ranks, **keys):
+    """Scripted pools with these `/workers` entries, and one finished request on record."""
+    service, monitor = scripted_service(folder), Monitor()
+    service.pools.workers = lambda: ranks
+    finish_request(monitor)
+    with front_door(service, monitor=monitor, **keys) as door:
+        door.url = f"http://127.0.0.1:{door.port}"
+        yield door
