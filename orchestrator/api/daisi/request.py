@@ -110,7 +110,7 @@ async def read_turn(
     thinks = level == "ChainOfThought"
     paragraphs = (
         send.Text,
-        thinks and "enable_thinking" not in chat.variables and _STEP_BY_STEP,
+        _STEP_BY_STEP if thinks and "enable_thinking" not in chat.variables else None,
         _FORMAT_HINTS[output_format],
         send.ExampleOutput and f"Shape your answer like this example:\n{send.ExampleOutput}",
     )
