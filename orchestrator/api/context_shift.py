@@ -4,6 +4,7 @@ Workers know nothing of it. Each stretch that fits is a request of its own, whos
 the generated tokens still in view, so penalties and grammars carry on as they do after a crash.
 """
 
+import time
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -36,8 +37,6 @@ def normalize_shift(request: TokenizedGenerateReqInput, context_length: int, bos
     """Makes `tokens_keep` an exact count, and returns the most tokens the sequence may reach."""
     params, prompt = request.sampling_params, request.input_ids or []
     assert params.tokens_keep is not None
-    if request.input_digests:
-        raise invalid("tokens_keep", "cannot be combined with pictures")
     if len(prompt) >= context_length:
         problem = "needs the whole prompt, which is over the maximum context length"
         if request.logprob_start_len != -1:
@@ -78,6 +77,7 @@ class ShiftingTicket:
         self.listener = listener
         self._pools = pools
         self._request = request
+        self._started = time.time()  # A client may have set `created_time`.
         self._keep = params.tokens_keep or 1
         self._limit = params.max_new_tokens or 0
         self._step = max((pools.context_length - self._keep) // 2, 1)
@@ -137,6 +137,7 @@ class ShiftingTicket:
         seed = (self._request.sampling_params.seed or 0) + choice + window.shifts * _SEED_STRIDE
         request = self._stretch(window, seed % 2**63)
         request.sampling_params.n, request.logprob_start_len = 1, -1
+        request.created_time = self._started
         request.created_time = 0.0  # or its TTFT would count from the first stretch
         self._seats[choice] = self._pools.submit(request, _Stretch(self, choice)), 0
 

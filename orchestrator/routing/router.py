@@ -40,7 +40,8 @@ class _Ticket:
         self._listener = listener
         self._monitor = monitor
         reply_id = request.rid if isinstance(request.rid, str) else None
-        record = monitor.open(reply_id, request.sampling_params.n, request.created_time)
+        waiting_since = 0.0 if request.output_ids else request.created_time
+        record = monitor.open(reply_id, request.sampling_params.n, waiting_since)
         try:
             self._job = lifecycle.submit(request, self, time.monotonic(), record)
         except Exception as error:
@@ -161,8 +162,11 @@ class Router:
             raise RequestError("an integer in this request does not fit in 64 bits") from None
 
     def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
-        if not request.output_ids:  # A sequence that is under way is never turned away.
+        targets = self._fleet.targets
+        if not request.output_ids:  # A sequence that is under way is never turned away for load.
             self.check(request)
+        elif targets.timeout and time.time() - request.created_time > targets.timeout:
+            raise targets.timeout_error()
         return _Ticket(self._lifecycle, self.monitor, request, listener)
 
     def workers(self) -> list[dict[str, Any]]:

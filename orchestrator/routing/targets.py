@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from wire_protocol.costs import Costs
+from wire_protocol.errors import RequestError
 
 # A default target is a multiple of the idle figure, but never tighter than a reader would notice.
 TTFT_SLOWDOWN, LEAST_TTFT_SECONDS = 5.0, 1.0
@@ -18,6 +19,10 @@ class Targets:
     ttft: float | None = None
     gap: float | None = None
     timeout: float | None = None  # for a whole request; None is no limit
+
+    def timeout_error(self) -> RequestError:
+        message = f"this request passed the server's limit of {self.timeout:g} s"
+        return RequestError(message, status=504)
 
     def first_token(self, costs: Costs, tokens: int) -> float:
         idle = costs.lone_prompt(0, max(tokens, SHORT_PROMPT))

@@ -41,6 +41,7 @@ def test_the_real_command_serves_both_ports_over_tls(model, pem):
     options = ("--tls-cert", pem / "cert", "--tls-key", pem / "key", "--api-key", "k")
     with serve(model, "--grpc-port", 0, *options) as server:
         words = shlex.split(re.search(r"^curl .*", server.output, re.MULTILINE)[0])
+        assert "fork" not in server.output
         assert words[1].startswith("https://127.0.0.1:") and "--cacert" in words
         opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}),

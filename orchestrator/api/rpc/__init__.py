@@ -1,1 +1,6 @@
 """What the gRPC dialects share. Only `--grpc-port` imports it."""
+
+import os
+
+# The router forks only to run other programs, and gRPC would print a line each time.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.routing.targets import Targets
 from tests.support.live import live_door
 from tests.support.rpc import Chat, channel_to, daisi_client, grpc_server
 from tests.support.scripted_pools import eventually
@@ -117,6 +118,12 @@ def test_a_prompt_past_the_context_is_shifted_first(live):
 def test_what_cannot_shift_is_refused(live, fields, named):
     answer = live.call("/generate", fields | {"sampling_params": {"tokens_keep": 4}})
     assert (answer.status, named in answer.json["error"]["message"]) == (400, True)
+
+
+def test_a_shift_does_not_restart_the_timeout(live, monkeypatch):
+    monkeypatch.setattr(live.pools._fleet, "targets", Targets(timeout=0.3))
+    sampling = {"tokens_keep": 8, "ignore_eos": True, "max_new_tokens": 100_000}
+    assert live.call("/generate", {"input_ids": PROMPT, "sampling_params": sampling}).status == 504
 
 
 def test_a_daisi_conversation_outgrows_the_context(live, client):
