@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from sortedcontainers import SortedKeyList
 
 from orchestrator.routing.job import Job
-from orchestrator.routing.placement import Demand, Placement
+from orchestrator.routing.placement import OVERDUE_SECONDS, Demand, Placement
 from wire_protocol.errors import RequestError
 
-OVERDUE_SECONDS = 60.0  # a request that has waited this long is passed by no other
 LOOKAHEAD = 8  # requests tried behind one that cannot start, as their pins may differ
 QUIET_SECONDS = 1.0
 # While requests keep coming, those that are late already may fill only this much of a step.
@@ -49,8 +48,8 @@ class Admission:
         return None
 
     def deadline(self, job: Job, now: float) -> float:
-        """One that has missed its own takes its turn as if it had just arrived."""
-        return job.deadline if now < job.deadline else now + job.deadline - job.accepted
+        """One that has missed its own has none."""
+        return job.deadline if now < job.deadline else math.inf
 
     def defer(self, job: Job) -> None:
         self._waiting.add(job)

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from orchestrator.routing.contract import Route
 from orchestrator.routing.fleet import Fleet, RankView
 from orchestrator.routing.job import Attempt, Choice, Job, continuation
-from orchestrator.routing.load import Prompt
 from orchestrator.routing.placement import Placement
 from wire_protocol.ranks import Abort
 from wire_protocol.request import Address, Loan, Message
@@ -33,7 +32,6 @@ class Attempts:
         job: Job,
         choices: list[Choice],
         placement: Placement,
-        deadline: float,
         now: float,
         adopt: tuple[str, int] | None = None,
     ) -> None:
@@ -41,7 +39,7 @@ class Attempts:
         job.attempts_started += 1
         rid = f"{job.id}.{job.attempts_started}"
         request = continuation(job, choices, rid)
-        request.adopt, request.due_in = adopt, deadline - now
+        request.adopt, request.due_in = adopt, placement.prompt.due[1] - now
         if lender := placement.lender:
             request.loan = Loan(self._mint_room(lender), lender.peer, placement.lent_pages)
         attempt = Attempt(rid, job, choices, prefill, decode, request, now, self._fleet.serial)
@@ -64,7 +62,7 @@ class Attempts:
             job.record.dispatched = now
         job.record.prefill_worker, job.record.decode_worker = prefill.name, decode.name
         self.by_rid[rid] = attempt
-        attempt.prompt = Prompt((request.priority, deadline), placement.prompt_seconds)
+        attempt.prompt = placement.prompt
         prefill.load.add_prompt(attempt.prompt)
         attempt.incoming = True
         decode.load.incoming += attempt.prompt_tokens

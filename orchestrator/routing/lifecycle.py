@@ -17,6 +17,7 @@ from orchestrator.routing.attempts import Attempts, Send
 from orchestrator.routing.contract import Listener
 from orchestrator.routing.fleet import Fleet, Group, RankView
 from orchestrator.routing.job import Attempt, Choice, Job
+from orchestrator.routing.load import Prompt
 from orchestrator.routing.placement import Demand, Placement, Placer
 from orchestrator.routing.roles import RoleBalancer
 from orchestrator.routing.targets import Targets
@@ -92,7 +93,7 @@ class Lifecycle:
             self._stranded.append(_Stranded(job, choices, now))
         # A deferred leg could wait for memory that is held for its own other leg.
         elif request.output_ids or request.pairing or self.admission.admits(demand, placement, now):
-            self.attempts.launch(job, choices, placement, job.deadline, now)
+            self.attempts.launch(job, choices, placement, now)
         elif refusal := self.admission.refusal(job, placement):
             raise refusal
         else:
@@ -178,9 +179,8 @@ class Lifecycle:
 
     def _enforce_timeout(self, now: float) -> None:
         if timeout := self.fleet.targets.timeout:
-            message = f"this request passed the server's limit of {timeout:g} s"
             for job in list(takewhile(lambda job: now - job.accepted > timeout, self.jobs)):
-                self.fail(job, RequestError(message, status=504))
+                self.fail(job, self.fleet.targets.timeout_error())
 
     def _on_event(self, attempt: Attempt, event: AnyEvent, now: float) -> None:
         job = attempt.job
@@ -247,7 +247,8 @@ class Lifecycle:
         page_tokens = next(iter(self.fleet)).beat.page_tokens
         keys = job.page_keys[: reuse_limit(request, tokens, generated) // page_tokens]
         decodes = (request.sampling_params.max_new_tokens or 0) - generated > 1
-        return Demand(request, tokens, keys, len(choices) if decodes else 0, deadline)
+        streams = len(choices) if decodes else 0
+        return Demand(request, tokens, keys, streams, job.accepted, deadline)
 
     def _start_deferred(self, now: float, thorough: bool) -> None:
         for job in self.admission.next_up(thorough):
@@ -261,7 +262,7 @@ class Lifecycle:
                 if any(choice.done for choice in job.choices):
                     self._continue(job, job.choices, now)
                 else:
-                    self.attempts.launch(job, job.choices, placement, deadline, now)
+                    self.attempts.launch(job, job.choices, placement, now)
             elif refusal := self.admission.refusal(job, placement):
                 self.fail(job, refusal)
 
@@ -269,11 +270,12 @@ class Lifecycle:
         if len(choice.tokens) == len(attempt.request.output_ids):
             return
         source = attempt.decode
-        target = self.placer.place_decode(self._demand(attempt.job, [choice], now), now, [])
+        target = self.placer.place_decode(self._demand(attempt.job, [choice], now), now)
         if target and target.can_pull(source):
             adopt = attempt.rid, attempt.choices.index(choice)
             self.attempts.detach(choice, tell_ranks=False)
-            self.attempts.launch(attempt.job, [choice], Placement(source, target), now, now, adopt)
+            placement = Placement(source, target, Prompt((attempt.request.priority, now)))
+            self.attempts.launch(attempt.job, [choice], placement, now, adopt)
 
     def _restart(
         self,
@@ -319,7 +321,7 @@ class Lifecycle:
             if placement := self.placer.place(
                 self._demand(job, together, job.deadline), now, colocate
             ):
-                self.attempts.launch(job, together, placement, job.deadline, now)
+                self.attempts.launch(job, together, placement, now)
             else:
                 self._stranded.append(_Stranded(job, together, now if since is None else since))
 

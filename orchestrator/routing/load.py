@@ -1,5 +1,6 @@
 """The work that the router has given one rank, and when more would be done."""
 
+import math
 from bisect import insort
 from dataclasses import dataclass, field
 
@@ -10,8 +11,9 @@ LEAST_SHARE = 0.1  # of its time, that even a rank full of streams gives to prom
 
 @dataclass(slots=True, eq=False)
 class Prompt:
-    due: tuple[int, float]  # priority and deadline
-    seconds: float  # of work left
+    due: tuple[int, float]  # its priority and a time, which order the queue
+    seconds: float = 0.0  # of work left
+    deadline: float = math.inf  # none if it is late already
 
 
 @dataclass(slots=True)
@@ -36,35 +38,32 @@ class Load:
     def add_prompt(self, prompt: Prompt) -> None:
         insort(self.prompts, prompt, key=lambda queued: queued.due)
 
-    def decode_step(self, costs: Costs, streams: int = 0, context: int = 0) -> float:
-        """The time of a step that only decodes, with these streams added."""
-        return costs.step + costs.streams(self.streams + streams, self.context + context)
+    def decode_step(self, costs: Costs) -> float:
+        """The time of a step that only decodes."""
+        return costs.step + costs.streams(self.streams, self.context)
 
     def forecast(
         self, costs: Costs, step_budget: float, prompt: Prompt, now: float, added_step: float = 0.0
     ) -> Forecast:
         """If `prompt` joined the queue, and new streams made each step `added_step` longer."""
+        chunk = costs.token * costs.chunk_tokens
+        old_share = share = chunk / (chunk + costs.step)
+        step = chunk if self.prompts else 0.0
         if self.streams or added_step:
             decode_step = self.decode_step(costs)
-            step = step_budget if self.prompts else decode_step
-            share = max(LEAST_SHARE, 1 - (decode_step + added_step) / step_budget)
-            old_share = max(LEAST_SHARE, 1 - decode_step / step_budget)
-        else:
-            chunk = costs.prompt(0, costs.chunk_tokens)
-            step = chunk if self.prompts else 0.0
-            share = old_share = chunk / (chunk + costs.step)
+            share = min(share, max(LEAST_SHARE, 1 - (decode_step + added_step) / step_budget))
+            if self.streams:
+                old_share = min(old_share, max(LEAST_SHARE, 1 - decode_step / step_budget))
+                step = step_budget if self.prompts else decode_step
         ahead = work = 0.0
         passed, makes_late = 0, False
         for queued in self.prompts:
             work += queued.seconds
-            is_passed = queued.due > prompt.due
-            if is_passed:
+            if queued.due > prompt.due:
                 passed += 1
+                finish = (work + prompt.seconds) / share
             else:
-                ahead = work
-            finish = (work + is_passed * prompt.seconds) / share
-            makes_late |= work / old_share <= queued.due[1] - now < finish
-        waited = step / 2 + ahead / share
-        return Forecast(
-            waited + prompt.seconds / share, passed * prompt.seconds / share, makes_late
-        )
+                ahead, finish = work, work / share
+            makes_late |= work / old_share <= queued.deadline - now < finish
+        own = prompt.seconds / share
+        return Forecast(step / 2 + ahead / share + own, passed * own, makes_late)

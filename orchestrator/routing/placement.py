@@ -1,11 +1,12 @@
 """Chooses where a request is prefilled and where it is decoded, by predicted latency."""
 
+import math
 import random
 from dataclasses import dataclass
 from itertools import islice
 
 from orchestrator.routing.fleet import Fleet, RankView
-from orchestrator.routing.load import Forecast, Prompt
+from orchestrator.routing.load import Prompt
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
 from wire_protocol.request import TokenizedGenerateReqInput
@@ -15,6 +16,8 @@ SAMPLED_HOLDERS = 3
 CLEARLY_BETTER = 1.3  # how much sooner a decode rank must answer to be given the prompt too
 MEMORY_LIMIT = 0.9  # of a pool, that is promised to streams; they grow into the rest
 TYPICAL_OUTPUT = 128  # tokens, over which the cost of a transfer is spread
+BRIEF_OUTPUT = 20  # tokens, so few that one slow gap would be their 95th percentile
+OVERDUE_SECONDS = 60.0  # a request that has waited this long is passed by no other
 
 
 @dataclass(slots=True, frozen=True)
@@ -25,32 +28,25 @@ class Demand:
     tokens: int  # to have KV for before the next token
     keys: list[bytes]  # of the leading pages that cached KV may stand in for
     streams: int  # 0 if it ends with its first token
+    accepted: float
     deadline: float
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(slots=True)
 class Placement:
     prefill: RankView
     decode: RankView
-    prompt_seconds: float = 0.0
+    prompt: Prompt  # its entry in the prefill rank's queue
     lender: RankView | None = None  # from which the prefill rank pulls a cached prefix
     lent_pages: int = 0
     fits: bool = True  # no stream would miss the gap target, and no other prompt its deadline
     first_token: float = 0.0  # the predicted time
 
 
-@dataclass(slots=True)
-class _Option:
-    rank: RankView
-    seconds: float
-    forecast: Forecast
-    borrows: bool
-
-
 class Placer:
     def __init__(self, fleet: Fleet, disaggregate: str, rng: random.Random) -> None:
-        self._fleet = fleet
-        self._rng = rng
+        self.fleet = fleet
+        self.rng = rng
         self.hands_off = disaggregate != "never"
         self.is_flexible = disaggregate == "auto"
 
@@ -60,7 +56,8 @@ class Placer:
             ("data_parallel_rank", decode_pin, Role.DECODE),
             ("disagg_prefill_dp_rank", prefill_pin, Role.PREFILL),
         ):
-            if pin is not None and not 0 <= pin < (size := self._dp_size(role)):
+            size = self.fleet.dp_size(role if self.hands_off else None)
+            if pin is not None and not 0 <= pin < size:
                 raise RequestError(f"{name} must be from 0 to {size - 1}, not {pin}", name)
         if not self.hands_off and len({decode_pin, prefill_pin} - {None}) > 1:
             raise RequestError(
@@ -70,154 +67,144 @@ class Placer:
 
     def place(self, demand: Demand, now: float, colocate: bool = False) -> Placement | None:
         """The best there is. None means that no rank which may take the request is up."""
-        depth, all_holders = self._fleet.prefixes.deepest(demand.keys)
-        holders = list(islice(reversed(all_holders), SAMPLED_HOLDERS))
-        if not self.hands_off:
-            return self._place_together(demand, now, depth, holders)
-        decode = self.place_decode(demand, now, holders)
-        if decode is None:
-            return None
-        options = [
-            self._weigh(rank, demand, now, depth, holders)
-            for rank in self._prefill_candidates(demand.request, decode, holders, colocate)
-        ]
-        if not options:
-            return None
-        best = min(options, key=lambda option: self._badness(option, demand, now))
-        stays = best.rank.group.role == Role.DECODE or decode.group.role == Role.PREFILL
-        if stays and self._may_decode(best.rank, demand, now):
-            decode = best.rank
-        return self._placement(best, decode, demand, now, depth, holders)
+        search = _Search(self, demand, now)
+        return search.apart(colocate) if self.hands_off else search.together()
 
-    def place_decode(self, demand: Demand, now: float, holders: list[RankView]) -> RankView | None:
-        pin = demand.request.data_parallel_rank
-        role = Role.DECODE if self.hands_off else None
-        ranks = self._sample(role, pin, holders) or self._sample(None, pin, holders)
-        roomy = [rank for rank in ranks if self._has_room(rank, demand, now)]
-        if not roomy and self.is_flexible:
-            spare = self._sample(Role.PREFILL, pin, holders)
-            roomy = [rank for rank in spare if self._has_room(rank, demand, now)]
-            if roomy:  # together, so that the other prefill ranks keep their long steps
-                return max(roomy, key=lambda rank: (rank.load.streams, -rank.load.backlog))
-        return min(roomy or ranks, key=lambda rank: self._gap(rank, demand), default=None)
+    def place_decode(self, demand: Demand, now: float) -> RankView | None:
+        return _Search(self, demand, now).decoder()
 
-    def _place_together(
-        self, demand: Demand, now: float, depth: int, holders: list[RankView]
-    ) -> Placement | None:
-        pin = demand.request.data_parallel_rank
-        ranks = self._sample(
-            None, demand.request.disagg_prefill_dp_rank if pin is None else pin, holders
-        )
-        roomy = [rank for rank in ranks if self._has_room(rank, demand, now)]
-        options = [self._weigh(rank, demand, now, depth, holders) for rank in roomy or ranks]
-        if not options:
-            return None
-        best = min(options, key=lambda option: self._badness(option, demand, now))
-        return self._placement(best, best.rank, demand, now, depth, holders)
 
-    def _prefill_candidates(
-        self,
-        request: TokenizedGenerateReqInput,
-        decode: RankView,
-        holders: list[RankView],
-        colocate: bool,
-    ) -> list[RankView]:
-        def reachable(ranks: list[RankView]) -> list[RankView]:
-            return [rank for rank in ranks if rank is decode or decode.can_pull(rank)]
+class _Search:
+    """The placing of one request."""
 
-        if (pin := request.disagg_prefill_dp_rank) is not None:
-            ranks = self._sample(Role.PREFILL, pin, holders) or self._sample(None, pin, holders)
-            return reachable(ranks)
-        if colocate:
-            return [decode]
-        if request.data_parallel_rank is not None:
-            pin = request.data_parallel_rank % self._dp_size(Role.PREFILL)
-        ranks = self._sample(Role.PREFILL, pin, holders)
-        if self.is_flexible and pin is None:
-            ranks = ranks + self._sample(Role.DECODE, None, holders)
-        return reachable(ranks) or [decode]  # with the other pool gone, one rank does both phases
+    def __init__(self, placer: Placer, demand: Demand, now: float) -> None:
+        self._placer, self._fleet, self._demand, self._now = placer, placer.fleet, demand, now
+        self._decode_pin = demand.request.data_parallel_rank
+        self._prefill_pin = demand.request.disagg_prefill_dp_rank
+        self._depth, holders = self._fleet.prefixes.deepest(demand.keys)
+        self._holders = list(islice(reversed(holders), SAMPLED_HOLDERS))
 
-    def _weigh(
-        self, rank: RankView, demand: Demand, now: float, depth: int, holders: list[RankView]
-    ) -> _Option:
-        costs, page = rank.beat.costs, rank.beat.page_tokens
-        own = self._fleet.prefixes.depth(rank, demand.keys, depth) * page
-        seconds, borrows = costs.prompt(own, demand.tokens), False
-        if own < depth * page and self._lender(rank, holders):
+    def together(self) -> Placement | None:
+        pin = self._prefill_pin if self._decode_pin is None else self._decode_pin
+        ranks = self._sample(None, pin)
+        roomy = [rank for rank in ranks if self._can_decode(rank)]
+        if placement := self._best_reader(roomy or ranks):
+            placement.fits &= bool(roomy)
+        return placement
+
+    def apart(self, colocate: bool) -> Placement | None:
+        decode = self.decoder()
+        placement = decode and self._best_reader(self._readers(decode, colocate))
+        if decode and placement and not self._stays(placement.prefill, decode):
+            placement.decode = decode
+            placement.fits &= self._can_decode(decode)
+        return placement
+
+    def decoder(self) -> RankView | None:
+        role, pin = Role.DECODE if self._placer.hands_off else None, self._decode_pin
+        ranks = sorted(self._sample(role, pin) or self._sample(None, pin), key=self._gap)
+        spare = self._sample(Role.PREFILL, pin) if self._placer.is_flexible else []
+        # Streams spill over together, so that the other prefill ranks keep their long steps.
+        spare = sorted(spare, key=lambda rank: (-rank.load.streams, len(rank.load.prompts)))
+        return next(filter(self._can_decode, ranks + spare), ranks[0] if ranks else None)
+
+    def _readers(self, decode: RankView, colocate: bool) -> list[RankView]:
+        pin = self._prefill_pin
+        if pin is not None:
+            ranks = self._sample(Role.PREFILL, pin) or self._sample(None, pin)
+        elif colocate:
+            ranks = []
+        elif self._decode_pin is not None:
+            ranks = self._sample(Role.PREFILL, self._decode_pin % self._fleet.dp_size(Role.PREFILL))
+        else:
+            ranks = self._sample(Role.PREFILL, None)
+            # A picture's steps cannot be cut short, so they would stall a decode rank's streams.
+            if self._placer.is_flexible and not self._demand.request.multimodal_inputs:
+                ranks = ranks + self._sample(Role.DECODE, None)
+        ranks = [rank for rank in ranks if rank is decode or decode.can_pull(rank)]
+        # With the other pool gone, one rank does both phases.
+        return ranks or ([decode] if pin is None else [])
+
+    def _best_reader(self, ranks: list[RankView]) -> Placement | None:
+        return min(map(self._weigh, ranks), key=lambda option: option[0])[1] if ranks else None
+
+    def _weigh(self, rank: RankView) -> tuple[tuple[bool, float], Placement]:
+        """How bad it would be to read the prompt there, and how that would go."""
+        demand, now, costs, page = self._demand, self._now, rank.beat.costs, rank.beat.page_tokens
+        cached, lender = self._cached(rank), None
+        seconds = costs.prompt(cached, demand.tokens)
+        if cached < (lent := self._depth * page):
             # A pull is a few messages as well as its bytes, so it must save more than a step.
-            pulling = costs.step + costs.copy * (depth * page - own)
-            pulling += costs.prompt(depth * page, demand.tokens)
-            seconds, borrows = min((seconds, False), (pulling, True))
-        prompt = Prompt((demand.request.priority, demand.deadline), seconds + costs.draw)
+            pulling = costs.step + costs.copy * (lent - cached) + costs.prompt(lent, demand.tokens)
+            if pulling < seconds and (lender := next(filter(rank.can_pull, self._holders), None)):
+                cached, seconds = lent, pulling
+        prompt = self._entry(rank, seconds + costs.draw, cached)
         forecast = rank.load.forecast(costs, rank.step_budget, prompt, now)
-        return _Option(rank, prompt.seconds, forecast, borrows)
-
-    def _badness(self, option: _Option, demand: Demand, now: float) -> tuple[bool, float]:
-        forecast, rank = option.forecast, option.rank
+        fits = not forecast.makes_late and self._can_hold(rank, demand.tokens, 1.0)
         cost = forecast.seconds + forecast.delay
-        if self.hands_off and rank.group.role == Role.DECODE:
-            cost = cost * CLEARLY_BETTER + 2 * rank.beat.costs.step
-        return forecast.makes_late or now + forecast.seconds > demand.deadline, cost
+        if self._placer.hands_off and rank.group.role == Role.DECODE:
+            cost = cost * CLEARLY_BETTER + 2 * costs.step
+        first_token = now + forecast.seconds
+        placement = Placement(rank, rank, prompt, lender, self._depth, fits, first_token)
+        return (not fits or first_token > prompt.deadline, cost), placement
 
-    def _placement(
-        self,
-        option: _Option,
-        decode: RankView,
-        demand: Demand,
-        now: float,
-        depth: int,
-        holders: list[RankView],
-    ) -> Placement:
-        return Placement(
-            option.rank,
-            decode,
-            option.seconds,
-            lender=self._lender(option.rank, holders) if option.borrows else None,
-            lent_pages=depth,
-            fits=not option.forecast.makes_late and self._has_room(decode, demand, now),
-            first_token=now + option.forecast.seconds,
-        )
+    def _entry(self, rank: RankView, seconds: float, cached: int) -> Prompt:
+        """A prompt is due as soon as its new tokens alone would be. A late one goes last."""
+        demand, priority = self._demand, self._demand.request.priority
+        if demand.deadline == math.inf:
+            return Prompt((priority, demand.accepted + OVERDUE_SECONDS), seconds)
+        due = demand.deadline
+        if cached:
+            allowed = self._fleet.targets.first_token(rank.beat.costs, demand.tokens - cached)
+            due = min(due, demand.accepted + allowed)
+        return Prompt((priority, due), seconds, demand.deadline)
 
-    def _lender(self, rank: RankView, holders: list[RankView]) -> RankView | None:
-        return next((holder for holder in holders if rank.can_pull(holder)), None)
+    def _stays(self, reader: RankView, decode: RankView) -> bool:
+        if not self._placer.is_flexible or self._decode_pin not in (None, reader.dp_rank):
+            return False
+        if reader.group.role == Role.PREFILL and decode.group.role == Role.DECODE:
+            # A handoff's first gap takes up to two steps, so it is slow where steps are long.
+            is_brief = (self._demand.request.sampling_params.max_new_tokens or 0) <= BRIEF_OUTPUT
+            is_busy = decode.load.prompts or reader.load.prompts
+            is_busy = is_busy or 2 * decode.load.decode_step(decode.beat.costs) > decode.step_budget
+            if not (is_busy and is_brief) and self._can_decode(decode):
+                return False
+        return self._can_decode(reader)
 
-    def _may_decode(self, rank: RankView, demand: Demand, now: float) -> bool:
-        pin = demand.request.data_parallel_rank
-        return (
-            self.is_flexible and pin in (None, rank.dp_rank) and self._has_room(rank, demand, now)
-        )
-
-    def _has_room(self, rank: RankView, demand: Demand, now: float) -> bool:
-        """Whether it could decode the request without missing a target or running out of pages."""
-        load, beat = rank.load, rank.beat
+    def _can_decode(self, rank: RankView) -> bool:
+        """Without missing a target or running out of pages."""
+        demand, load, costs = self._demand, rank.load, rank.beat.costs
         if not demand.streams:
             return True
-        added = beat.costs.streams(demand.streams, demand.streams * demand.tokens)
-        if load.streams:  # else waiting would not help, however large the request
-            promised = load.held_pages + (load.incoming + demand.tokens) / beat.page_tokens
-            if promised > MEMORY_LIMIT * beat.pages.total or load.streams >= beat.max_streams:
-                return False
-            if load.decode_step(beat.costs) + added > rank.step_budget:
-                return False
+        added = costs.streams(demand.streams, demand.streams * demand.tokens)
+        if load.streams and (  # else waiting would not help, however large the request
+            load.streams >= rank.beat.max_streams
+            or load.decode_step(costs) + added > rank.step_budget
+            or not self._can_hold(rank, load.incoming + demand.tokens, MEMORY_LIMIT)
+        ):
+            return False
         if not load.prompts:
             return True
-        nothing = Prompt(load.prompts[-1].due, 0.0)
-        return not load.forecast(beat.costs, rank.step_budget, nothing, now, added).makes_late
+        nothing = Prompt(load.prompts[-1].due)
+        return not load.forecast(costs, rank.step_budget, nothing, self._now, added).makes_late
 
-    def _gap(self, rank: RankView, demand: Demand) -> float:
-        costs = rank.beat.costs
-        cached = self._fleet.prefixes.depth(rank, demand.keys, len(demand.keys))
-        transfer = costs.copy * (demand.tokens - cached * rank.beat.page_tokens)
-        return rank.load.decode_step(costs) + transfer / TYPICAL_OUTPUT
+    def _can_hold(self, rank: RankView, tokens: int, limit: float) -> bool:
+        promised = rank.load.held_pages + tokens / rank.beat.page_tokens
+        return not rank.load.streams or promised <= limit * rank.beat.pages.total
 
-    def _dp_size(self, role: Role) -> int:
-        return self._fleet.dp_size(role if self.hands_off else None)
+    def _gap(self, rank: RankView) -> float:
+        transfer = rank.beat.costs.copy * (self._demand.tokens - self._cached(rank))
+        return rank.load.decode_step(rank.beat.costs) + transfer / TYPICAL_OUTPUT
 
-    def _sample(
-        self, role: Role | None, pin: int | None, holders: list[RankView]
-    ) -> list[RankView]:
+    def _cached(self, rank: RankView) -> int:
+        if not self._depth:
+            return 0
+        pages = self._fleet.prefixes.depth(rank, self._demand.keys, self._depth)
+        return pages * rank.beat.page_tokens
+
+    def _sample(self, role: Role | None, pin: int | None) -> list[RankView]:
         pool = self._fleet.pool(role, pin)
         if len(pool) <= SAMPLED_RANKS + SAMPLED_HOLDERS:
             return pool
-        ranks = [holder for holder in holders if holder.matches(role, pin)]
-        return ranks + self._rng.choices(pool, k=SAMPLED_RANKS)
+        holders = [holder for holder in self._holders if holder.matches(role, pin)]
+        return holders + self._placer.rng.choices(pool, k=SAMPLED_RANKS)
