@@ -163,7 +163,7 @@ class RouterServer(Server[RouterSettings]):
         self, router: Router, folder: Path, config: ModelConfig, model_name: str
     ) -> AsyncIterator[None]:
         """Opens the router and every port. Bring up the ranks inside: leaving then serves."""
-        service = Service(router, folder, config, model_name)
+        service = Service(router, folder, config, model_name, self._settings.image_hosts)
         frontend = self._settings.engine_wire and handshake_address(self._settings.engine_wire)
         # The router closes first, so that clients are told why their requests ended.
         async with self._http(self._app(service)), self._grpc(service), router:

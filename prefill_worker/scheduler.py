@@ -7,6 +7,7 @@ from operator import attrgetter
 from sortedcontainers import SortedKeyList
 
 from engine_core.batch import Batch, Sequence, Span, SpanResult
+from engine_core.inputs.tiles import tiles_in
 from engine_core.page_keys import reuse_limit, scored_from
 from engine_core.pages import PageTable
 from wire_protocol.costs import Costs
@@ -57,6 +58,11 @@ class PrefillScheduler:
         self._queue.discard(sequence)
         self._admitted.pop(sequence, None)
 
+    def postpone(self, sequence: Sequence, deadline: float) -> None:
+        self._queue.remove(sequence)
+        sequence.deadline = max(sequence.deadline, deadline)
+        self._queue.add(sequence)
+
     def fill(self, batch: Batch, costs: Costs, seconds: float, spare: int | None) -> None:
         """Adds up to a chunk of prompt tokens to `batch`, and about `seconds` of work at most.
 
@@ -82,6 +88,11 @@ class PrefillScheduler:
                 seconds = 0
             if size <= 0:
                 break
+            if tiles := tiles_in(sequence.request, start, start + size):
+                # A tile of a picture takes far longer than a chunk, so it gets a step to itself.
+                if added:
+                    break
+                size, seconds = tiles[1].start - start if tiles[1:] else size, 0
             batch.spans.append(Span(sequence, start, start + size, _draws(sequence, start + size)))
             added, seconds = added + size, seconds - size * each
             if added >= costs.chunk_tokens * WORTHWHILE_CHUNK and batch.spans[-1].draws:

@@ -13,6 +13,7 @@ Count = Annotated[int, msgspec.Meta(gt=0)]
 HookField = Literal["input_multi_ids", "input_extra_infos"]
 
 VISION_ARCHITECTURE = "Idefics3ForConditionalGeneration"
+NEEDS_VISION_EXTRA = "This model takes pictures, which needs: pip install 'twinpool[vision]'"
 CHANNELS = 3
 
 # Older transformers wrote all of these into a nested config. None changes a forward pass.
@@ -47,7 +48,7 @@ class TowerConfig(msgspec.Struct, frozen=True):
 
 
 class Edge(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    longest_edge: Count
+    longest_edge: Annotated[int, msgspec.Meta(gt=0, le=4096)]
 
 
 class Preprocessing(msgspec.Struct, frozen=True):

@@ -3,8 +3,10 @@
 The router gives workers one item for each tile, in order, with one range of positions each.
 """
 
+import sys
 from typing import NamedTuple
 
+from engine_core.batch import Span
 from wire_protocol.request import TokenizedGenerateReqInput, WireTensor
 
 
@@ -14,7 +16,9 @@ class Tile(NamedTuple):
     pixels: WireTensor  # [channels, edge, edge]: bytes, or floats that are already normalized
 
 
-def tiles_in(request: TokenizedGenerateReqInput, start: int, end: int) -> list[Tile]:
+def tiles_in(
+    request: TokenizedGenerateReqInput, start: int = 0, end: int = sys.maxsize
+) -> list[Tile]:
     """Those that overlap the positions `start:end`."""
     if not request.multimodal_inputs or start >= len(request.input_ids or ()):
         return []
@@ -24,3 +28,7 @@ def tiles_in(request: TokenizedGenerateReqInput, start: int, end: int) -> list[T
         for first, last in item.offsets or ()
         if item.feature and first < end and start <= last
     ]
+
+
+def has_tile(span: Span) -> bool:
+    return bool(tiles_in(span.sequence.request, span.start, span.end))

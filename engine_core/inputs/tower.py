@@ -4,7 +4,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine_core.inputs.config import CHANNELS, VisionConfig
+from engine_core.inputs.config import CHANNELS, NEEDS_VISION_EXTRA, VisionConfig
 from engine_core.weights import Checkpoint
 from wire_protocol.errors import StartupError
 from wire_protocol.request import WireTensor
@@ -44,7 +44,7 @@ def _without_weights(config: VisionConfig, hidden_size: int) -> torch.nn.ModuleD
     try:
         from transformers.models.idefics3 import configuration_idefics3, modeling_idefics3
     except ImportError as error:
-        raise StartupError("This model takes pictures: pip install 'twinpool[vision]'.") from error
+        raise StartupError(NEEDS_VISION_EXTRA) from error
 
     whole = configuration_idefics3.Idefics3Config(
         vision_config=msgspec.structs.asdict(config.tower),

@@ -13,8 +13,8 @@ from engine_core.sampling.checks import SamplingChecks
 from orchestrator.api import validation
 from orchestrator.api.context_shift import ShiftingTicket, normalize_shift, refuse_unshiftable
 from orchestrator.api.generation import Generation, Sink
+from orchestrator.api.inputs.model_inputs import ModelInputs
 from orchestrator.api.sessions import Sessions
-from orchestrator.api.unsupported import refuse_unsupported
 from orchestrator.api.validation import check_size, invalid
 from orchestrator.observability import request_ids
 from orchestrator.routing.contract import Pools
@@ -29,12 +29,19 @@ _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repet
 
 
 class Service:
-    def __init__(self, pools: Pools, folder: Path, config: ModelConfig, model_name: str) -> None:
+    def __init__(
+        self,
+        pools: Pools,
+        folder: Path,
+        config: ModelConfig,
+        model_name: str,
+        image_hosts: Sequence[str] = (),
+    ) -> None:
         self.pools = pools
         self.config = config
         self.model_name = model_name
         self.tokenizer = Tokenizer(folder)
-        self.chat = ChatFormat(folder)
+        self.chat = ChatFormat(folder, takes_pictures=config.vision is not None)
         self.sessions = Sessions()
         suggested = read_settings(folder / "generation_config.json")
         # The `SamplingParams` that the model's makers suggest.
@@ -45,6 +52,9 @@ class Service:
         # Slow grammars must not take the threads that tokenize other requests.
         self._checkers = ThreadPoolExecutor(2, "sampling-checks")
         self._running: set[Generation] = set()
+        self.inputs = ModelInputs(
+            config, self.tokenizer, image_hosts, lambda: (run.request for run in self._running)
+        )
 
     def check_model(self, name: str | None) -> None:
         if name is not None and name != self.model_name:
@@ -72,7 +82,6 @@ class Service:
             request.sampling_params.n, request.sampling_params.stop = 1, None
             return request
         refuse_unshiftable(request)
-        refuse_unsupported(request)
         params = request.sampling_params
         validation.normalize_sampling(params, self.config.vocab_size)
         validation.normalize_options(request, self.config.vocab_size)
@@ -85,6 +94,7 @@ class Service:
         if params.tokens_keep is not None:
             longest = normalize_shift(request, longest, bos=await self.tokenizer.encode(""))
         validation.fit_to_context(request, longest, clamp_length)
+        await self.inputs.normalize(request)
         validation.check_token_ids("input_ids", request.input_ids or (), self.config.vocab_size)
 
         if self._checks.is_needed(request):

@@ -1,13 +1,16 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
 import asyncio
+from collections.abc import Sequence
 
 from aiohttp import web
 
 from orchestrator.api.http import SERVICE, json_response, read_fields
 from orchestrator.api.openai.conversation import read_prompt
 from orchestrator.api.validation import check_size, check_token_ids
+from orchestrator.text.chat import Picture
 from wire_protocol import limits
+from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 routes = web.RouteTableDef()
 
@@ -16,8 +19,10 @@ routes = web.RouteTableDef()
 async def tokenize(http: web.Request) -> web.Response:
     service, body = http.app[SERVICE], await read_fields(http)
     service.check_model(body.take("model", str))
+    pictures: Sequence[Picture] = ()
     if "messages" in body:
-        field, text = "messages", (await read_prompt(body, service.chat)).text
+        prompt = await read_prompt(body, service.chat)
+        field, text, pictures = "messages", prompt.text, prompt.conversation.pictures
     else:
         field, text = "prompt", body.require("prompt", str)
     add_special_tokens = body.take("add_special_tokens", bool, field == "prompt")
@@ -25,6 +30,10 @@ async def tokenize(http: web.Request) -> web.Response:
     body.finish()
 
     ids = await service.tokenize(text, field, add_special_tokens)
+    if pictures:
+        marked = TokenizedGenerateReqInput(input_ids=ids, sampling_params=SamplingParams())
+        (request,) = await service.inputs.with_pictures([(marked, pictures)], field)
+        ids = request.input_ids or []
     pieces = None
     if with_pieces:
         pieces = await asyncio.to_thread(lambda: [service.tokenizer.piece(id) for id in ids])

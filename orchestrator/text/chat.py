@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.text.chat_template import ChatTemplate, load_chat_templates
 from orchestrator.text.reasoning import ThinkingTags
@@ -28,13 +28,18 @@ To call one, write its name and arguments as JSON, like this:
 _CURSOR = "\U0010fffd"
 
 
+class Picture(NamedTuple):
+    url: str
+    close_ups: bool = True  # whether the model sees it in tiles, as well as whole
+
+
 @dataclass
 class Conversation:
     """Messages are as chat templates take them, so a call's arguments are an object."""
 
     messages: list[Message]
     tools: Sequence[Tool] = ()
-    pictures: Sequence[str] = ()  # the URL of each `{"type": "image"}` part, in order
+    pictures: Sequence[Picture] = ()  # one for each `{"type": "image"}` part, in order
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_variables: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +48,8 @@ class Conversation:
 class ChatFormat:
     """How one model lays out a chat."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, takes_pictures: bool = False) -> None:
+        self.takes_pictures = takes_pictures
         templates = load_chat_templates(folder)
         self._template = templates.get("default")
         self._tool_template = templates.get("tool_use", self._template)

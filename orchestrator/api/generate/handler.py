@@ -13,7 +13,9 @@ routes = web.RouteTableDef()
 async def generate(http: web.Request) -> web.StreamResponse:
     body = read_generate(await read_object(http), http)
     with spelled_as(body.spelling):
-        batch = await http.app[SERVICE].prepare_batch(body.requests)
+        service = http.app[SERVICE]
+        requests = await service.inputs.with_pictures(body.requests, "image_data")
+        batch = await service.prepare_batch(requests)
         return await GenerateReply(http, body).run(batch)
 
 

@@ -48,7 +48,8 @@ class _Sent:
 class GenerateReply(Reply):
     def __init__(self, http: web.Request, body: GenerateBody) -> None:
         super().__init__(http, body.spelling)
-        self._is_list = body.is_batch or body.requests[0].sampling_params.n > 1
+        first, _ = body.requests[0]
+        self._is_list = body.is_batch or first.sampling_params.n > 1
         self._text_in_logprobs = body.text_in_logprobs
         self._sent: defaultdict[int, _Sent] = defaultdict(_Sent)
 

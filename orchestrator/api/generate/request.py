@@ -7,8 +7,8 @@ from aiohttp import web
 
 from orchestrator.api.fields import Fields, field_types, unknown_field
 from orchestrator.api.http import encode, take_rank
-from orchestrator.api.unsupported import refuse_pictures
 from orchestrator.api.validation import check_size, invalid
+from orchestrator.text.chat import Picture
 from wire_protocol import limits
 from wire_protocol.request import (
     BOOTSTRAP_FIELDS,
@@ -46,7 +46,7 @@ _BATCH_KEYS = {*_REQUEST_TYPES, *_READ_APART, *_NEUTRAL, "text", "image_data", "
 
 @dataclass
 class GenerateBody:
-    requests: list[TokenizedGenerateReqInput]
+    requests: list[tuple[TokenizedGenerateReqInput, list[Picture]]]  # each with its `image_data`
     is_batch: bool
     text_in_logprobs: bool
     spelling: dict[str, str]
@@ -110,9 +110,8 @@ def _split_batch(values: dict[str, Any], prompt_key: str) -> list[dict[str, Any]
 
 def _read_request(
     body: Fields, stream: bool, http: web.Request, spelling: dict[str, str]
-) -> TokenizedGenerateReqInput:
-    pictures = body.take("image_data", str | list[str], [])
-    refuse_pictures([pictures] if isinstance(pictures, str) else pictures, "image_data")
+) -> tuple[TokenizedGenerateReqInput, list[Picture]]:
+    urls = body.take("image_data", str | list[str], [])
     request = TokenizedGenerateReqInput(
         sampling_params=_read_sampling(body.nested("sampling_params"), spelling),
         data_parallel_rank=take_rank(body, http, spelling),
@@ -125,7 +124,7 @@ def _read_request(
         request.session_params = SessionParams(**session.take_present(_SESSION_TYPES))
         session.finish(neutral={"drop_previous_output": False})
     body.finish(_HARMLESS, _NEUTRAL)
-    return request
+    return request, [Picture(url) for url in ([urls] if isinstance(urls, str) else urls)]
 
 
 def _read_sampling(fields: Fields, spelling: dict[str, str]) -> SamplingParams:

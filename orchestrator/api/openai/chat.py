@@ -57,8 +57,11 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
         )
 
     with spelled_as(options.spelling):
+        (raw,) = await service.inputs.with_pictures(
+            [(options.request, prompt.conversation.pictures)], "messages", add_special_tokens
+        )
         request = await service.prepare(
-            options.request, clamp_length=False, add_special_tokens=add_special_tokens
+            raw, clamp_length=False, add_special_tokens=add_special_tokens
         )
         markers = (*tags, *tool_format.markers) if names else tags
         return await ChatReply(http, options, new_parser).run([request], markers)

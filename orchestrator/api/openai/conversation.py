@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from orchestrator.api.fields import Fields
-from orchestrator.api.unsupported import refuse_pictures
+from orchestrator.api.inputs.model_inputs import text_only
 from orchestrator.api.validation import check_free_form, invalid
-from orchestrator.text.chat import ChatFormat, Conversation, Message
+from orchestrator.text.chat import ChatFormat, Conversation, Message, Picture
 from orchestrator.text.tool_formats import Tool, ToolFormat
 from wire_protocol import limits
 
@@ -46,14 +46,15 @@ def _is_plain(message: Any) -> bool:
 
 
 def _read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
-    pictures: list[str] = []
+    pictures: list[Picture] = []
     messages = [
         _read_message(message, chat.tool_format, pictures)
         for message in body.each("messages", limits.MAX_MESSAGES)
     ]
     if not messages:
         raise invalid("messages", "must have at least one message")
-    refuse_pictures(pictures, "messages")
+    if pictures and not chat.takes_pictures:
+        raise text_only("messages")
 
     tools = read_tools(body)
     callable_tools, must_call = _read_tool_choice(body, tools)
@@ -71,7 +72,7 @@ def _read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
     return ChatPrompt(chat.render(conversation), conversation, callable_tools, must_call)
 
 
-def _read_message(fields: Fields, format: ToolFormat, pictures: list[str]) -> Message:
+def _read_message(fields: Fields, format: ToolFormat, pictures: list[Picture]) -> Message:
     role = fields.require("role", _Role)
     if role != "assistant" and "content" not in fields:
         raise invalid(fields.path("content"), "is required")
@@ -95,7 +96,7 @@ def _read_message(fields: Fields, format: ToolFormat, pictures: list[str]) -> Me
     return message
 
 
-def _read_content(message: Fields, pictures: list[str]) -> str | list[dict[str, str]]:
+def _read_content(message: Fields, pictures: list[Picture]) -> str | list[dict[str, str]]:
     """One string, unless there are pictures among the parts."""
     if not isinstance(message.peek("content"), list):
         return str(message.take("content", str, ""))
@@ -104,8 +105,9 @@ def _read_content(message: Fields, pictures: list[str]) -> str | list[dict[str, 
         kind = part.require("type", Literal["text", "refusal", "image_url"])
         if kind == "image_url":
             image = part.nested("image_url")
-            pictures.append(image.require("url", str))
-            image.finish(harmless=["detail"])
+            detail = image.take("detail", Literal["auto", "low", "high", "original"])
+            pictures.append(Picture(image.require("url", str), close_ups=detail != "low"))
+            image.finish()
             parts.append({"type": "image"})
         else:
             parts.append({"type": "text", "text": part.require(kind, str)})

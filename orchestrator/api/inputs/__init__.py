@@ -1,0 +1,1 @@
+"""Reads and checks what a request gives its model besides token ids."""
