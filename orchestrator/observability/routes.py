@@ -72,9 +72,9 @@ def observe(
 
 
 @web.middleware
-async def _identify(http: web.Request, handler: Handler) -> web.StreamResponse:
-    request_ids.begin(http.headers)
-    return await handler(http)
+async def _identify(request: web.Request, handler: Handler) -> web.StreamResponse:
+    request_ids.begin(request.headers)
+    return await handler(request)
 
 
 async def _get_page_file(http: web.Request) -> web.Response:

@@ -45,5 +45,7 @@ export function median(values) {
 /** The least round step, such as 0.25 or 50, of which `steps` reach `value`. */
 export function roundStep(value, steps) {
   const power = 10 ** Math.floor(Math.log10(value / steps));
-  return power * [1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10].find((n) => n * power * steps >= value * 0.999);
+  return (
+    power * [1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10].find((n) => n * power * steps >= value * 0.999)
+  );
 }

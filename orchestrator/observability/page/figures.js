@@ -14,7 +14,11 @@ function figure(title, text, note) {
 }
 
 export function showFigures({ now, open, waiting, history, requests }) {
-  const total = (key, seconds) => sum(history.filter((s) => s.end > now - seconds), (s) => s[key]);
+  const total = (key, seconds) =>
+    sum(
+      history.filter((s) => s.end > now - seconds),
+      (s) => s[key],
+    );
   const typical = (key) => duration(median(requests.map((request) => request[key])));
   const rate = total("output_tokens", 10) / (total("seconds", 10) || 1);
   const share = (part, whole) => percent(total(part, 300), total(whole, 300));

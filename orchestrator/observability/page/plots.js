@@ -2,8 +2,11 @@
 
 import { $, count, duration, html, roundStep, svg } from "./dom.js";
 
-const LEFT = 48, TOP = 6, BOTTOM = 20; // pixels around the plotted area
-const ROWS = 3, COLUMNS = 4;
+const LEFT = 48,
+  TOP = 6,
+  BOTTOM = 20; // pixels around the plotted area
+const ROWS = 3,
+  COLUMNS = 4;
 const LONGEST_BRIDGE = 20; // seconds without a value that a line is drawn across
 
 class Plot {
@@ -54,7 +57,12 @@ class Plot {
       ...(chosen ? this.cursor(chosen) : []),
     );
     const keys = this.series.map(([name, read], index) =>
-      html("span", index ? "key faint" : "key", name, html("b", "", this.format(chosen && read(chosen)))),
+      html(
+        "span",
+        index ? "key faint" : "key",
+        name,
+        html("b", "", this.format(chosen && read(chosen))),
+      ),
     );
     $(".legend", this.figure).replaceChildren(...keys);
   }
@@ -78,7 +86,11 @@ class Plot {
     }
     for (let column = 0; column < COLUMNS; column++) {
       const ago = (this.span * column) / COLUMNS;
-      const place = { x: this.x(this.now - ago), y: height - 2, "text-anchor": ago ? "middle" : "end" };
+      const place = {
+        x: this.x(this.now - ago),
+        y: height - 2,
+        "text-anchor": ago ? "middle" : "end",
+      };
       yield svg("text", place, ago ? `−${ago} s` : "now");
     }
   }
@@ -94,17 +106,23 @@ class Plot {
   }
 
   curves(run) {
-    const path = (read) => `M${run.map((slot) => `${this.x(slot.end)},${this.y(read(slot))}`).join("L")}`;
+    const path = (read) =>
+      `M${run.map((slot) => `${this.x(slot.end)},${this.y(read(slot))}`).join("L")}`;
     const floor = `V${this.y(0)}H${this.x(run[0].end)}Z`;
     return [
       svg("path", { class: "area", d: path(this.series[0][1]) + floor }),
-      ...this.series.map(([, read], i) => svg("path", { class: i ? "line faint" : "line", d: path(read) })),
+      ...this.series.map(([, read], i) =>
+        svg("path", { class: i ? "line faint" : "line", d: path(read) }),
+      ),
       ...(run.length === 1 ? [this.dot(run[0])] : []),
     ];
   }
 
   targetLine(target) {
-    return [this.across("target", target), svg("text", { x: LEFT + 2, y: this.y(target) - 4 }, "target")];
+    return [
+      this.across("target", target),
+      svg("text", { x: LEFT + 2, y: this.y(target) - 4 }, "target"),
+    ];
   }
 
   dot(slot) {
@@ -121,7 +139,12 @@ class Plot {
 const spread = (key) => ({ p50: (slot) => slot[key]?.p50, p99: (slot) => slot[key]?.p99 });
 const ttft = new Plot("#ttft-plot", spread("ttft"), duration, 0.03);
 const gap = new Plot("#gap-plot", spread("gap"), duration, 0.003);
-const rate = new Plot("#rate-plot", { output: (slot) => slot.output_tokens / slot.seconds }, count, 12);
+const rate = new Plot(
+  "#rate-plot",
+  { output: (slot) => slot.output_tokens / slot.seconds },
+  count,
+  12,
+);
 
 export function showPlots(overview) {
   const latest = overview.requests[0];

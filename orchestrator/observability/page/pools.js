@@ -42,9 +42,14 @@ function showHandoffs(requests) {
   const transports = [...new Set(handoffs.map((handoff) => handoff.transport).filter(Boolean))];
   const seconds = median(handoffs.map((handoff) => handoff.seconds));
   $("#handoff strong").textContent = handoffs.length ? duration(seconds) : "";
-  $("#handoff .note").textContent = transports.length ? `KV by ${transports.join(", ")}` : "KV handoff";
+  $("#handoff .note").textContent = transports.length
+    ? `KV by ${transports.join(", ")}`
+    : "KV handoff";
   const crosses = (request) => request.prefill_worker !== request.decode_worker;
-  $("#handoff").classList.toggle("busy", requests.some((r) => !r.outcome && crosses(r)));
+  $("#handoff").classList.toggle(
+    "busy",
+    requests.some((r) => !r.outcome && crosses(r)),
+  );
 }
 
 export function showPools({ workers, requests }) {
@@ -52,8 +57,11 @@ export function showPools({ workers, requests }) {
     const pool = $(`#${role}-pool`);
     const ranks = workers.filter((rank) => rank.role === role);
     const groups = new Set(ranks.map((rank) => rank.id)).size;
-    $("header .note", pool).textContent = `${plural(groups, "worker")}, ${plural(ranks.length, "rank")}`;
-    const rows = ranks.length ? ranks.map(rankRow) : [html("p", "empty", "No worker has this role now.")];
+    $("header .note", pool).textContent =
+      `${plural(groups, "worker")}, ${plural(ranks.length, "rank")}`;
+    const rows = ranks.length
+      ? ranks.map(rankRow)
+      : [html("p", "empty", "No worker has this role now.")];
     $(".ranks", pool).replaceChildren(...rows);
   }
   showHandoffs(requests);

@@ -9,7 +9,12 @@ const MAX_TOKENS = 256;
 let running = null; // the `AbortController` of the answer under way
 
 function request(model, prompt) {
-  const body = { model, max_tokens: MAX_TOKENS, stream: true, stream_options: { include_usage: true } };
+  const body = {
+    model,
+    max_tokens: MAX_TOKENS,
+    stream: true,
+    stream_options: { include_usage: true },
+  };
   return $("#try").elements.kind.value === "chat"
     ? ["v1/chat/completions", { ...body, messages: [{ role: "user", content: prompt }] }]
     : ["v1/completions", { ...body, prompt }];
@@ -42,7 +47,9 @@ async function stream(model, prompt, signal) {
     usage && `${plural(usage.completion_tokens, "token")} in ${elapsed()}`,
     `first after ${firstToken}`,
     route?.prefill_worker && `${route.prefill_worker} → ${route.decode_worker}`,
-  ].filter(Boolean).join(" · ");
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 async function ask(model) {

@@ -26,7 +26,9 @@ function details(request) {
     prefill_worker && `${prefill_worker} → ${decode_worker}`,
     handoff?.transport && `${count(handoff.tokens)} tokens of KV by ${handoff.transport}`,
     recoveries && `recoveries: ${recoveries}`,
-  ].filter(Boolean).join("\n");
+  ]
+    .filter(Boolean)
+    .join("\n");
 }
 
 function row(request, span) {
@@ -40,9 +42,16 @@ function row(request, span) {
     html("td", "number", count(request.output_tokens)),
     html("td", ttft_target && ttft > ttft_target ? "number warn" : "number", duration(ttft)),
     html("td", "life", bar),
-    html("td", `ending ${TONES[outcome] ?? ""}`, TONES[outcome] ? outcome : duration(total(request))),
+    html(
+      "td",
+      `ending ${TONES[outcome] ?? ""}`,
+      TONES[outcome] ? outcome : duration(total(request)),
+    ),
   );
-  element.classList.toggle("mine", [...own].some((ownId) => id.includes(ownId)));
+  element.classList.toggle(
+    "mine",
+    [...own].some((ownId) => id.includes(ownId)),
+  );
   element.title = details(request);
   return element;
 }
@@ -53,7 +62,9 @@ export function showTimeline({ requests }) {
   const first = Math.floor($(".scroll", panel).scrollTop / ROW_PIXELS);
   const inView = requests.slice(first, first + ROWS_IN_VIEW);
   const step = roundStep(Math.max(0.1, ...inView.map(total)), TICKS);
-  const ticks = Array.from({ length: TICKS }, (_, n) => html("span", "", n ? duration(n * step) : "0"));
+  const ticks = Array.from({ length: TICKS }, (_, n) =>
+    html("span", "", n ? duration(n * step) : "0"),
+  );
   $(".axis", panel).replaceChildren(...ticks);
   $("tbody", panel).replaceChildren(...requests.map((request) => row(request, step * TICKS)));
 }
