@@ -3,6 +3,8 @@
 from wire_protocol.outputs import PromptReport, TokenReport
 from wire_protocol.request import Address, Message, Peer
 
+DEFAULT_BOOTSTRAP_PORT = 8998  # SGLang's, which its routers mean by a null port
+
 
 class RoomMessage(Message):
     room: int

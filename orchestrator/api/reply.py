@@ -13,12 +13,12 @@ from wire_protocol import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import TokenizedGenerateReqInput
 
-_STREAM_HEADERS = {
+STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 
 
 def event(body: Any) -> bytes:
@@ -92,7 +92,7 @@ class Reply(ABC):
         self._progress.set()
 
     async def _stream(self) -> web.StreamResponse:
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        response = web.StreamResponse(headers=STREAM_HEADERS)
         try:
             await response.prepare(self._http)
             if self._unfinished and not self._error and (socket := self._http.transport):
@@ -105,7 +105,7 @@ class Reply(ABC):
                 last = event(error_body(respelled(self._error, self._spelling)))
             else:
                 last = self.closing_events()
-            await response.write_eof(self._take_unsent() + last + _DONE)
+            await response.write_eof(self._take_unsent() + last + DONE)
         except ConnectionError:
             pass  # The client left just before aiohttp could cancel this task.
         return response

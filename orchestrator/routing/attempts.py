@@ -123,5 +123,9 @@ class Attempts:
                 self._by_rank.pop(rank, None)
 
     def _mint_room(self, source: RankView) -> int:
-        size = source.group.size
-        return self._rng.randrange(1, 2**63 // size) * size + source.dp_rank
+        return mint_room(self._rng, source.group.size, source.dp_rank)
+
+
+def mint_room(rng: random.Random, dp_size: int, dp_rank: int) -> int:
+    """63 bits, never 0, and with the prefill rank as its remainder."""
+    return rng.randrange(1, 2**63 // dp_size) * dp_size + dp_rank
