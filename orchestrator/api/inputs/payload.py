@@ -57,6 +57,8 @@ def normalize_pictures(
         raise _bad("has offsets that overlap")
 
     unpadded = request.input_ids_unpadded or [config.image_token_id] * len(ids)
+    if len(unpadded) != len(ids):
+        raise invalid("input_ids_unpadded", "must be as long as input_ids")
     for start, end, pixels in tiles:
         ids[start:end] = unpadded[start:end]
         digest = hashlib.blake2b(pixels.data.data, digest_size=32, person=pixels.dtype.encode())
