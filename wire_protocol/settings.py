@@ -52,10 +52,6 @@ class HttpOptions(Options):
     request_timeout: Annotated[
         Seconds | None, _doc("Seconds after which a request is ended. By default, never.")
     ] = None
-    engine_wire: Annotated[
-        Text | None,
-        _doc("Be one engine of the TokenSpeed-wire frontend at this handshake address."),
-    ] = None
     image_hosts: Annotated[
         tuple[Text, ...], _doc("A host, or host:port, that pictures may come from. Repeatable.")
     ] = ()
