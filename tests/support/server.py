@@ -107,12 +107,12 @@ def launch(model, *options, env=None):
 
 
 @contextlib.contextmanager
-def run_command(command, *options, env=None):
+def run_command(command, *options, env=None, wrapper=()):
     options = [str(option) for option in options]
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("TWINPOOL_")}
     with tempfile.NamedTemporaryFile(prefix="server-", suffix=".log") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "orchestrator", command, "--port", "0", *options],
+            [*wrapper, sys.executable, "-m", "orchestrator", command, "--port", "0", *options],
             env=inherited | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=log,
