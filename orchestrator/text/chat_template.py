@@ -56,6 +56,8 @@ class ChatTemplate:
             self._template = _SANDBOX.from_string(source)
         except jinja2.TemplateError as error:
             raise StartupError(f"The model's chat template does not compile: {error}") from error
+        # Each render copies these, and copying Jinja's ChainMap takes as long as all the rest.
+        self._template.globals = dict(self._template.globals)
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         defaults = {"tools": None, "documents": None, **self._special_tokens}

@@ -47,12 +47,8 @@ class Tokenizer:
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) <= _INLINE_CHARS:
-            return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
-        # Unlike `encode`, the batch calls release the GIL.
-        (encoding,) = await asyncio.to_thread(
-            self._backend.encode_batch_fast, [text], add_special_tokens=add_special_tokens
-        )
-        return encoding.ids
+            return self._encode(text, add_special_tokens)
+        return await asyncio.to_thread(self._encode, text, add_special_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Releases the GIL. Special tokens are shown."""
@@ -69,6 +65,11 @@ class Tokenizer:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Unlike the backend's `encode`, its batch call skips the offsets and releases the GIL."""
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
 
     def _token_bytes(self, token_id: int) -> bytes:
         piece = self.piece(token_id)

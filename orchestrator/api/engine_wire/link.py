@@ -31,6 +31,7 @@ CONNECT_SECONDS = 10.0  # to the sockets that a frontend has just named
 RETRY_SECONDS = 0.5
 # `smg` gives up on an engine that has requests and stays silent, as it may behind a long queue.
 KEEP_ALIVE_SECONDS = 20.0
+TCP_PROBE_SECONDS = 20  # of quiet, before TCP asks whether the frontend's host is still there
 LINGER_MILLISECONDS = 500
 UNREAD_BATCHES = 100_000  # after which the frontend counts as gone
 
@@ -97,7 +98,7 @@ class _Link:
         self._context = zmq.asyncio.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.TCP_KEEPALIVE, 1)
-        self._context.setsockopt(zmq.TCP_KEEPALIVE_IDLE, round(KEEP_ALIVE_SECONDS))
+        self._context.setsockopt(zmq.TCP_KEEPALIVE_IDLE, TCP_PROBE_SECONDS)
         blocking: Any = zmq.Socket  # a send that cannot wait needs no future
         self._output: zmq.Socket[bytes] = self._context.socket(zmq.PUSH, socket_class=blocking)
         self._output.sndhwm = UNREAD_BATCHES

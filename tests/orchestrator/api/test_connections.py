@@ -5,6 +5,7 @@ import sys
 import openai
 import pytest
 
+from orchestrator.listener import drop_stalled_clients
 from tests.support.scripted_pools import MODEL, Answer, eventually, front_door
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
@@ -31,6 +32,15 @@ def test_a_client_that_stops_reading_is_cancelled(door, monkeypatch):
     eventually(lambda: door.pools.tickets and not door.pools.tickets[0].running)
     connection.close()
     assert door.pools.tickets[0].cancelled
+
+
+def test_a_client_that_takes_nothing_loses_its_connection(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNREAD_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        drop_stalled_clients(listening)
+        client = socket.create_connection(listening.getsockname())
+        with client, listening.accept()[0] as served, pytest.raises(TimeoutError):
+            served.sendall(bytes(64 << 20))
 
 
 @pytest.mark.parametrize("stream", [False, True])

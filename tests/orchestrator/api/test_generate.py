@@ -138,3 +138,19 @@ def test_operators_routes(door):
     assert door.call("/ready").status == 200
     door.pools.ready = False
     assert (door.call("/ready").status, door.call("/health").status) == (503, 200)
+
+
+@pytest.mark.parametrize(
+    ("params", "text"),
+    [
+        ({"skip_special_tokens": False}, "<|im_start|><|im_start|>Hello<|im_start|>"),
+        (
+            {"skip_special_tokens": False, "spaces_between_special_tokens": True},
+            "<|im_start|> <|im_start|>Hello<|im_start|>",
+        ),
+        ({"spaces_between_special_tokens": True}, "Hello"),
+    ],
+)
+def test_spaces_between_special_tokens(door, params, text):
+    door.say([1, 1, HELLO[0], 1])
+    assert door.call("/generate", {"text": "Hi", "sampling_params": params}).json["text"] == text

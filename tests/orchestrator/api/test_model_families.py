@@ -83,3 +83,17 @@ def test_a_template_that_refuses_is_a_400(door):
     answer = door.call("/v1/chat/completions", {"messages": [{"role": "system", "content": "a"}]})
     assert (answer.status, answer.json["error"]["param"]) == (400, "messages")
     assert "no system role" in answer.json["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "counts"),
+    [
+        ("Hi", "<think>a</think>b", [1, 2, 3, 3, 3]),
+        ("Hi<think>\n", "a</think>b", [1, 2, 2, 2]),
+        ("<think>Hi", "a", [0, 0]),
+    ],
+)
+def test_generate_counts_reasoning_tokens(door, prompt, reply, counts):
+    door.say(reply)
+    events = door.call("/generate", {"text": prompt, "stream": True}).events
+    assert [event["meta_info"]["reasoning_tokens"] for event in events] == counts
