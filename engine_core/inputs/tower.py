@@ -46,14 +46,15 @@ def _without_weights(config: VisionConfig, hidden_size: int) -> torch.nn.ModuleD
     except ImportError as error:
         raise StartupError(NEEDS_VISION_EXTRA) from error
 
+    tower = configuration_idefics3.Idefics3VisionConfig(**msgspec.structs.asdict(config.tower))
     whole = configuration_idefics3.Idefics3Config(
-        vision_config=msgspec.structs.asdict(config.tower),
+        vision_config=tower,
         text_config={"model_type": "llama", "hidden_size": hidden_size, "num_attention_heads": 1},
         scale_factor=config.scale_factor,
     )
     with torch.device("meta"):
         parts = {
-            "vision_model": modeling_idefics3.Idefics3VisionTransformer(whole.vision_config),
-            "connector": modeling_idefics3.Idefics3Connector(whole),
+            "vision_model": modeling_idefics3.Idefics3VisionTransformer(tower),
+            "connector": modeling_idefics3.Idefics3Connector(whole),  # type: ignore[no-untyped-call]
         }
     return torch.nn.ModuleDict(parts).eval()

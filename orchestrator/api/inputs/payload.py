@@ -116,7 +116,7 @@ def _read_values(tensor: WireTensor) -> np.ndarray:
 
 def _read_bytes(data: Any) -> bytes | bytearray | memoryview:
     if isinstance(data, Ext) and data.code == _RAW_BYTES:
-        return data.data
+        return memoryview(data.data)
     if isinstance(data, bytes | bytearray | memoryview):
         return data
     try:

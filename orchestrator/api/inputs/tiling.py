@@ -4,7 +4,7 @@ import io
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from engine_core.inputs.config import VisionConfig
 from orchestrator.api.validation import check_size, invalid
@@ -52,7 +52,7 @@ def _open(content: bytes, field: str) -> Image.Image:
         raise
     except Image.DecompressionBombError:
         problem = f"has a picture of more than {limits.MAX_PICTURE_PIXELS} pixels"
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         problem = f"has a picture that is none of {', '.join(FORMATS)}"
     except Exception:  # Pillow's decoders raise errors of many kinds
         problem = "has a picture that is damaged or cut short"

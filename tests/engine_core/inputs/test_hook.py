@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from engine_core.engine import Engine
+from engine_core.engine import Engine
 from engine_core.model_config import ModelConfig
-from engine_core.runner import Runner
 from tests.support import oracle, second_stream
 from tests.support.live import live_door
 from tests.support.tiny_models import make_tiny_model
@@ -102,7 +103,7 @@ def test_a_bad_stream_is_refused_by_name(door, stream):
 
 
 def load(folder: Path):
-    return Runner(folder, ModelConfig.load(folder), pages=1)
+    return Engine(folder, ModelConfig.load(folder), pages=1)
 
 
 def test_the_hook_is_part_of_the_fingerprint(tmp_path):
