@@ -11,9 +11,10 @@ from yarl import URL
 from orchestrator.membership import WorkerInfo
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import PROTOCOL_VERSION, Role
-from wire_protocol.settings import RouteSettings
+from wire_protocol.settings import Count, Port, RouteSettings
 
 ASK_SECONDS = 5.0
+HEALTH_SECONDS = 25.0  # SGLang answers only once it has made a token, or 20 s have passed
 
 
 class Engine(enum.StrEnum):
@@ -36,12 +37,26 @@ class Listed:
     host: str
 
 
+class ServerInfo(msgspec.Struct, frozen=True):
+    """What is read of SGLang's `/server_info`."""
+
+    dp_size: Count | None = None
+    attn_dp_size: Count | None = None
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: Port | None = None
+    incremental_streaming_output: bool | None = None
+
+
 @dataclass(frozen=True)
 class Found:
     engine: Engine
     own: WorkerInfo | None = None
-    server_info: dict[str, Any] = field(default_factory=dict)
-    models: list[dict[str, Any]] = field(default_factory=list)
+    server_info: ServerInfo = field(default_factory=ServerInfo)
+    models: list[dict[str, Any]] = field(default_factory=list)  # another engine's `/v1/models`
+
+    @property
+    def model_name(self) -> str:
+        return self.own.model_name if self.own else str(self.models[0].get("id"))
 
 
 def listed_workers(settings: RouteSettings) -> list[Listed]:
@@ -77,9 +92,11 @@ def worker_session(settings: RouteSettings) -> aiohttp.ClientSession:
     )
 
 
-async def ask(session: aiohttp.ClientSession, worker: Listed, path: str) -> bytes | None:
+async def ask(
+    session: aiohttp.ClientSession, worker: Listed, path: str, seconds: float = ASK_SECONDS
+) -> bytes | None:
     """None means that it has no such route. Raises `ConnectionError` if it is not up."""
-    timeout = aiohttp.ClientTimeout(total=ASK_SECONDS)
+    timeout = aiohttp.ClientTimeout(total=seconds)
     try:
         async with session.get(worker.url + path, timeout=timeout, allow_redirects=False) as reply:
             status, body = reply.status, await reply.read()
@@ -103,11 +120,14 @@ async def identify(session: aiohttp.ClientSession, worker: Listed) -> Found | No
         listing = _object(await ask(session, worker, "/v1/models"))
         models = msgspec.convert(listing.get("data"), list[dict[str, Any]])
         owner = models[0].get("owned_by") if models else None
+        await ask(session, worker, "/health", HEALTH_SECONDS)  # they answer the rest while starting
         if owner == "vllm":
             return Found(Engine.VLLM, models=models)
         if owner == "sglang":
             server_info = server_info or _object(await ask(session, worker, "/get_server_info"))
-            return Found(Engine.SGLANG, server_info=server_info, models=models)
+            return Found(
+                Engine.SGLANG, server_info=msgspec.convert(server_info, ServerInfo), models=models
+            )
     except ConnectionError:
         return None
     except msgspec.ValidationError:

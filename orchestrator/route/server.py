@@ -7,7 +7,11 @@ import aiohttp
 from aiohttp import web
 
 from orchestrator.api import operations
+from orchestrator.gateway.fleet import Fleet
+from orchestrator.gateway.gateway import Gateway
+from orchestrator.gateway.routes import add_gateway_routes
 from orchestrator.membership import WorkerState, advertised_address, cluster_secret, is_loopback
+from orchestrator.observability.routes import observe
 from orchestrator.route.claims import Claims, check_own
 from orchestrator.route.discovery import (
     Found,
@@ -20,10 +24,16 @@ from orchestrator.route.discovery import (
 from orchestrator.server import POLL_SECONDS, RouterServer
 from wire_protocol.errors import RequestError, StartupError
 from wire_protocol.ranks import Role
-from wire_protocol.settings import RouteSettings
+from wire_protocol.settings import ClusterOptions, HttpOptions, RouteSettings, flag, options_of
 
 SEARCH_SECONDS = 0.2
 LINK_SECONDS = 20.0  # for ranks that are up to reach this router and each other
+
+_FOR_ANY_ENGINE = {
+    *options_of(HttpOptions).keys() - {"served_model_name"},
+    *options_of(ClusterOptions),
+    *("prefill", "decode", "worker_key"),
+}
 
 
 class RouteServer(RouterServer[RouteSettings]):
@@ -38,7 +48,10 @@ class RouteServer(RouterServer[RouteSettings]):
         async with self._http(waiting):
             self._progress.say(f"Listening at {self._listener.url}")
             found = await self._find_a_pair()
-        await self._serve_own(found)
+        if next(iter(found.values())).own:
+            await self._serve_own(found)
+        else:
+            await self._serve_others(Fleet(self._workers, found))
 
     async def _find_a_pair(self) -> dict[Listed, Found]:
         """The workers that are up, once each pool has one. The others may follow at any time."""
@@ -57,6 +70,25 @@ class RouteServer(RouterServer[RouteSettings]):
                 return up
             self._progress.step(f"Waiting for {', '.join(missing)}")
             await asyncio.sleep(SEARCH_SECONDS)
+
+    async def _serve_others(self, fleet: Fleet) -> None:
+        settings, engine = self._settings, fleet.model.engine
+        for name, option in options_of(RouteSettings).items():
+            if name not in _FOR_ANY_ENGINE and getattr(settings, name) != option.default:
+                raise StartupError(
+                    f"{flag(name)} needs Twinpool workers, and these are {engine}'s."
+                )
+        gateway = Gateway(fleet, self._session, self._monitor, settings.request_timeout)
+        app = self._bare_app()
+        add_gateway_routes(app, gateway)
+        observe(app, self._monitor, fleet.describe)
+        for worker in fleet.workers:
+            self._cleanup.callback(asyncio.create_task(fleet.watch(self._session, worker)).cancel)
+        async with self._http(app):
+            self._progress.say(f"These are {engine} workers")
+            await self._serve_until_told(fleet.model.model_name, chat=False)
+            gateway.closing = True
+            await self._finish_requests(lambda: gateway.open_parts > 0)
 
     async def _serve_own(self, found: dict[Listed, Found]) -> None:
         settings, secret = self._settings, cluster_secret(self._settings)

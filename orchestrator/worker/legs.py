@@ -21,8 +21,8 @@ from orchestrator.routing.contract import Route, Ticket
 from orchestrator.worker.rooms import Rooms
 from wire_protocol import limits
 from wire_protocol.request import BOOTSTRAP_FIELDS, Address, Leg, TokenizedGenerateReqInput
+from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 
-DEFAULT_BOOTSTRAP_PORT = 8998  # SGLang's, which its routers mean by a null port
 THIS_HOST = ("127.0.0.1", "::1", "localhost")
 
 

@@ -18,13 +18,13 @@ from orchestrator.membership import (
 )
 from orchestrator.server import POLL_SECONDS, Server, fetch, has_chat
 from orchestrator.worker.keeper import Keeper
-from orchestrator.worker.legs import DEFAULT_BOOTSTRAP_PORT
 from orchestrator.worker.processes import RankProcess
 from orchestrator.worker.routes import add_worker_routes
 from orchestrator.worker.share import plan_worker
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import PROTOCOL_VERSION, RankSettings, Role
 from wire_protocol.request import Address
+from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 from wire_protocol.settings import WorkerSettings
 
 
@@ -49,7 +49,8 @@ class WorkerServer(Server[WorkerSettings]):
                 context_length=layout.context_length,
                 monitor=self._monitor,
             )
-            app = self._app(Service(keeper, self._folder, config, self._model_name))
+            hosts = self._settings.image_hosts
+            app = self._app(Service(keeper, self._folder, config, self._model_name, hosts))
             add_worker_routes(app, keeper, self._describe, settings.role, self._folder)
         async with self._http(app), keeper:
             progress.say(f"Listening at {self._listener.url}")

@@ -5,6 +5,8 @@ they load side by side. To restart one on its URL, pass `"--port", port_of(old)`
 """
 
 import contextlib
+import http.client
+import json
 import os
 import subprocess
 import sys
@@ -58,6 +60,24 @@ def port_of(server):
 
 def bootstrap_port_of(server):
     return int(server.wait_for_output(r"Bootstrap at \S+:(\d+)\n")[1])
+
+
+@contextlib.contextmanager
+def open_stream(server, path, body):
+    """Yields the connection once the request has been sent. Leaving closes it."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    with contextlib.closing(connection):
+        headers = server.headers | {"Content-Type": "application/json"}
+        connection.request("POST", path, json.dumps(body | {"stream": True}), headers)
+        yield connection
+
+
+def events(server, path, body):
+    with open_stream(server, path, body) as connection:
+        text = connection.getresponse().read()
+    data = [line[6:] for line in text.splitlines() if line.startswith(b"data: ")]
+    assert data[-1:] == [b"[DONE]"], text
+    return list(map(json.loads, data[:-1]))
 
 
 def refusal(*words, env=SECRET):
