@@ -17,6 +17,15 @@ class Role(enum.StrEnum):
     DECODE = "decode"
 
 
+class Wiring(msgspec.Struct, frozen=True, kw_only=True):
+    """How a process reaches those that it steps with. The numbers are inherited sockets."""
+
+    tp_rank: int = 0
+    meeting: str = ""  # the file through which their collectives find each other
+    shards: list[list[int]] = []  # to each of a leader's followers, or to a follower's leader
+    ranks: dict[int, int] = {}  # from a leader to each other leader
+
+
 class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     """All that one rank needs in order to start."""
 
@@ -29,8 +38,16 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     device: str = "cpu"
     cores: tuple[int, ...] = ()  # to pin to; none means that the affinity is left alone
     threads: int | None = None  # None means one for each of those cores
-    kv_cache_tokens: int
+    kv_cache_tokens: int | None  # None fills what the model leaves of `gpu_share`
     transport: str = "auto"
+    least_context: int = 0  # the pool must hold this many tokens
+    gpu_share: float = 1.0  # of each of its GPUs' memory
+    dummy_weights: bool = False
+    tp_size: int = 1
+    # With more than one, this is rank 0 of those that share experts, and it starts the others.
+    # `cores` and `threads` are then for them all.
+    dp_size: int = 1
+    wiring: Wiring = Wiring()  # set for the processes that a rank starts
 
 
 class PageCounts(msgspec.Struct, array_like=True, frozen=True):
@@ -45,6 +62,7 @@ class Link(msgspec.Struct, array_like=True, frozen=True):
 
     transport: str | None
     problem: str | None = None
+    bandwidth: float = 0.0  # bytes a second, for each shard
 
 
 class Heartbeat(Message):
@@ -67,11 +85,11 @@ class Heartbeat(Message):
 
 
 class Roster(Message):
-    """The router's heartbeat: the live incarnations, and the peers that this rank should probe."""
+    """The router's heartbeat: the peers that this rank should let go of, and should probe."""
 
     serial: int
     step_budget: float  # the seconds that a step may take while streams wait on it
-    live: list[str]
+    gone: list[str]  # incarnations
     probe: list[Peer]
 
 

@@ -62,10 +62,9 @@ class Presence:
     def on_roster(self, roster: Roster, now: float) -> None:
         self._roster_serial, self._roster_time = roster.serial, now
         self.step_budget = roster.step_budget
-        live = set(roster.live)
-        for incarnation in [known for known in self._links if known not in live]:
-            del self._links[incarnation]
-            self._act(Unlink(incarnation))
+        for incarnation in roster.gone:
+            if self._links.pop(incarnation, None):
+                self._act(Unlink(incarnation))
         for peer in roster.probe:
             link = self._links.get(peer.incarnation)
             if not (link and link.transport) and peer.incarnation not in self._probing:

@@ -14,6 +14,8 @@ from orchestrator.routing.placement import OVERDUE_SECONDS, Demand, Placement
 from wire_protocol.errors import RequestError
 
 LOOKAHEAD = 8  # requests tried behind one that cannot start, as their pins may differ
+OVERDUE_TURN = 16  # an overdue request is passed by at most this many new ones
+RETRY_SECONDS = 0.02  # between tries, as each costs a placement
 QUIET_SECONDS = 1.0
 # While requests keep coming, those that are late already may fill only this much of a step.
 LATE_SHARE = 0.5
@@ -27,20 +29,23 @@ class Admission:
         self._waiting: SortedKeyList[Job, tuple[int, float]] = SortedKeyList(
             key=lambda job: (job.request.priority, job.accepted)
         )
-        self._last_arrival = -math.inf
+        self._last_arrival = self._last_try = -math.inf
+        self._passes = 0
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def admits(self, demand: Demand, placement: Placement, now: float) -> bool:
         self._last_arrival = now
-        if self._waiting:
-            first = self._waiting[0]
-            if _is_overdue(first, now) and first.request.priority <= demand.request.priority:
-                return False
         if not placement.fits:
             return False
-        return placement.first_token <= demand.deadline or not placement.prefill.load.prompts
+        if placement.first_token > demand.deadline and placement.prefill.load.prompts:
+            return False
+        first = self._waiting[0] if self._waiting else None
+        if first and _is_overdue(first, now) and first.request.priority <= demand.request.priority:
+            self._passes += 1
+            return self._passes <= OVERDUE_TURN
+        return True
 
     def refusal(self, job: Job, placement: Placement) -> RequestError | None:
         if self._refuses and placement.first_token > job.deadline:
@@ -55,11 +60,15 @@ class Admission:
         self._waiting.add(job)
 
     def discard(self, job: Job) -> None:
+        if self._waiting and job is self._waiting[0]:
+            self._passes = 0
         self._waiting.discard(job)
 
-    def next_up(self, thorough: bool) -> Iterator[Job]:
+    def next_up(self, now: float, thorough: bool) -> Iterator[Job]:
         """Yields requests to try. It goes on for as long as the caller starts and discards them."""
-        index = 0
+        if not self._waiting or (not thorough and now - self._last_try < RETRY_SECONDS):
+            return
+        self._last_try, index = now, 0
         while index < min(len(self._waiting), LOOKAHEAD if thorough else 1):
             count = len(self._waiting)
             yield self._waiting[index]
@@ -70,12 +79,14 @@ class Admission:
             return False
         if placement.first_token <= job.deadline:
             return True
+        if self._passes >= OVERDUE_TURN and _is_overdue(job, now):
+            return True
         # It is late whatever happens, so it gets only what would otherwise go unused.
         prefill, decode = placement.prefill, placement.decode
         costs = prefill.beat.costs
         if prefill.load.backlog > costs.prompt(0, 2 * costs.chunk_tokens):
             return False
-        if now - self._last_arrival > QUIET_SECONDS or _is_overdue(job, now):
+        if now - self._last_arrival > QUIET_SECONDS:
             return True
         step = decode.load.decode_step(decode.beat.costs)
         return not decode.load.streams or step < LATE_SHARE * decode.step_budget

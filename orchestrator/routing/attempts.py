@@ -76,6 +76,7 @@ class Attempts:
         if attempt.prompt:
             costs = attempt.prefill.beat.costs
             attempt.prompt.seconds = costs.prompt(computed, attempt.prompt_tokens) + costs.draw
+            self._count_arrived(attempt)  # its pages are reserved when the first chunk is offered
 
     def count_prefilled(self, attempt: Attempt) -> None:
         if attempt.prompt:

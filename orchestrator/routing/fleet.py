@@ -123,6 +123,7 @@ class Fleet:
         self._by_incarnation: dict[str, RankView] = {}
         self._pools: dict[tuple[Role | None, int | None], list[RankView]] = {}
         self._dp_sizes: dict[Role | None, int] = {}
+        self._linked: set[RankView] = set()  # to every live rank, and to no other
         self._checked: float | None = None
 
     def __iter__(self) -> Iterator[RankView]:
@@ -153,6 +154,7 @@ class Fleet:
     def set_dead(self, rank: RankView, now: float) -> None:
         rank.died = now
         self.prefixes.forget(rank)
+        self._linked.clear()
         self._changed()
 
     def hear(self, beat: Heartbeat, now: float) -> tuple[RankView | None, RankView | None]:
@@ -166,12 +168,16 @@ class Fleet:
                 del self._by_incarnation[replaced.peer.incarnation]
             rank = group.ranks[beat.dp_rank] = RankView(group, beat, now)
             self._by_incarnation[beat.peer.incarnation] = rank
+            self._linked.clear()
             self._changed()
         elif rank.died is not None:
             if now - rank.died < REVIVAL_DELAY_SECONDS:
                 return None, None
             rank.died = None
+            self._linked.clear()
             self._changed()
+        elif beat.links != rank.beat.links:
+            self._linked.discard(rank)
         rank.beat, rank.heard, rank.load.held_pages = beat, now, beat.pages.held
         rank.step_budget = self.targets.step_budget(beat.costs)
         return rank, replaced
@@ -192,14 +198,17 @@ class Fleet:
 
     def rosters(self) -> list[tuple[Address, Roster]]:
         self.serial += 1
-        alive = [rank for rank in self if rank.alive]
-        live = [rank.peer.incarnation for rank in alive]
+        alive = {rank.peer.incarnation: rank for rank in self if rank.alive}
         rosters = []
-        for rank in alive:
-            probe = [
-                other.peer for other in alive if other is not rank and not rank.can_pull(other)
-            ]
-            rosters.append((rank.address, Roster(self.serial, rank.step_budget, live, probe)))
+        for rank in alive.values():
+            roster = Roster(self.serial, rank.step_budget, gone=[], probe=[])
+            if rank not in self._linked:
+                others = (other for other in alive.values() if other is not rank)
+                roster.probe = [other.peer for other in others if not rank.can_pull(other)]
+                roster.gone = [known for known in rank.beat.links if known not in alive]
+                if not roster.probe and not roster.gone:
+                    self._linked.add(rank)
+            rosters.append((rank.address, roster))
         return rosters
 
     def _changed(self) -> None:

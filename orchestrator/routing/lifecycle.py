@@ -251,7 +251,7 @@ class Lifecycle:
         return Demand(request, tokens, keys, streams, job.accepted, deadline)
 
     def _start_deferred(self, now: float, thorough: bool) -> None:
-        for job in self.admission.next_up(thorough):
+        for job in self.admission.next_up(now, thorough):
             deadline = self.admission.deadline(job, now)
             placement = self.placer.place(self._demand(job, job.choices, deadline), now)
             if not placement:

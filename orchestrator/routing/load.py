@@ -9,6 +9,12 @@ from wire_protocol.costs import Costs
 LEAST_SHARE = 0.1  # of its time, that even a rank full of streams gives to prompts
 
 
+def chunk_share(costs: Costs) -> float:
+    """Of its time, that a rank with no streams gives to prompts. The rest reads the weights."""
+    chunk = costs.token * costs.chunk_tokens
+    return chunk / (chunk + costs.step)
+
+
 @dataclass(slots=True, eq=False)
 class Prompt:
     due: tuple[int, float]  # its priority and a time, which order the queue
@@ -46,9 +52,8 @@ class Load:
         self, costs: Costs, step_budget: float, prompt: Prompt, now: float, added_step: float = 0.0
     ) -> Forecast:
         """If `prompt` joined the queue, and new streams made each step `added_step` longer."""
-        chunk = costs.token * costs.chunk_tokens
-        old_share = share = chunk / (chunk + costs.step)
-        step = chunk if self.prompts else 0.0
+        old_share = share = chunk_share(costs)
+        step = costs.token * costs.chunk_tokens if self.prompts else 0.0
         if self.streams or added_step:
             decode_step = self.decode_step(costs)
             share = min(share, max(LEAST_SHARE, 1 - (decode_step + added_step) / step_budget))

@@ -3,10 +3,12 @@
 import math
 import random
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
+from operator import itemgetter
 
 from orchestrator.routing.fleet import Fleet, RankView
-from orchestrator.routing.load import Prompt
+from orchestrator.routing.load import Prompt, chunk_share
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
 from wire_protocol.request import TokenizedGenerateReqInput
@@ -17,7 +19,9 @@ CLEARLY_BETTER = 1.3  # how much sooner a decode rank must answer to be given th
 MEMORY_LIMIT = 0.9  # of a pool, that is promised to streams; they grow into the rest
 TYPICAL_OUTPUT = 128  # tokens, over which the cost of a transfer is spread
 BRIEF_OUTPUT = 20  # tokens, so few that one slow gap would be their 95th percentile
-OVERDUE_SECONDS = 60.0  # a request that has waited this long is passed by no other
+OVERDUE_SECONDS = 60.0  # a late prompt yields to those in time, until it is this old
+CHEAP_MIXING = 0.15  # the share of a rank's time that cutting its steps to the gap target may cost
+LONG_QUEUE = 0.25  # of the TTFT target for a short prompt
 
 
 @dataclass(slots=True, frozen=True)
@@ -68,10 +72,12 @@ class Placer:
     def place(self, demand: Demand, now: float, colocate: bool = False) -> Placement | None:
         """The best there is. None means that no rank which may take the request is up."""
         search = _Search(self, demand, now)
-        return search.apart(colocate) if self.hands_off else search.together()
+        if not self.hands_off or (self.is_flexible and not colocate and search.mixing_pays()):
+            return search.together()
+        return search.apart(colocate)
 
     def place_decode(self, demand: Demand, now: float) -> RankView | None:
-        return _Search(self, demand, now).decoder()
+        return _Search(self, demand, now).decoder
 
 
 class _Search:
@@ -84,22 +90,40 @@ class _Search:
         self._depth, holders = self._fleet.prefixes.deepest(demand.keys)
         self._holders = list(islice(reversed(holders), SAMPLED_HOLDERS))
 
+    def mixing_pays(self) -> bool:
+        """Under load one pool beats two, if streams cost a rank that reads prompts little extra."""
+        readers = self._sample(Role.PREFILL, None)
+        is_pinned = self._decode_pin is not None or self._prefill_pin is not None
+        if is_pinned or self._demand.request.multimodal_inputs or not readers:
+            return False
+        costs = readers[0].beat.costs
+        if chunk_share(costs) - (1 - costs.step / readers[0].step_budget) > CHEAP_MIXING:
+            return False
+        long = LONG_QUEUE * self._fleet.targets.first_token(costs, 1)
+        if all(rank.load.backlog > long for rank in readers):
+            return True
+        decode = self.decoder
+        if not decode or decode.group.role == Role.PREFILL:
+            return True
+        return decode.load.backlog > long or not self._can_decode(decode)
+
     def together(self) -> Placement | None:
         pin = self._prefill_pin if self._decode_pin is None else self._decode_pin
         ranks = self._sample(None, pin)
         roomy = [rank for rank in ranks if self._can_decode(rank)]
-        if placement := self._best_reader(roomy or ranks):
+        if placement := self._best_reader(roomy or ranks, by_role=False):
             placement.fits &= bool(roomy)
         return placement
 
     def apart(self, colocate: bool) -> Placement | None:
-        decode = self.decoder()
-        placement = decode and self._best_reader(self._readers(decode, colocate))
+        decode = self.decoder
+        placement = decode and self._best_reader(self._readers(decode, colocate), by_role=True)
         if decode and placement and not self._stays(placement.prefill, decode):
             placement.decode = decode
             placement.fits &= self._can_decode(decode)
         return placement
 
+    @cached_property
     def decoder(self) -> RankView | None:
         role, pin = Role.DECODE if self._placer.hands_off else None, self._decode_pin
         ranks = sorted(self._sample(role, pin) or self._sample(None, pin), key=self._gap)
@@ -125,10 +149,11 @@ class _Search:
         # With the other pool gone, one rank does both phases.
         return ranks or ([decode] if pin is None else [])
 
-    def _best_reader(self, ranks: list[RankView]) -> Placement | None:
-        return min(map(self._weigh, ranks), key=lambda option: option[0])[1] if ranks else None
+    def _best_reader(self, ranks: list[RankView], by_role: bool) -> Placement | None:
+        options = [self._weigh(rank, by_role) for rank in ranks]
+        return min(options, key=itemgetter(0))[1] if options else None
 
-    def _weigh(self, rank: RankView) -> tuple[tuple[bool, float], Placement]:
+    def _weigh(self, rank: RankView, by_role: bool) -> tuple[tuple[bool, float], Placement]:
         """How bad it would be to read the prompt there, and how that would go."""
         demand, now, costs, page = self._demand, self._now, rank.beat.costs, rank.beat.page_tokens
         cached, lender = self._cached(rank), None
@@ -142,7 +167,7 @@ class _Search:
         forecast = rank.load.forecast(costs, rank.step_budget, prompt, now)
         fits = not forecast.makes_late and self._can_hold(rank, demand.tokens, 1.0)
         cost = forecast.seconds + forecast.delay
-        if self._placer.hands_off and rank.group.role == Role.DECODE:
+        if by_role and rank.group.role == Role.DECODE:
             cost = cost * CLEARLY_BETTER + 2 * costs.step
         first_token = now + forecast.seconds
         placement = Placement(rank, rank, prompt, lender, self._depth, fits, first_token)
@@ -163,10 +188,9 @@ class _Search:
         if not self._placer.is_flexible or self._decode_pin not in (None, reader.dp_rank):
             return False
         if reader.group.role == Role.PREFILL and decode.group.role == Role.DECODE:
-            # A handoff's first gap takes up to two steps, so it is slow where steps are long.
+            # A handoff's first gap takes up to two steps, and a brief answer has few others.
             is_brief = (self._demand.request.sampling_params.max_new_tokens or 0) <= BRIEF_OUTPUT
-            is_busy = decode.load.prompts or reader.load.prompts
-            is_busy = is_busy or 2 * decode.load.decode_step(decode.beat.costs) > decode.step_budget
+            is_busy = decode.load.prompts or decode.load.streams
             if not (is_busy and is_brief) and self._can_decode(decode):
                 return False
         return self._can_decode(reader)

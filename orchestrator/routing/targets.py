@@ -6,7 +6,7 @@ from wire_protocol.costs import Costs
 from wire_protocol.errors import RequestError
 
 # A default target is a multiple of the idle figure, but never tighter than a reader would notice.
-TTFT_SLOWDOWN, LEAST_TTFT_SECONDS = 5.0, 1.0
+TTFT_SLOWDOWN, LEAST_TTFT_SECONDS = 4.5, 1.0
 GAP_SLOWDOWN, LEAST_GAP_SECONDS = 4.0, 0.05
 SHORT_PROMPT = 128  # tokens; shorter prompts get the same time
 STEP_MARGIN = 0.9  # of the gap target, that a step is planned to take

@@ -113,8 +113,8 @@ class Keeper(Router):
             return  # what the ranks hold is the other router's
         if isinstance(message, Roster) and self._neighbours:
             peers = [peer for peers, _ in self._neighbours.values() for peer in peers]
-            live = message.live + [peer.incarnation for peer in peers]
-            message = replace(message, live=live, probe=message.probe + peers)
+            gone = [*set(message.gone) - {peer.incarnation for peer in peers}]
+            message = replace(message, gone=gone, probe=message.probe + peers)
         super()._send(to, message)
 
     def _on_claim(self, claim: Claim, now: float) -> None:
