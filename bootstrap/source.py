@@ -67,7 +67,7 @@ class Source:
             room.reader = message.reader
             self.announce(room.sequence)
 
-    def on_ask_commit(self, message: AskCommit, now: float) -> Sequence | None:
+    def on_ask_commit(self, message: AskCommit, now: float) -> tuple[Sequence, Commit] | None:
         """Returns the sequence that was handed over, which this rank can now drop."""
         room = self._rooms.get(message.room)
         if not room or not (outcome := room.outcome):
@@ -77,7 +77,7 @@ class Source:
         pairing = room.sequence.request.pairing
         commit = Commit(message.room, outcome.prompt, outcome.first_tokens, waited_ms, pairing)
         self._send(message.reader, commit)
-        return room.sequence
+        return room.sequence, commit
 
     def unclaimed(self, now: float) -> list[Sequence]:
         """Finished prompts whose receivers have never shown up."""

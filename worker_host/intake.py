@@ -16,7 +16,7 @@ def flaw(request: TokenizedGenerateReqInput, pool_tokens: int) -> str | None:
         return f"it does not fit in a KV pool of {pool_tokens} tokens"
     if request.logprob_start_len >= len(prompt):
         return "logprob_start_len is past its prompt"
-    bootstrap = (request.bootstrap_room, request.bootstrap_host, request.bootstrap_port)
+    bootstrap = (request.bootstrap_room is not None, request.bootstrap_host, request.bootstrap_port)
     if request.leg != Leg.BOTH and not all(bootstrap):
         return "it is one leg of a handoff, but names no room"
     return None

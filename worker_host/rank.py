@@ -59,7 +59,6 @@ class _Work:
     prompt: Sequence | None
     choices: dict[int, Sequence] = field(default_factory=dict)
     stopped: set[int] = field(default_factory=set)
-    withheld: list[AnyEvent] = field(default_factory=list)  # until the commit
 
 
 def _rid(sequence: Sequence) -> str:
@@ -115,8 +114,7 @@ class Rank:
                 self._source.on_watch(message)
             case rooms.AskCommit():
                 if handed_over := self._source.on_ask_commit(message, now):
-                    self._events += self._work[_rid(handed_over)].withheld
-                    self._end(_rid(handed_over))
+                    self._on_handed_over(*handed_over)
             case rooms.Borrow() | rooms.AskLoanCommit():
                 self._send(message.reader, lender.answer(self.pages, message))
             case _ if isinstance(message, Answer):
@@ -218,8 +216,9 @@ class Rank:
             HandoffReport(
                 _rid(sequence), arrival.transport, arrival.transferred_tokens, arrival.handoff_ms
             ),
-            arrival.commit.prompt,
-            *arrival.commit.first_tokens,
+            # Under another router, each leg has an id of its own.
+            replace(arrival.commit.prompt, rid=_rid(sequence)),
+            *(replace(first, rid=_rid(sequence)) for first in arrival.commit.first_tokens),
         ]
         self._fork(sequence, arrival.commit.first_tokens)
 
@@ -295,10 +294,13 @@ class Rank:
         """
         self._source.finish(prompt, report, first_tokens, now)
         self._events.append(PromptReport(report.rid, report.cached_tokens))
-        self._work[report.rid].withheld = [
-            HandoffReport(report.rid, None, 0, 0.0),
-            *(replace(first, finish=first.finish or Finish.LENGTH) for first in first_tokens),
-        ]
+
+    def _on_handed_over(self, prompt: Sequence, commit: rooms.Commit) -> None:
+        if prompt.request.pairing:
+            self._events.append(HandoffReport(_rid(prompt), None, 0, commit.waited_ms))
+            for first in commit.first_tokens:
+                self._events.append(replace(first, finish=first.finish or Finish.LENGTH))
+        self._end(_rid(prompt))
 
     def _on_token(self, sequence: Sequence, token: Token) -> None:
         report = self._report(sequence, sequence.choice, token)

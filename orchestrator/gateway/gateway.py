@@ -23,6 +23,7 @@ from orchestrator.observability.record import Outcome, RequestRecord
 from orchestrator.route.discovery import Engine
 from orchestrator.routing.contract import Route
 from orchestrator.routing.router import MAX_OPEN_REQUESTS
+from orchestrator.routing.targets import Targets
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
 from wire_protocol.request import BOOTSTRAP_FIELDS
@@ -94,8 +95,7 @@ class Gateway:
                 for part in parts:
                     group.create_task(self._run(upstream, part, pins, reply, record))
         except TimeoutError:
-            problem = f"this request passed the server's limit of {self._timeout:g} s"
-            failure = RequestError(problem, status=504)
+            failure = Targets(timeout=self._timeout).timeout_error()
         except RequestError as error:
             failure = error
         else:

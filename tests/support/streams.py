@@ -26,7 +26,7 @@ class Stream:
         self._hung_up = False
         self._connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)
         payload = json.dumps(body | {"stream": True, "rid": self.rid})
-        self._connection.request("POST", "/generate", payload)
+        self._connection.request("POST", "/generate", payload, {"Content-Type": "application/json"})
         self._socket = self._connection.sock
         self._thread = threading.Thread(target=self._read, daemon=True)
         self._thread.start()
