@@ -1,6 +1,6 @@
 """Names for full pages, equal exactly when their KV is interchangeable."""
 
-from array import array
+import struct
 from hashlib import blake2b
 
 from wire_protocol.request import TokenizedGenerateReqInput
@@ -23,7 +23,7 @@ def extend_keys(
         parent = keys[-1] if keys else _root(request, fingerprint)
         start = index * page_tokens
         key = blake2b(parent, digest_size=KEY_BYTES)
-        key.update(array("q", tokens[start : start + page_tokens]))
+        key.update(struct.pack(f"{page_tokens}q", *tokens[start : start + page_tokens]))
         for position, digest in request.input_digests:
             if position // page_tokens == index:
                 key.update(position.to_bytes(8) + digest)

@@ -8,7 +8,8 @@ def flaw(request: TokenizedGenerateReqInput, pool_tokens: int) -> str | None:
     """Why the schedulers could never finish this request, if there is a reason."""
     params, prompt = request.sampling_params, request.input_ids or []
     tokens = prompt + request.output_ids
-    if not prompt or min(tokens) < 0 or max(tokens) >= 2**63:
+    distinct = set(tokens)
+    if not prompt or min(distinct) < 0 or max(distinct) >= 2**63:
         return "its prompt is empty or has a bad token id"
     if params.max_new_tokens is None or not 1 <= params.n <= limits.MAX_BATCH_CHOICES:
         return "its sampling parameters are not normalized"
