@@ -1,0 +1,34 @@
+{{/* What the head mounts at /etc/twinpool. Options go in a file, where no shell reads them. */}}
+{{- define "twinpool.files" -}}
+{{- $own := dict "model" .Values.model "device" .Values.device "host" "0.0.0.0" "port" 8000 }}
+{{- if not .Values.sharedPod.enabled }}
+  {{- $_ := set $own "pool-label" "pool" }}
+{{- end }}
+{{- range $role := list "prefill" "decode" }}
+  {{- $pool := get $.Values $role }}
+  {{- $_ := set $own $role $pool.groups }}
+  {{- $_ := set $own (print $role "-dp-size") $pool.dpSize }}
+  {{- $_ := set $own (print $role "-cpus") $pool.cpusPerRank }}
+  {{- if gt (int $pool.tpSize) 1 }}
+    {{- $_ := set $own (print $role "-tp-size") $pool.tpSize }}
+  {{- end }}
+  {{- if $pool.maxGroups }}
+    {{- if $.Values.sharedPod.enabled }}
+      {{- fail (print $role ".maxGroups needs a pod for each group. Turn sharedPod off.") }}
+    {{- else if lt (int $pool.maxGroups) (int $pool.groups) }}
+      {{- fail (print $role ".maxGroups is less than " $role ".groups.") }}
+    {{- end }}
+    {{- $_ := set $own (print "max-" $role) $pool.maxGroups }}
+  {{- end }}
+{{- end }}
+{{- $elsewhere := list "dp-size" "tp-size" "prefill-tp-size" "decode-tp-size" "pool-label" }}
+{{- $elsewhere = concat $elsewhere (list "max-prefill" "max-decode" "no-auth" "tls-cert" "tls-key") }}
+{{- $elsewhere = concat $elsewhere (list "api-key" "admin-key" "cluster-secret") (keys $own) }}
+{{- range $option, $_ := .Values.options }}
+  {{- if has $option $elsewhere }}
+    {{- fail (print "The chart decides options." $option " from its other values. See values.yaml.") }}
+  {{- end }}
+{{- end -}}
+serve.yaml: {{ merge $own .Values.options | toYaml | quote }}
+{{ (.Files.Glob "files/*").AsConfig }}
+{{- end }}

@@ -1,0 +1,20 @@
+# Several GPU nodes: two to four prefill pods of 2 GPUs, and one or two decode pods of 4.
+model: Qwen/Qwen3-8B
+device: cuda
+shmSize: 16Gi
+prefill:
+  groups: 2
+  maxGroups: 4
+  tpSize: 2
+  cpusPerRank: 8
+  memoryGiPerRank: 64
+  # extraResources: {rdma/hca: 1}  # as your RDMA device plugin names it
+  tolerations: &gpu-nodes
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+decode:
+  groups: 1
+  maxGroups: 2
+  dpSize: 4
+  cpusPerRank: 4
+  memoryGiPerRank: 32
+  tolerations: *gpu-nodes
