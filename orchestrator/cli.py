@@ -233,7 +233,7 @@ def plan(
     ttft_target: Annotated[float | None, _number("S", "As in serve.")] = None,
     gap_target: Annotated[float | None, _number("S", "As in serve.")] = None,
     requests: Annotated[
-        int | None, _number("N", "Replay the first N.  [default: 500 for each worker]")
+        int | None, _number("N", "Replay the first N.  [default: an excerpt of a long trace]")
     ] = None,
     time_scale: TimeScale = None,
     input_scale: InputScale = None,

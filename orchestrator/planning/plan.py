@@ -19,7 +19,7 @@ from engine_core.model_files import fetch_model, read_json
 from orchestrator.planning.replay import Arrangement
 from orchestrator.planning.report import Plan
 from orchestrator.planning.roofline import estimate
-from orchestrator.planning.search import PRECISION, Curve, Study, goodput, sweep
+from orchestrator.planning.search import PRECISION, Curve, Study, excerpt, goodput, sweep
 from orchestrator.routing.profile import Profile
 from orchestrator.routing.targets import Targets
 from orchestrator.traces import Item
@@ -28,7 +28,7 @@ from wire_protocol.errors import StartupError
 MOST_WORKERS = 1024
 MOST_PROCESSES = 16  # no more arrangements than this are tried at once
 DEFAULT_GPU = "h100"
-REQUESTS_PER_WORKER = 500  # of a longer trace, that are replayed by default
+REQUESTS_PER_WORKER = 400  # in the excerpt of a long trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +49,10 @@ def make_plan(question: Question, trace: list[Item]) -> Plan:
     config = load_config(question.model)
     profile, hardware = _hardware(question, config)
     context = min(config.max_positions, profile.kv_cache_tokens // PAGE_TOKENS * PAGE_TOKENS)
-    taken = trace[: question.requests or REQUESTS_PER_WORKER * question.workers]
-    study = Study(fitting(taken, context), profile, question.targets)
+    taken = trace[: question.requests]
+    fits = fitting(taken, context)
+    items = fits if question.requests else excerpt(fits, REQUESTS_PER_WORKER * question.workers)
+    study = Study(items, profile, question.targets)
     curves = _measure(study, question.workers, question.jobs)
     rates = {arrangement: goodput(curve) for arrangement, curve in curves.items()}
     splits = sorted(arrangement for arrangement in rates if arrangement.disaggregate == "always")
@@ -64,7 +66,7 @@ def make_plan(question: Question, trace: list[Item]) -> Plan:
         profile=profile,
         requests_in_trace=len(trace),
         requests=len(study.items),
-        too_long=len(taken) - len(study.items),
+        too_long=len(taken) - len(fits),
         context_length=context,
         too_slow_alone=study.too_slow_alone(),
         recorded_rate=study.recorded_rate,

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +26,6 @@ from worker_host.rank import Rank
 
 MESSAGE_SECONDS = 0.0001
 IDLE_SECONDS = 2.0  # a longer pause with nothing to do is cut short
-_BLOCK_IDS = 2**60  # token ids up to this stand for shared blocks
 _DRAWN, _NOT_DRAWN = SpanResult([Token(OUTPUT_TOKEN)]), SpanResult()
 
 
@@ -70,7 +70,8 @@ class Replay(World):
         self.sent = self.met = self.missed = 0
         self._devices: dict[Node, _Device] = {}
         self._gap_target = targets.token_gap(profile.costs)
-        self._unshared = itertools.count(_BLOCK_IDS + 1)
+        self._fresh_ids = itertools.count(OUTPUT_TOKEN + 1)
+        self._block_ids: dict[int, int] = defaultdict(self._fresh_ids.__next__)
         roles = [Role.PREFILL] * arrangement.prefill + [Role.DECODE] * arrangement.decode
         host: list[Node] = []
         for number, role in enumerate(roles):
@@ -170,7 +171,7 @@ class Replay(World):
     def _prompt(self, item: Item) -> list[int]:
         tokens: list[int] = []
         for block, count in item.pieces():
-            tokens += [next(self._unshared) if block is None else block % _BLOCK_IDS + 1] * count
+            tokens += [next(self._fresh_ids) if block is None else self._block_ids[block]] * count
         return tokens
 
     def _wait(self, seconds: float) -> None:

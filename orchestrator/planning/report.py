@@ -11,7 +11,7 @@ from rich.text import Text
 from orchestrator.planning.search import ATTAINMENT
 from orchestrator.routing.profile import Profile
 
-CHART_COLUMNS, CHART_ROWS, CHART_FLOOR = 64, 11, 0.5
+CHART_COLUMNS, CHART_ROWS, CHART_FLOOR = 64, 11, 0.8
 MARKS = [("A", "green"), ("C", "cyan"), ("S", "yellow")]
 
 
@@ -44,6 +44,7 @@ def print_plan(plan: Plan) -> None:
         console.print(line)
     table = Table("Arrangement", box=None, pad_edge=False)
     table.add_column("Simulated goodput, requests/s", justify="right")
+    table.add_column()
     best = max(plan.goodput.values())
     for name, rate in plan.goodput.items():
         bar = "#" * round(30 * rate / best) if best else ""
@@ -83,7 +84,7 @@ def _conditions(plan: Plan) -> list[str]:
 
 def _chart(curves: dict[str, list[tuple[float, float]]]) -> list[Text]:
     rates = [rate for curve in curves.values() for rate, _ in curve]
-    low, high = min(rates), max(rates)
+    low, high = 0.98 * min(rates), 1.02 * max(rates)
     grid = [[Text(" ")] * CHART_COLUMNS for _ in range(CHART_ROWS)]
     grid[_row(ATTAINMENT)] = [Text("-", "dim")] * CHART_COLUMNS
     legend = Text("Share within both targets, by requests/s (simulated):")

@@ -1,5 +1,6 @@
 """Finds the goodput of an arrangement: the highest rate at which enough requests are in time."""
 
+import gc
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,8 @@ LEAST_SPAN = 20
 MOST_REPEATED = 40_000  # requests
 PAGES_PER_PROMPT, LARGEST_PAGE = 16, 512  # larger pages than the server's make a replay quicker
 COARSE_SPLITS = 8
+STRETCHES = 4
+LONG_PROMPT = 8192  # tokens, that take as long to replay as one more request
 
 Curve = dict[float, float]  # the share of requests that met both targets, by rate
 
@@ -29,17 +32,33 @@ def goodput(curve: Curve) -> float:
     return max((rate for rate, share in curve.items() if share >= ATTAINMENT), default=0.0)
 
 
-def next_rate(curve: Curve, guess: float) -> float | None:
+def next_rate(curve: Curve, guess: float, precision: float = PRECISION) -> float | None:
     """Strides away from the guess, ever further, until the goodput is bracketed. Then bisects."""
     if not curve:
         return guess
     low = goodput(curve)
     high = min((rate for rate in curve if rate > low), default=None)
     if low and high:
-        return math.sqrt(low * high) if high / low > PRECISION else None
+        return math.sqrt(low * high) if high / low > precision else None
     stride = FIRST_STRIDE ** len(curve)
     rate = high / stride if high else low * stride
     return rate if 1 / WIDEST_SEARCH < rate / guess < WIDEST_SEARCH else None
+
+
+def excerpt(items: list[Item], requests: int) -> list[Item]:
+    """Evenly spaced stretches of a long trace, joined, so that a change in its mix still shows."""
+    weight = sum(1 + item.input_tokens / LONG_PROMPT for item in items) / len(items)
+    length = max(2, round(requests / weight / STRETCHES))
+    if STRETCHES * length >= len(items):
+        return items
+    pause = (items[-1].arrival - items[0].arrival) / (len(items) - 1)
+    taken: list[Item] = []
+    for stretch in range(STRETCHES):
+        first = stretch * (len(items) - length) // (STRETCHES - 1)
+        shift = (taken[-1].arrival + pause if taken else 0) - items[first].arrival
+        chosen = items[first : first + length]
+        taken += [item._replace(arrival=item.arrival + shift) for item in chosen]
+    return taken
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,7 @@ class Study:
     items: list[Item]
     profile: Profile
     targets: Targets
+    least_span: float = LEAST_SPAN
 
     @property
     def recorded_rate(self) -> float:
@@ -78,19 +98,26 @@ class Study:
             guess = self.estimate(arrangement)
             while rate := next_rate(curve, guess):
                 curve[rate] = self.attainment(arrangement, rate)
-        return dict(sorted(curve.items()))
+        # The replays that failed by far were stopped too early for their shares to mean much.
+        last = min((rate for rate in curve if rate > goodput(curve)), default=math.inf)
+        return {rate: curve[rate] for rate in sorted(curve) if rate <= last}
 
     def attainment(
         self, arrangement: Arrangement, rate: float, replay: type[Replay] = Replay
     ) -> float:
         """Once it cannot pass, the replay stops, and this is the share of those sent so far."""
         items = self.paced(rate)
-        world = replay(self.profile, arrangement, self.targets, self.page_tokens)
-        return world.play(items, most_missed=round((1 - ATTAINMENT) * len(items), 6))
+        gc.collect()
+        gc.disable()  # a replay makes many objects and few cycles
+        try:
+            world = replay(self.profile, arrangement, self.targets, self.page_tokens)
+            return world.play(items, most_missed=round((1 - ATTAINMENT) * len(items), 6))
+        finally:
+            gc.enable()
 
     def paced(self, rate: float) -> list[Item]:
         """The trace with its clock changed. Repeats of it share no prefix with the original."""
-        span = LEAST_SPAN * self.targets.first_token(self.profile.costs, 1)
+        span = self.least_span * self.targets.first_token(self.profile.costs, 1)
         count = max(len(self.items), min(MOST_REPEATED, math.ceil(rate * span)))
         start, stretch = self.items[0].arrival, self.recorded_rate / rate
         repeats = (

@@ -20,6 +20,7 @@ class Prompt:
     due: tuple[int, float]  # its priority and a time, which order the queue
     seconds: float = 0.0  # of work left
     deadline: float = math.inf  # none if it is late already
+    least_chunk: float = 0.0  # the seconds that it takes of a step, however full that is
 
 
 @dataclass(slots=True)
@@ -40,6 +41,10 @@ class Load:
     @property
     def backlog(self) -> float:
         return sum(prompt.seconds for prompt in self.prompts)
+
+    @property
+    def least_chunk(self) -> float:
+        return max([prompt.least_chunk for prompt in self.prompts], default=0.0)
 
     def add_prompt(self, prompt: Prompt) -> None:
         insort(self.prompts, prompt, key=lambda queued: queued.due)

@@ -9,6 +9,7 @@ from operator import itemgetter
 
 from orchestrator.routing.fleet import Fleet, RankView
 from orchestrator.routing.load import Prompt, chunk_share
+from prefill_worker.scheduler import LEAST_CHUNK
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
 from wire_protocol.request import TokenizedGenerateReqInput
@@ -166,6 +167,8 @@ class _Search:
         prompt = self._entry(rank, seconds + costs.draw, cached)
         forecast = rank.load.forecast(costs, rank.step_budget, prompt, now)
         fits = not forecast.makes_late and self._can_hold(rank, demand.tokens, 1.0)
+        if rank.load.streams:
+            fits &= rank.load.decode_step(costs) + prompt.least_chunk <= rank.step_budget
         cost = forecast.seconds + forecast.delay
         if by_role and rank.group.role == Role.DECODE:
             cost = cost * CLEARLY_BETTER + 2 * costs.step
@@ -175,14 +178,15 @@ class _Search:
 
     def _entry(self, rank: RankView, seconds: float, cached: int) -> Prompt:
         """A prompt is due as soon as its new tokens alone would be. A late one goes last."""
-        demand, priority = self._demand, self._demand.request.priority
-        if demand.deadline == math.inf:
-            return Prompt((priority, demand.accepted + OVERDUE_SECONDS), seconds)
-        due = demand.deadline
-        if cached:
-            allowed = self._fleet.targets.first_token(rank.beat.costs, demand.tokens - cached)
+        demand, costs, due = self._demand, rank.beat.costs, self._demand.deadline
+        if due == math.inf:
+            due = demand.accepted + OVERDUE_SECONDS
+        elif cached:
+            allowed = self._fleet.targets.first_token(costs, demand.tokens - cached)
             due = min(due, demand.accepted + allowed)
-        return Prompt((priority, due), seconds, demand.deadline)
+        least = min(demand.tokens - cached, LEAST_CHUNK * costs.chunk_tokens)
+        least_chunk = costs.prompt(demand.tokens - int(least), demand.tokens)
+        return Prompt((demand.request.priority, due), seconds, demand.deadline, least_chunk)
 
     def _stays(self, reader: RankView, decode: RankView) -> bool:
         if not self._placer.is_flexible or self._decode_pin not in (None, reader.dp_rank):
@@ -203,7 +207,7 @@ class _Search:
         added = costs.streams(demand.streams, demand.streams * demand.tokens)
         if load.streams and (  # else waiting would not help, however large the request
             load.streams >= rank.beat.max_streams
-            or load.decode_step(costs) + added > rank.step_budget
+            or load.decode_step(costs) + added + load.least_chunk > rank.step_budget
             or not self._can_hold(rank, load.incoming + demand.tokens, MEMORY_LIMIT)
         ):
             return False

@@ -2,24 +2,26 @@
 
 import math
 
-from orchestrator.routing.fleet import Fleet, Group, RankView
+from orchestrator.routing.fleet import Fleet, RankView
 from wire_protocol.ranks import Role
 
 SMOOTHING_SECONDS = 3.0
 DWELL_SECONDS = 2.0  # between changes; a reversal waits for `REVERSAL_SECONDS`
 REVERSAL_SECONDS = 10.0
-# Decode ranks are added above one fullness, and taken only if the rest would stay below another.
-CROWDED, ROOMY = 0.85, 0.7
+# Decode ranks are added above one level of use, and taken only if the rest would stay below another.
+CROWDED, ROOMY = 0.9, 0.8
 BUSY = 0.5  # the share of prefill ranks with a queue, above which they could use another
 
 
-def decode_fullness(rank: RankView) -> float:
-    """1 when its streams fill either the step budget or the pool."""
-    load, beat = rank.load, rank.beat
-    room = max(rank.step_budget - beat.costs.step, beat.costs.step)
-    by_time = beat.costs.streams(load.streams, load.context) / room
+def decode_use(rank: RankView) -> float:
+    """Its tokens a second, as a share of those of a rank that is full and only decodes."""
+    load, beat, costs = rank.load, rank.beat, rank.beat.costs
+    decoding = costs.streams(load.streams, load.context)
+    by_time = decoding / max(rank.step_budget - costs.step, costs.step)
     held = min(load.context / beat.page_tokens, load.held_pages + load.incoming / beat.page_tokens)
-    return max(by_time, held / beat.pages.total, load.streams / beat.max_streams)
+    fullness = max(by_time, held / beat.pages.total, load.streams / beat.max_streams)
+    step = max(costs.step + decoding, rank.step_budget if load.prompts else costs.token)
+    return (fullness * costs.step + decoding) / step
 
 
 class RoleBalancer:
@@ -34,7 +36,7 @@ class RoleBalancer:
     def measure(self, now: float) -> None:
         elapsed, self._measured = now - (self._measured or now), now
         weight = 1 - math.exp(-elapsed / SMOOTHING_SECONDS)
-        demand = sum(map(decode_fullness, self._fleet.pool(None, None)))
+        demand = sum(map(decode_use, self._fleet.pool(None, None)))
         readers = self._fleet.pool(Role.PREFILL, None)
         busy = sum(bool(rank.load.prompts) for rank in readers) / max(1, len(readers))
         self.decode_demand += weight * (demand - self.decode_demand)
@@ -58,13 +60,9 @@ class RoleBalancer:
         donors = {
             rank.group: None for rank in self._fleet.pool(None, None) if rank.group.role != role
         }
-        movable = sorted((g for g in donors if not g.role_is_fixed), key=_streams)
+        movable = sorted((g for g in donors if not g.role_is_fixed), key=lambda g: g.streams)
         if role == Role.DECODE:
             movable.reverse()
         for group in movable[: max(0, min(count, len(donors) - 1))]:
             self._fleet.set_role(group, role)
             self._changed, self._last_gain = now, role
-
-
-def _streams(group: Group) -> int:
-    return sum(rank.load.streams for rank in group.ranks.values())
