@@ -79,8 +79,8 @@ async def measure(session: aiohttp.ClientSession, streams: int, seconds: float) 
             plain.append(await rate(session, streams, {}))
             costs[name].append(1 - rates[name][-1] / statistics.mean(plain[-2:]))
         round_seconds = time.perf_counter() - start
-    rounds = len(plain) // len(FEATURES)
-    return {"Plain": f"{statistics.median(plain):.1f} | {rounds} rounds"} | {
+    print(f"At {streams} streams, medians of {len(plain) // len(FEATURES)} rounds.\n")
+    return {"Plain": f"{statistics.median(plain):.1f} | "} | {
         name: f"{statistics.median(rates[name]):.1f} | {statistics.median(costs[name]):.1%}"
         for name in FEATURES
     }

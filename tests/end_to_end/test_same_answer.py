@@ -162,3 +162,10 @@ def test_a_session_equals_its_whole_prompt_and_reuses_kv(doors):
         return [first, second]
 
     assert_same(*map(converse, doors))
+
+
+def test_choices_that_outgrow_the_pool_finish_and_count_their_retractions(doors):
+    for door in doors:
+        reply = door.post("/generate", body_for("full", {"n": 8, "max_new_tokens": 300}, {}))
+        assert {len(choice["output_ids"]) for choice in reply} == {300}
+        assert any(choice["meta_info"]["num_retractions"] for choice in reply)

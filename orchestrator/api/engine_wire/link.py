@@ -100,7 +100,7 @@ class _Link:
         self._context.setsockopt(zmq.TCP_KEEPALIVE, 1)
         self._context.setsockopt(zmq.TCP_KEEPALIVE_IDLE, TCP_PROBE_SECONDS)
         blocking: Any = zmq.Socket  # a send that cannot wait needs no future
-        self._output: zmq.Socket[bytes] = self._context.socket(zmq.PUSH, socket_class=blocking)
+        self._output = self._context.socket(zmq.PUSH, socket_class=blocking)
         self._output.sndhwm = UNREAD_BATCHES
         self._handshake, self._input = self._dealer(), self._dealer()
         self._clogged = asyncio.Event()
