@@ -10,6 +10,7 @@ from engine_core.runner import Runner
 from tests.support.live import live_door
 from tests.support.observed import samples
 from tests.support.scripted_pools import eventually
+from wire_protocol.ranks import Link
 
 PROMPT = "a private prompt that is long enough to fill a few pages of the cache"
 ASK = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True}
@@ -118,7 +119,7 @@ def test_one_id_finds_a_failure_in_the_router_and_the_worker(door, rise, caplog,
 
 
 def test_one_id_finds_a_recovery_in_the_router_and_the_worker(door, rise, caplog, monkeypatch):
-    monkeypatch.setattr(Links, "copy", lambda *_: None)
+    monkeypatch.setattr(Links, "copy", lambda *_: Link(None, "the cable is cut"))
     answer = door.call("/v1/completions", ASK | {"cache_salt": "new"}, {"X-Request-Id": "trace-7"})
     assert answer.json["id"] == "cmpl-trace-7"
     assert rise("recoveries_total") == answer.json["choices"][0]["route"]["attempts"] - 1 > 0
