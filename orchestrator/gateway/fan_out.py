@@ -9,7 +9,7 @@ from orchestrator.gateway.shapes import numbered
 from orchestrator.gateway.upstream import Json
 from wire_protocol import limits
 
-GENERATE = "/generate"
+GENERATE, COMPLETIONS = "/generate", "/v1/completions"
 # How deep a prompt's lists go. One level more is a batch.
 _PROMPT_DEPTHS = {"text": 0, "input_ids": 1, "input_embeds": 2}
 
@@ -28,8 +28,8 @@ class Part:
 
 def batch_size(path: str, body: Json) -> int | None:
     """None for a lone prompt."""
-    depths = _PROMPT_DEPTHS
-    if path != GENERATE:
+    depths = _PROMPT_DEPTHS if path == GENERATE else {}
+    if path == COMPLETIONS:
         prompt = body.get("prompt")
         is_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
         depths = {"prompt": 1 if is_ids else 0}

@@ -173,8 +173,9 @@ class Fleet:
                     problem = None
             except Unfit as unfit:
                 worker.set_down()
-                if problem != (problem := str(unfit)):
-                    log.warning("%s", problem)
+                if str(unfit) != problem:
+                    log.warning("%s", unfit)
+                problem = str(unfit)
 
     def _admit(self, worker: Worker, found: Found) -> None:
         listed, info = worker.listed, found.server_info

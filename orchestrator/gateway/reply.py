@@ -49,8 +49,10 @@ class Reply:
             self._note_first_token()
             self._answers[part] = answer
             return
-        for own, _ in numbered(answer):
-            self._record.token_times[part.index(own)].append(time.monotonic())
+        times = self._record.token_times
+        for index in (part.index(own) for own, _ in numbered(answer)):
+            if index < len(times):  # an engine may know of batches that this does not
+                times[index].append(time.monotonic())
         if not self._is_split or self._renumber(part, answer):
             self.begun.add(part)
             await self._write(event(answer))

@@ -7,7 +7,7 @@ from aiohttp.typedefs import Handler
 
 from orchestrator.api import operations
 from orchestrator.api.http import json_response, read_object
-from orchestrator.gateway.fan_out import GENERATE
+from orchestrator.gateway.fan_out import COMPLETIONS, GENERATE
 from orchestrator.gateway.fleet import Worker
 from orchestrator.gateway.gateway import Gateway
 from orchestrator.gateway.upstream import Refused, together
@@ -25,7 +25,7 @@ def add_gateway_routes(app: web.Application, gateway: Gateway) -> None:
     app.middlewares.append(_relay_refusals)
     app.add_routes(_routes)
     app.router.add_get("/health", operations.health)
-    app.router.add_post("/v1/completions", gateway.generate)
+    app.router.add_post(COMPLETIONS, gateway.generate)
     app.router.add_post("/v1/chat/completions", gateway.generate)
     if gateway.is_sglang:
         app.router.add_post(GENERATE, gateway.generate)
@@ -34,9 +34,9 @@ def add_gateway_routes(app: web.Application, gateway: Gateway) -> None:
 
 
 @web.middleware
-async def _relay_refusals(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _relay_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except Refused as refused:
         return json_response(refused.body, refused.status)
 

@@ -19,9 +19,9 @@ _HOLD_FOR_DECODE = {
 
 
 def runs_whole(body: Json) -> bool:
-    """A worker scores only a prompt that it has read itself, and beams are not samples."""
+    """A worker scores only a prompt that it has read itself, and the others cannot be split."""
     is_scored = scores_echo(body) or body.get("prompt_logprobs") is not None
-    return is_scored or bool(body.get("use_beam_search"))
+    return is_scored or bool(body.get("use_beam_search") or body.get("prompt_embeds"))
 
 
 async def hand_off(handoff: Handoff) -> None:

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from orchestrator.membership import WorkerInfo
+from orchestrator.membership import WorkerInfo, WorkerState
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import PROTOCOL_VERSION, Role
 from wire_protocol.settings import Count, Port, RouteSettings
@@ -53,6 +53,11 @@ class Found:
     own: WorkerInfo | None = None
     server_info: ServerInfo = field(default_factory=ServerInfo)
     models: list[dict[str, Any]] = field(default_factory=list)  # another engine's `/v1/models`
+
+    @property
+    def is_ready(self) -> bool:
+        own = self.own
+        return own is None or (own.state is WorkerState.READY and own.fingerprint is not None)
 
     @property
     def model_name(self) -> str:

@@ -10,7 +10,7 @@ from orchestrator.api import operations
 from orchestrator.gateway.fleet import Fleet
 from orchestrator.gateway.gateway import Gateway
 from orchestrator.gateway.routes import add_gateway_routes
-from orchestrator.membership import WorkerState, advertised_address, cluster_secret, is_loopback
+from orchestrator.membership import advertised_address, cluster_secret, is_loopback
 from orchestrator.observability.routes import observe
 from orchestrator.route.claims import Claims, check_own
 from orchestrator.route.discovery import (
@@ -30,7 +30,7 @@ SEARCH_SECONDS = 0.2
 LINK_SECONDS = 20.0  # for ranks that are up to reach this router and each other
 
 _FOR_ANY_ENGINE = {
-    *options_of(HttpOptions).keys() - {"served_model_name"},
+    *options_of(HttpOptions).keys() - {"served_model_name", "image_hosts"},
     *options_of(ClusterOptions),
     *("prefill", "decode", "worker_key"),
 }
@@ -62,7 +62,7 @@ class RouteServer(RouterServer[RouteSettings]):
                 check_engine(worker, answer, next(iter(found.values())).engine)
                 if answer.own:
                     check_own(worker, answer, cluster_secret(self._settings), None)
-            up = {w: a for w, a in found.items() if not a.own or a.own.state is WorkerState.READY}
+            up = {worker: answer for worker, answer in found.items() if answer.is_ready}
             missing = [w.url for w in self._workers if w not in up]
             if {worker.role for worker in up} == set(Role):
                 if missing:

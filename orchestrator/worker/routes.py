@@ -24,13 +24,13 @@ def add_worker_routes(
     folder: Path,
 ) -> None:
     @web.middleware
-    async def as_worker(http: web.Request, handler: Handler) -> web.StreamResponse:
-        if http.path == "/health":  # SGLang's routers send work to whatever passes this
-            return await operations.ready(http)
-        if http.method != "POST" or http.path not in _GENERATING:
-            return await handler(http)
-        with keeper.legs.reading(await read_object(http)):
-            return await handler(http)
+    async def as_worker(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path == "/health":  # SGLang's routers send work to whatever passes this
+            return await operations.ready(request)
+        if request.method != "POST" or request.path not in _GENERATING:
+            return await handler(request)
+        with keeper.legs.reading(await read_object(request)):
+            return await handler(request)
 
     async def server_info(_: web.Request) -> web.Response:
         info = describe()

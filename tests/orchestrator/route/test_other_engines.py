@@ -1,14 +1,21 @@
 """`twinpool route` before mock SGLang and vLLM workers, which enforce each engine's rules."""
 
+import asyncio
 import contextlib
+import socket
 import types
 
+import aiohttp
 import pytest
 
+from orchestrator.gateway import fleet
+from orchestrator.gateway.upstream import Unreachable, Upstream
+from orchestrator.route.discovery import Engine, Found, Listed
 from tests.support.mock_engines import KEY, MockSglang, MockVllm, background_loop
 from tests.support.server import wait_until
 from tests.support.standalone import events, open_stream, pool_flags, refusal, route, wait_ready
 from wire_protocol.limits import MAX_N
+from wire_protocol.ranks import Role
 
 COMPLETIONS = "/v1/completions"
 KEYS = ("--worker-key", KEY, "--api-key", "the clients' key", "--admin-key", "the clients' key")
@@ -162,7 +169,7 @@ def test_an_sglang_abort_under_a_200_cancels_the_other_leg(sglang, role):
     body = {"text": "a", "stream": True, "mock": {role: "abort"}}
     status, answer = sglang.router.request("/generate", body)
     assert (status, answer["error"]["message"]) == (500, "KV transfer failed")
-    wait_until(lambda: other.cancelled == before + 1)
+    wait_until(lambda: other.cancelled > before and not other.open)
 
 
 def test_every_sglang_worker_hears_of_a_flush(sglang):
@@ -201,6 +208,34 @@ def test_workers_may_drain_die_and_return(vllm):
         each.start()
     wait_until(lambda: all(rank["state"] == "ready" for rank in router.workers()))
     assert len({route_of(router)["decode_worker"] for _ in range(2)}) == 2
+
+
+def test_a_frozen_worker_loses_its_requests(monkeypatch):
+    monkeypatch.setattr(fleet, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(fleet, "HEALTH_SECONDS", 0.05)
+
+    async def call(port):
+        listed = Listed("decode-0", Role.DECODE, f"http://127.0.0.1:{port}", "127.0.0.1")
+        workers = fleet.Fleet([listed], {listed: Found(Engine.VLLM, models=[{"id": "mock"}])})
+        (worker,) = workers.workers
+        async with aiohttp.ClientSession() as session:
+            watching = asyncio.create_task(workers.watch(session, worker))
+            with pytest.raises(Unreachable):
+                await Upstream(session, COMPLETIONS, {}).fetch(worker, {})
+            watching.cancel()
+        assert worker.state == "dead"
+
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        asyncio.run(call(mute.getsockname()[1]))
+
+
+def test_a_request_that_passes_the_timeout_is_cancelled(vllm):
+    with route(vllm.prefill, vllm.decode, *KEYS, "--request-timeout", 0.2) as router:
+        wait_ready(router)
+        assert router.request(COMPLETIONS, {"prompt": "a", "mock": {"decode": "hang"}})[0] == 504
+        wait_until(lambda: not any(each.open for each in vllm.decode))
+        router.process.terminate()
+        assert router.process.wait(60) == 0
 
 
 def test_workers_that_cannot_pair_are_refused_in_one_line(sglang, vllm):

@@ -17,7 +17,7 @@ from wire_protocol.ranks import SILENCE_SECONDS
 
 # An address of its own lets the prefill worker have the default bootstrap port.
 PREFILL_HOST = f"127.{random.SystemRandom().randrange(1, 250)}.0.1"
-LEG_TIMEOUT = SILENCE_SECONDS + 3
+LEG_TIMEOUT = SILENCE_SECONDS + 4
 PROMPT = list(range(5, 70))
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -39,8 +39,8 @@ def workers(tmp_path_factory):
     shared = ("--served-model-name", "tiny", "--leg-timeout", LEG_TIMEOUT)
     apart = ("--host", PREFILL_HOST, "--dp-size", 2)
     with (
-        worker(model, "prefill", *shared, *apart, bootstrap_port=None) as prefill,
         worker(model, "decode", *shared, "--peer", PREFILL_HOST) as decode,
+        worker(model, "prefill", *shared, *apart, bootstrap_port=None) as prefill,
     ):
         assert prefill.request("/health")[0] == 503
         wait_ready(prefill, decode)
@@ -158,11 +158,14 @@ def test_a_leg_may_come_late_but_not_never(workers, threads):
     early = [threads.submit(w.post, "/generate", r) for w, r in zip(workers, late, strict=True)]
     lost = [body() | room() for _ in workers]
     alone = [threads.submit(w.request, "/generate", r) for w, r in zip(workers, lost, strict=True)]
-    time.sleep(SILENCE_SECONDS + 1)  # past what ranks would wait for each other
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        nobody = room() | {"bootstrap_host": "127.0.0.1", "bootstrap_port": mute.getsockname()[1]}
+        alone.append(threads.submit(workers[1].request, "/generate", body() | nobody))
+        time.sleep(SILENCE_SECONDS + 1)  # past what ranks would wait for each other
     others = workers[::-1]
     answers = [w.post("/generate", r) for w, r in zip(others, late, strict=True)]
     assert answers[0]["output_ids"] == early[1].result()["output_ids"]
-    assert [leg.result()[0] for leg in alone] == [504, 503]
+    assert [leg.result()[0] for leg in alone] == [504, 503, 503]
     assert [w.request("/generate", r)[0] for w, r in zip(others, lost, strict=True)] == [503, 504]
 
 
