@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import urllib.error
 from pathlib import Path
 
 import msgspec
@@ -136,7 +135,7 @@ def run_smg(*options):
 
         def ready():
             assert process.poll() is None, "smg ended"
-            with contextlib.suppress(urllib.error.URLError):
+            with contextlib.suppress(OSError):
                 return gateway.request("/readiness")[0] == 200
 
         try:

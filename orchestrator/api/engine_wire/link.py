@@ -119,6 +119,8 @@ class _Link:
 
     def close(self) -> None:
         self._engine.close()
+        for socket in (self._handshake, self._input):
+            socket.disable_monitor()  # An event for a closed monitor would block ZeroMQ's thread.
         self._context.destroy()
 
     def _dealer(self) -> zmq.asyncio.Socket:
