@@ -39,6 +39,10 @@ class Group:
         return max(self.ranks) + 1
 
     @property
+    def streams(self) -> int:
+        return sum(rank.load.streams for rank in self.ranks.values())
+
+    @property
     def bootstrap(self) -> Address:
         """Any rank can host the group's rendezvous, so it outlives each of them."""
         return next(rank.address for _, rank in sorted(self.ranks.items()) if rank.alive)
@@ -155,6 +159,13 @@ class Fleet:
         rank.died = now
         self.prefixes.forget(rank)
         self._linked.clear()
+        self._changed()
+
+    def forget(self, group: Group) -> None:
+        """For a group that has been stopped for good, once its ranks are dead."""
+        del self.groups[group.id]
+        for rank in group.ranks.values():
+            del self._by_incarnation[rank.peer.incarnation]
         self._changed()
 
     def hear(self, beat: Heartbeat, now: float) -> tuple[RankView | None, RankView | None]:

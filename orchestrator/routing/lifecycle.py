@@ -15,7 +15,7 @@ from orchestrator.observability.record import Handoff, RequestRecord
 from orchestrator.routing.admission import Admission
 from orchestrator.routing.attempts import Attempts, Send
 from orchestrator.routing.contract import Listener
-from orchestrator.routing.fleet import Fleet, Group, RankView
+from orchestrator.routing.fleet import Fleet, Group, RankView, State
 from orchestrator.routing.job import Attempt, Choice, Job
 from orchestrator.routing.load import Prompt
 from orchestrator.routing.placement import Demand, Placement, Placer
@@ -131,7 +131,8 @@ class Lifecycle:
 
     def on_death(self, rank: RankView, now: float) -> None:
         if rank.alive:
-            log.warning("lost %s", rank.name)
+            if rank.state != State.DRAINED:  # which is how a rank is meant to go
+                log.warning("lost %s", rank.name)
             self.fleet.set_dead(rank, now)
             for attempt in self.attempts.on(rank):
                 self._restart(attempt, attempt.choices, now, failed=True)

@@ -8,7 +8,7 @@ from wire_protocol.ranks import Role
 SMOOTHING_SECONDS = 3.0
 DWELL_SECONDS = 2.0  # between changes; a reversal waits for `REVERSAL_SECONDS`
 REVERSAL_SECONDS = 10.0
-# Decode ranks are added above one level of use, and taken only if the rest would stay below another.
+# Decode ranks are added above one level of use, and taken if the rest would stay below another.
 CROWDED, ROOMY = 0.9, 0.8
 BUSY = 0.5  # the share of prefill ranks with a queue, above which they could use another
 

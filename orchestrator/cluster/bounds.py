@@ -1,0 +1,36 @@
+"""The groups that a deployment starts with, and those that it may grow to. Free of I/O."""
+
+from dataclasses import replace
+
+from orchestrator.cluster.layout import Group, Layout
+from orchestrator.routing.scaling import Pool
+from wire_protocol.ranks import Role
+from wire_protocol.settings import ServeSettings
+
+
+def at_maximum(settings: ServeSettings) -> ServeSettings:
+    """One machine is divided once, so groups that may come later get their shares now."""
+    return replace(
+        settings,
+        prefill=settings.max_prefill or settings.prefill,
+        decode=settings.max_decode or settings.decode,
+    )
+
+
+class Bounds:
+    def __init__(self, settings: ServeSettings, planned: Layout) -> None:
+        """Groups beyond those of `planned` are shaped like the first of their pool."""
+        self.groups: dict[str, Group] = {}
+        self.pools: list[Pool] = []
+        for role, least, most in (
+            (Role.PREFILL, settings.prefill, settings.max_prefill),
+            (Role.DECODE, settings.decode, settings.max_decode),
+        ):
+            groups = [group for group in planned.groups if group.role is role]
+            groups += [replace(groups[0], id=f"{role}-{n}") for n in range(len(groups), most or 0)]
+            self.groups |= {group.id: group for group in groups}
+            least = least or (1 if most else len(groups))
+            self.pools.append(Pool(role, tuple(g.id for g in groups), least, len(groups[0].ranks)))
+        first = [name for pool in self.pools for name in pool.ids[: pool.least]]
+        self.first = replace(planned, groups=tuple(self.groups[name] for name in first))
+        self.fullest = replace(planned, groups=tuple(self.groups.values()))
