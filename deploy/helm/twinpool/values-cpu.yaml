@@ -5,10 +5,10 @@ options:
   max-model-len: 8192
 prefill:
   groups: 1
-  cpusPerRank: 8
-  memoryGiPerRank: 12
+  cpusPerShard: 8
+  memoryGiPerShard: 12
 decode:
   groups: 1
   maxGroups: 4
-  cpusPerRank: 4
-  memoryGiPerRank: 12
+  cpusPerShard: 4
+  memoryGiPerShard: 12

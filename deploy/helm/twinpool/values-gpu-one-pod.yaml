@@ -4,12 +4,12 @@ device: cuda
 shmSize: 16Gi
 prefill:
   groups: 3
-  cpusPerRank: 4
-  memoryGiPerRank: 32
+  cpusPerShard: 4
+  memoryGiPerShard: 32
 decode:
   groups: 5
-  cpusPerRank: 4
-  memoryGiPerRank: 32
+  cpusPerShard: 4
+  memoryGiPerShard: 32
 sharedPod:
   enabled: true
   tolerations:

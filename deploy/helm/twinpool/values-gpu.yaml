@@ -6,8 +6,8 @@ prefill:
   groups: 2
   maxGroups: 4
   tpSize: 2
-  cpusPerRank: 8
-  memoryGiPerRank: 64
+  cpusPerShard: 4
+  memoryGiPerShard: 32
   # extraResources: {rdma/hca: 1}  # as your RDMA device plugin names it
   tolerations: &gpu-nodes
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -15,6 +15,6 @@ decode:
   groups: 1
   maxGroups: 2
   dpSize: 4
-  cpusPerRank: 4
-  memoryGiPerRank: 32
+  cpusPerShard: 4
+  memoryGiPerShard: 32
   tolerations: *gpu-nodes

@@ -13,14 +13,14 @@ image:
   pullSecrets: []  # names
   rayVersion: 2.61.0  # of the Ray in the image
 
-# Each group is one pod. A maxGroups above groups turns on autoscaling for that pool.
+# Each group is one pod, with dpSize x tpSize shards. maxGroups turns on autoscaling for its pool.
 prefill:
   groups: 1
   maxGroups: 0
   dpSize: 1
   tpSize: 1
-  cpusPerRank: 2
-  memoryGiPerRank: 4
+  cpusPerShard: 2
+  memoryGiPerShard: 4
   extraResources: {}  # for each pod, such as {rdma/hca: 1}
   nodeSelector: {}
   tolerations: []
@@ -31,8 +31,8 @@ decode:
   maxGroups: 0
   dpSize: 1
   tpSize: 1
-  cpusPerRank: 2
-  memoryGiPerRank: 4
+  cpusPerShard: 2
+  memoryGiPerShard: 4
   extraResources: {}
   nodeSelector: {}
   tolerations: []

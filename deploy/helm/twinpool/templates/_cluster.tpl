@@ -96,8 +96,8 @@ template:
 {{- $placement := index . 1 }}
 {{- $cpus := 0 }}{{ $memory := 0 }}{{ $gpus := 0 }}
 {{- range index . 2 }}
-  {{- $cpus = add $cpus (mul .dpSize .cpusPerRank) }}
-  {{- $memory = add $memory (mul .dpSize .memoryGiPerRank) }}
+  {{- $cpus = add $cpus (mul .dpSize .tpSize .cpusPerShard) }}
+  {{- $memory = add $memory (mul .dpSize .tpSize .memoryGiPerShard) }}
   {{- $gpus = add $gpus (mul .dpSize .tpSize) }}
 {{- end }}
 {{- $size := merge (dict "cpu" $cpus "memory" (print $memory "Gi")) $placement.extraResources }}

@@ -8,10 +8,8 @@
   {{- $pool := get $.Values $role }}
   {{- $_ := set $own $role $pool.groups }}
   {{- $_ := set $own (print $role "-dp-size") $pool.dpSize }}
-  {{- $_ := set $own (print $role "-cpus") $pool.cpusPerRank }}
-  {{- if gt (int $pool.tpSize) 1 }}
-    {{- $_ := set $own (print $role "-tp-size") $pool.tpSize }}
-  {{- end }}
+  {{- $_ := set $own (print $role "-tp-size") $pool.tpSize }}
+  {{- $_ := set $own (print $role "-cpus") $pool.cpusPerShard }}
   {{- if $pool.maxGroups }}
     {{- if $.Values.sharedPod.enabled }}
       {{- fail (print $role ".maxGroups needs a pod for each group. Turn sharedPod off.") }}
@@ -21,8 +19,8 @@
     {{- $_ := set $own (print "max-" $role) $pool.maxGroups }}
   {{- end }}
 {{- end }}
-{{- $elsewhere := list "dp-size" "tp-size" "prefill-tp-size" "decode-tp-size" "pool-label" }}
-{{- $elsewhere = concat $elsewhere (list "max-prefill" "max-decode" "no-auth" "tls-cert" "tls-key") }}
+{{- $elsewhere := list "dp-size" "tp-size" "pool-label" "max-prefill" "max-decode" }}
+{{- $elsewhere = concat $elsewhere (list "no-auth" "tls-cert" "tls-key") }}
 {{- $elsewhere = concat $elsewhere (list "api-key" "admin-key" "cluster-secret") (keys $own) }}
 {{- range $option, $_ := .Values.options }}
   {{- if has $option $elsewhere }}

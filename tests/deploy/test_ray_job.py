@@ -1,0 +1,96 @@
+"""One job's whole life on a real cluster, since each start is slow."""
+
+import contextlib
+import re
+import shlex
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.deploy.processes import ROOT, note_family
+from tests.deploy.ray_cluster import ray_cluster
+from tests.support.server import START_SECONDS, Server, wait_until
+from tests.support.streams import Stream
+from tests.support.tiny_models import make_tiny_model
+
+POOL_TOKENS = 1024
+OPTIONS = f"""--port 0 --transport tcp --disaggregate always --kv-cache-tokens {POOL_TOKENS}
+    --gap-target 10 --max-decode 2 --scale-down-delay 1"""
+
+
+def documented(verb):
+    manual = (ROOT / "docs/deployment.md").read_text().replace("\\\n", "")
+    return shlex.split(re.search(rf"^    (ray job {verb} .*)", manual, re.MULTILINE)[1])
+
+
+def request(prompt_tokens, output_tokens):
+    params = {"max_new_tokens": output_tokens, "ignore_eos": True}
+    return {"input_ids": [5] * prompt_tokens, "sampling_params": params}
+
+
+@contextlib.contextmanager
+def traffic(url, clients, body, refusals=False):
+    """Keeps streams open, and asserts that each one that began ended whole with no recovery."""
+    done, began = threading.Event(), threading.Event()
+
+    def client():
+        while not done.is_set():
+            try:
+                stream = Stream(url, body)
+                stream.wait_for(1)
+            except (AssertionError, ConnectionError):
+                if refusals and began.is_set() and not 0 < len(stream.ids[0]) < wanted:
+                    return
+                raise
+            began.set()
+            assert stream.join().progress == wanted and stream.routes[0]["attempts"] == 1
+
+    wanted = body["sampling_params"]["max_new_tokens"]
+    with ThreadPoolExecutor(clients) as threads:
+        results = [threads.submit(client) for _ in range(clients)]
+        try:
+            wait_until(began.is_set)
+            yield
+        finally:
+            done.set()
+    for result in results:
+        result.result()
+
+
+def test_a_job_spans_nodes_follows_load_outlives_a_node_and_drains(tmp_path):
+    model = make_tiny_model("llama", tmp_path)
+    with ray_cluster() as cluster:
+        nodes = {"127.0.0.2": cluster.add_node("127.0.0.2", "decode")}
+        cluster.run([*documented("submit"), str(model), *OPTIONS.split()])
+
+        def said(pattern):
+            return wait_until(lambda: re.search(pattern, cluster.job_log()), START_SECONDS)
+
+        def decoders():
+            ranks = [rank for rank in router.workers() if rank["role"] == "decode"]
+            return {rank["host"]: rank["state"] for rank in ranks}
+
+        router = Server(None, None)
+        router.url = said(r"Ready at (\S+)|\ntwinpool: |Traceback")[1]
+        route = router.post("/generate", request(40, 8))["meta_info"]["route"]
+        assert (route["transport"], route["transferred_tokens"]) == ("tcp", 40)
+        hosts = {rank["id"]: rank["host"] for rank in router.workers()}
+        assert hosts == {route["prefill_worker"]: "127.0.0.1", route["decode_worker"]: "127.0.0.2"}
+
+        # The test stands in for the autoscaler, which adds a node for a group that is pending.
+        with traffic(router.url, 4, request(POOL_TOKENS // 3, POOL_TOKENS // 3)):
+            said("Asked Ray for decode-1")
+            nodes["127.0.0.3"] = cluster.add_node("127.0.0.3", "decode")
+            wait_until(lambda: decoders() == dict.fromkeys(nodes, "ready"), 120, decoders)
+
+        wait_until(lambda: len(decoders()) == 1, explain=decoders)
+
+        with traffic(router.url, 1, request(8, POOL_TOKENS // 4)):
+            evicted = nodes.pop(*decoders())
+            note_family(evicted)
+            evicted.terminate()  # as when its pod is deleted
+            wait_until(lambda: decoders() == dict.fromkeys(nodes, "ready"), 120, decoders)
+
+        with traffic(router.url, 2, request(8, POOL_TOKENS // 3), refusals=True):
+            assert "was stopped" in cluster.run(documented("stop"))
+        said("Stopping: running requests have")
+        assert not re.search("WARNING|ERROR|Traceback", cluster.job_log())
