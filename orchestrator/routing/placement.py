@@ -9,6 +9,7 @@ from operator import itemgetter
 
 from orchestrator.routing.fleet import Fleet, RankView
 from orchestrator.routing.load import Prompt, chunk_share
+from orchestrator.routing.roles import decode_fullness
 from prefill_worker.scheduler import LEAST_CHUNK
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
@@ -23,6 +24,7 @@ BRIEF_OUTPUT = 20  # tokens, so few that one slow gap would be their 95th percen
 OVERDUE_SECONDS = 60.0  # a late prompt yields to those in time, until it is this old
 CHEAP_MIXING = 0.15  # the share of a rank's time that cutting its steps to the gap target may cost
 LONG_QUEUE = 0.25  # of the TTFT target for a short prompt
+HALF_FULL = 0.5
 
 
 @dataclass(slots=True, frozen=True)
@@ -106,7 +108,8 @@ class _Search:
         decode = self.decoder
         if not decode or decode.group.role == Role.PREFILL:
             return True
-        return decode.load.backlog > long or not self._can_decode(decode)
+        is_loaded = decode.load.backlog > long or decode_fullness(decode) > HALF_FULL
+        return is_loaded or not self._can_decode(decode)
 
     def together(self) -> Placement | None:
         pin = self._prefill_pin if self._decode_pin is None else self._decode_pin

@@ -13,15 +13,21 @@ CROWDED, ROOMY = 0.9, 0.8
 BUSY = 0.5  # the share of prefill ranks with a queue, above which they could use another
 
 
-def decode_use(rank: RankView) -> float:
-    """Its tokens a second, as a share of those of a rank that is full and only decodes."""
+def decode_fullness(rank: RankView) -> float:
+    """1 when its streams fill the step budget, the pool or the batch."""
     load, beat, costs = rank.load, rank.beat, rank.beat.costs
     decoding = costs.streams(load.streams, load.context)
     by_time = decoding / max(rank.step_budget - costs.step, costs.step)
     held = min(load.context / beat.page_tokens, load.held_pages + load.incoming / beat.page_tokens)
-    fullness = max(by_time, held / beat.pages.total, load.streams / beat.max_streams)
+    return max(by_time, held / beat.pages.total, load.streams / beat.max_streams)
+
+
+def decode_use(rank: RankView) -> float:
+    """Its tokens a second, as a share of those of a rank that is full and only decodes."""
+    load, costs = rank.load, rank.beat.costs
+    decoding = costs.streams(load.streams, load.context)
     step = max(costs.step + decoding, rank.step_budget if load.prompts else costs.token)
-    return (fullness * costs.step + decoding) / step
+    return (decode_fullness(rank) * costs.step + decoding) / step
 
 
 class RoleBalancer:

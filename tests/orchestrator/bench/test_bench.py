@@ -148,3 +148,16 @@ def test_a_seed_fixes_the_mix_and_a_rate_only_paces_it():
 def test_a_bad_length_names_its_option(text):
     with pytest.raises(StartupError, match="--input-len"):
         parse_lengths(text, "--input-len")
+
+
+def test_a_trace_is_sent_with_its_lengths_and_its_shared_prefixes(tmp_path):
+    rows = [(0, 1100, 3, [1, 2, 3]), (9000, 1500, 4, [1, 2, 4]), (9900, 900, 5, [5, 6])]
+    names = ("timestamp", "input_length", "output_length", "hash_ids")
+    (tmp_path / "t").write_text(json.dumps([dict(zip(names, row, strict=True)) for row in rows]))
+    mock = Mock()
+    status, _ = mock.bench(f"--trace {tmp_path}/t --time-scale 0.01 --input-scale 0.25")
+    bodies = sorted(mock.bodies[1:], key=lambda body: body["max_tokens"])
+    first, second, third = prompts = [body["prompt"].split() for body in bodies]
+    assert status == 0 and list(map(len, prompts)) == [275, 375, 225]
+    assert first[:256] == second[:256] and first[256:] != second[256:275]
+    assert first[:20] != third[:20] and [body["max_tokens"] for body in bodies] == [3, 4, 5]
