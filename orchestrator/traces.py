@@ -61,7 +61,8 @@ def read_trace(
         with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
             data = file.read()
         text = data.decode(json.detect_encoding(data), errors="replace")
-        items = _items(list(_records(re.split(r"\r\n?|\n", text))))
+        lines = ["" if line.startswith("```") else line for line in re.split(r"\r\n?|\n", text)]
+        items = _items(list(_records(lines)))
     except OSError as error:
         raise StartupError(f"Cannot read the trace {path}: {error.strerror or error}.") from error
     except (ValueError, EOFError, RecursionError, csv.Error) as error:
@@ -135,7 +136,7 @@ def _item(fields: dict[str, Any]) -> Item:
         raise ValueError(f"a request needs {_EXPECTED}")
     stamp = str(fields[_TIME]).strip()
     seconds = _number(stamp, "time") / 1000 if columns == _MOONCAKE else _clock(stamp)
-    blocks = tuple(map(int, re.findall(r"-?\d+", str(fields.get(_BLOCKS) or ""))))
+    blocks = tuple(map(int, re.findall(r"(-?\d+)(?:\.0+)?", str(fields.get(_BLOCKS) or ""))))
     prompt, output = (_tokens(fields[name]) for name in columns)
     return Item(seconds, prompt, output, blocks)
 

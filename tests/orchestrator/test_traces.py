@@ -38,6 +38,7 @@ def test_tables_as_people_save_them(tmp_path, content):
     ("name", "content"),
     [
         ("a.jsonl", f"\ufeff# a note\r\n{LINES}\r\n\r\n"),
+        ("a.md", f"```json\n{LINES.replace('1, 2]', '1.0, 2.0]')}\n```"),
         ("a.json", json.dumps(MOONCAKE[::-1], indent=2)),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         (
