@@ -33,4 +33,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[dev]"
+	@# The `nixl` extra would bring a build for every CUDA version. The tests use host memory.
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps nixl nixl-cu12
 	@touch $@ $(VENV)/.installed

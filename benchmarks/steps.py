@@ -4,6 +4,7 @@ import argparse
 import time
 
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
+from engine_core.engine import Engine
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
 from engine_core.runner import Runner
@@ -52,7 +53,7 @@ def main() -> None:
 
     started = time.perf_counter()
     pages = POOL_TOKENS // PAGE_TOKENS
-    runner = Runner(folder, ModelConfig.load(folder), pages, threads=args.threads)
+    runner = Runner(Engine(folder, ModelConfig.load(folder), pages), threads=args.threads)
     runner.warm_up()
     print(f"load and warm up: {time.perf_counter() - started:.2f} s")
 

@@ -1,13 +1,21 @@
 """One decoder for every supported family, over a backend's operations."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from engine_core.experts import ExpertLayer
+from engine_core.mesh import Mesh
 from engine_core.model_config import ModelConfig
-from engine_core.ops.interface import Matrix, Ops, Projection, Segment
+from engine_core.ops.interface import Matrix, Ops, Plan, Projection, Segment
 from engine_core.weights import Checkpoint
+
+
+class Mlp(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,16 +25,27 @@ class Layer:
     head_norms: Tensor | None
     output: Matrix
     mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+    mlp: Mlp | ExpertLayer
+
+
+class Tails(NamedTuple):
+    """The rows whose final state is wanted, as indices and as a plan of their own."""
+
+    rows: Tensor
+    plan: Plan
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops) -> None:
-        self._config = config
+    """One shard's slice of each layer. Only a leading shard can `embed`, and give `logits`."""
+
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, mesh: Mesh) -> None:
+        self._config = mesh.shard.narrow(config)
         self._ops = ops
-        self._layers = [self._load_layer(checkpoint, index) for index in range(config.layers)]
+        self._mesh = mesh
+        self._layers = [self._load_layer(config, checkpoint, i) for i in range(config.layers)]
         self._norm = ops.activations(checkpoint.take("model.norm.weight", config.hidden_size))
+        if not mesh.shard.leads:
+            return
 
         shape = (config.vocab_size, config.hidden_size)
         embeddings = head = checkpoint.take("model.embed_tokens.weight", *shape)
@@ -39,16 +58,24 @@ class Decoder:
     def embed(self, token_ids: list[int]) -> Tensor:
         return self._ops.embed(self._embeddings, token_ids)
 
-    def forward(
-        self, x: Tensor, segments: list[Segment], wanted: list[int]
-    ) -> tuple[Tensor, set[int]]:
-        """Stores the KV of the embedded rows `x`, which it overwrites.
+    def tails(self, segments: list[Segment], counts: list[int]) -> Tails:
+        """The last `counts[i]` rows of each segment i."""
+        rows: list[int] = []
+        tails = []
+        end_row = 0
+        for (pages, start, end), count in zip(segments, counts, strict=True):
+            end_row += end - start
+            if count:
+                rows += range(end_row - count, end_row)
+                tails.append(Segment(pages, end - count, end))
+        return Tails(self._ops.indices(rows), self._ops.plan(tails) if tails else None)
 
-        Returns the final hidden states of the last `wanted[i]` rows of each segment i, and the
-        segments whose KV overflowed.
+    def forward(self, x: Tensor, plan: Plan, rows: list[int], tails: Tails | None = None) -> Tensor:
+        """Stores the KV of the embedded rows `x`, which it overwrites, and returns final states.
+
+        `rows` is how many each rank that shares our experts has in this step.
         """
         ops, config = self._ops, self._config
-        plan = whole_plan = ops.plan(segments)
         normed = torch.empty_like(x)
         qkv = x.new_empty(len(x), (config.heads + 2 * config.kv_heads) * config.head_dim)
         attended = x.new_empty(len(x), config.heads * config.head_dim)
@@ -58,67 +85,81 @@ class Decoder:
             ops.rms_norm(x, layer.attention_norm, normed)
             ops.linear(normed, layer.qkv, qkv)
             ops.rotate_and_store(qkv, plan, index, layer.head_norms)
-            if index == config.layers - 1 and sum(wanted) < len(x):
-                # All the KV is stored, so only the wanted rows need the rest.
-                rows, tails = _tails(segments, wanted)
-                if not rows:
-                    return x[:0], ops.overflowed(whole_plan)
-                x, qkv, plan = x[rows], qkv[rows], ops.plan(tails)
-                normed, attended, gated = (out[: len(rows)] for out in (normed, attended, gated))
+            if index == config.layers - 1 and tails and len(rows) == 1:
+                # All the KV is stored, and no other rank counts on our rows.
+                if not len(tails.rows):
+                    return x[:0]
+                x, qkv, plan, tails = x[tails.rows], qkv[tails.rows], tails.plan, None
+                normed, attended, gated = (out[: len(x)] for out in (normed, attended, gated))
             ops.attend(qkv, plan, index, attended)
-            ops.linear(attended, layer.output, x, add=True)
+            self._add_product(attended, layer.output, x)
             ops.rms_norm(x, layer.mlp_norm, normed)
-            ops.linear(normed, layer.gate_up, gated)
-            ops.linear(gated, layer.down, x, add=True)
+            if isinstance(layer.mlp, Mlp):
+                ops.linear(normed, layer.mlp.gate_up, gated)
+                self._add_product(gated, layer.mlp.down, x)
+            else:
+                x += layer.mlp(normed, rows)
 
         ops.rms_norm(x, self._norm, normed)
-        return normed, ops.overflowed(whole_plan)
+        return normed[tails.rows] if tails else normed
+
+    def serve_experts(self, nothing: Tensor, rows: list[int]) -> None:
+        """An idle rank's part in the others' `forward`."""
+        for layer in self._layers:
+            if isinstance(layer.mlp, ExpertLayer):
+                layer.mlp(nothing, rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = hidden.new_empty(len(hidden), self._config.vocab_size)
         self._ops.linear(hidden, self._head, logits)
         return logits.float()
 
-    def _load_layer(self, checkpoint: Checkpoint, index: int) -> Layer:
-        ops, config = self._ops, self._config
-        hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    def _add_product(self, inputs: Tensor, matrix: Matrix, x: Tensor) -> None:
+        # Only the leader keeps what `x` held, so that the sum counts it once.
+        self._ops.linear(inputs, matrix, x, add=self._mesh.shard.leads)
+        self._mesh.sum_over_shards(x)
+
+    def _load_layer(self, config: ModelConfig, checkpoint: Checkpoint, index: int) -> Layer:
+        ops, shard, layer = self._ops, self._mesh.shard, f"model.layers.{index}"
+        hidden, dim, inner = config.hidden_size, config.head_dim, config.intermediate_size
 
         def norm(name: str, size: int) -> Tensor:
-            return ops.activations(checkpoint.take(f"model.layers.{index}.{name}.weight", size))
+            return ops.activations(checkpoint.take(f"{layer}.{name}.weight", size))
 
-        def projection(name: str, outputs: int, inputs: int, bias: bool) -> Projection:
-            return checkpoint.projection(f"model.layers.{index}.{name}", outputs, inputs, bias)
+        def own(count: int, width: int) -> slice:
+            units = shard.of_rank(count)
+            return slice(units.start * width, units.stop * width)
+
+        def widening(name: str, count: int, width: int, biased: bool) -> Projection:
+            weight, bias = checkpoint.projection(f"{layer}.{name}", count * width, hidden, biased)
+            outputs = own(count, width)
+            return Projection(weight[outputs], None if bias is None else bias[outputs])
+
+        def narrowing(name: str, count: int, width: int, biased: bool) -> Projection:
+            weight, bias = checkpoint.projection(f"{layer}.{name}", hidden, count * width, biased)
+            return Projection(weight[:, own(count, width)], bias if shard.leads else None)
+
+        def mlp() -> Mlp | ExpertLayer:
+            if config.experts and index in config.experts.layers:
+                return ExpertLayer(config, checkpoint, layer, ops, self._mesh)
+            gate_up = ops.gated_matrix(
+                widening("mlp.gate_proj", inner, 1, config.mlp_bias),
+                widening("mlp.up_proj", inner, 1, config.mlp_bias),
+            )
+            return Mlp(gate_up, ops.matrix(narrowing("mlp.down_proj", inner, 1, config.mlp_bias)))
 
         head_norms = None
         if config.qk_norm:
-            head_norms = torch.stack([norm(f"self_attn.{x}_norm", config.head_dim) for x in "qk"])
+            head_norms = torch.stack([norm(f"self_attn.{x}_norm", dim) for x in "qk"])
         return Layer(
             attention_norm=norm("input_layernorm", hidden),
             qkv=ops.matrix(
-                projection("self_attn.q_proj", queries, hidden, config.qkv_bias),
-                projection("self_attn.k_proj", keys, hidden, config.qkv_bias),
-                projection("self_attn.v_proj", keys, hidden, config.qkv_bias),
+                widening("self_attn.q_proj", config.heads, dim, config.qkv_bias),
+                widening("self_attn.k_proj", config.kv_heads, dim, config.qkv_bias),
+                widening("self_attn.v_proj", config.kv_heads, dim, config.qkv_bias),
             ),
             head_norms=head_norms,
-            output=ops.matrix(projection("self_attn.o_proj", hidden, queries, config.output_bias)),
+            output=ops.matrix(narrowing("self_attn.o_proj", config.heads, dim, config.output_bias)),
             mlp_norm=norm("post_attention_layernorm", hidden),
-            gate_up=ops.gated_matrix(
-                projection("mlp.gate_proj", inner, hidden, config.mlp_bias),
-                projection("mlp.up_proj", inner, hidden, config.mlp_bias),
-            ),
-            down=ops.matrix(projection("mlp.down_proj", hidden, inner, config.mlp_bias)),
+            mlp=mlp(),
         )
-
-
-def _tails(segments: list[Segment], counts: list[int]) -> tuple[list[int], list[Segment]]:
-    """The last `counts[i]` rows of each segment i, as indices and as segments."""
-    rows: list[int] = []
-    tails = []
-    end_row = 0
-    for (pages, start, end), count in zip(segments, counts, strict=True):
-        end_row += end - start
-        if count:
-            rows += range(end_row - count, end_row)
-            tails.append(Segment(pages, end - count, end))
-    return rows, tails

@@ -1,39 +1,85 @@
-"""The memory that holds a rank's KV pages, which peers on the same host can map."""
+"""The memory that holds a shard's KV pages."""
 
 import mmap
 import os
 import weakref
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
 from engine_core.model_config import ModelConfig
 
+PROBE_PAGES = 2
 
-class KvPool:
-    """Page p is bytes `p * page_bytes` to `(p + 1) * page_bytes` of `memory`.
 
-    A page is [KV head][layer][keys, values] in fp16, with keys as [head_dim][token] and values as
-    [token][head_dim]. Pages are never cleared. One more page, whose index is `pages`, is for
-    probing transports, and the runner never touches it.
+class Window(Protocol):
+    """Shows one thread up to a page of the pool at a time, as bytes in host memory."""
+
+    def read(self, offset: int, size: int) -> memoryview: ...
+
+    def write(self, offset: int, size: int) -> AbstractContextManager[memoryview]: ...
+
+
+class KvPool(ABC):
+    """A page is [KV head][layer][keys, values], in 16-bit floats. Pages are never cleared.
+
+    Two more pages are for probing transports, and the runner never touches them: peers read the
+    one whose index is `pages`, and what we read from peers lands in the next.
     """
 
+    order: str  # of the keys of one head and layer. Values are [token][head_dim]
+    extra_pages = PROBE_PAGES
+
     def __init__(self, config: ModelConfig, pages: int) -> None:
-        self.pages = pages
         self.page_bytes = PAGE_TOKENS * config.kv_bytes_per_token
-        self.layout = (
-            f"float16 head={config.kv_heads} layer={config.layers} "
-            f"keys[dim={config.head_dim},token={PAGE_TOKENS}] values[token,dim]"
-        )
-        size = (pages + 1) * self.page_bytes
+        self.head_bytes = self.page_bytes // config.kv_heads
+        self._page_shape = (config.kv_heads, config.layers, 2, PAGE_TOKENS * config.head_dim)
+        self.resize(pages)
+
+    @property
+    def layout(self) -> str:
+        """The same for pools that can exchange a head's bytes, however many heads each has."""
+        return f"{self.tensor.dtype} {self.order} token={PAGE_TOKENS}"
+
+    def resize(self, pages: int) -> None:
+        """Forgets what the pool held."""
+        self.pages = pages
+        memory = self._allocate((pages + self.extra_pages) * self.page_bytes)
+        self.tensor = memory.view(-1, *self._page_shape)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.tensor[target] = self.tensor[source]
+
+    @abstractmethod
+    def window(self) -> Window: ...
+
+    @abstractmethod
+    def _allocate(self, size: int) -> Tensor: ...
+
+
+class HostKvPool(KvPool):
+    """Peers on the same host can map it through `fd`."""
+
+    order = "keys[dim,token]"
+
+    def window(self) -> Window:
+        return self
+
+    def read(self, offset: int, size: int) -> memoryview:
+        return self.memory[offset : offset + size]
+
+    def write(self, offset: int, size: int) -> AbstractContextManager[memoryview]:
+        return nullcontext(self.read(offset, size))
+
+    def _allocate(self, size: int) -> Tensor:
         self.fd: int | None = None
         if hasattr(os, "memfd_create"):
             self.fd = os.memfd_create("twinpool-kv")
             weakref.finalize(self, os.close, self.fd)
             os.ftruncate(self.fd, size)
         self.memory = memoryview(mmap.mmap(-1 if self.fd is None else self.fd, size))
-        shape = (pages + 1, config.kv_heads, config.layers, 2, PAGE_TOKENS * config.head_dim)
-        self.tensor = torch.frombuffer(self.memory, dtype=torch.float16).view(shape)
-
-    def copy_page(self, source: int, target: int) -> None:
-        self.tensor[target] = self.tensor[source]
+        return torch.frombuffer(self.memory, dtype=torch.float16)

@@ -18,8 +18,10 @@ MAX_HEAD_DIM = 256
 FAMILIES = {
     "LlamaForCausalLM": "llama",
     "MistralForCausalLM": "mistral",
+    "MixtralForCausalLM": "mixtral",
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
 }
 
 # What transformers assumes for a key that is left out, where the families differ.
@@ -27,8 +29,16 @@ _QWEN_DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072},
+    "mixtral": {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "sliding_window": None,
+    },
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+    "qwen3_moe": _QWEN_DEFAULTS | {"num_key_value_heads": 4, "intermediate_size": 6144},
 }
 
 # Keys that change nothing in a forward pass.
@@ -45,9 +55,12 @@ HARMLESS_KEYS = {
     "max_sequence_length",
     "output_attentions",
     "output_hidden_states",
+    "output_router_logits",
     "pad_token_id",
     "pretraining_tp",
     "return_dict",
+    "router_aux_loss_coef",
+    "router_jitter_noise",
     "torch_dtype",
     "transformers.js_config",
     "transformers_version",
@@ -105,6 +118,15 @@ Rope = PlainRope | LinearRope | Llama3Rope | YarnRope
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertConfig:
+    count: int
+    chosen: int  # by each token
+    inner_size: int
+    normalized: bool  # the chosen experts' weights add up to 1
+    layers: tuple[int, ...]  # the others are dense
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -124,6 +146,7 @@ class ModelConfig:
     mlp_bias: bool
     qk_norm: bool
     eos_token_ids: frozenset[int]
+    experts: ExpertConfig | None = None
     vision: VisionConfig | None = None
     input_hook: HookConfig | None = None
 
@@ -141,12 +164,14 @@ class ModelConfig:
             # Model cards turn YaRN on without raising `max_position_embeddings`.
             stretched = int(rope.original_max_position_embeddings * rope.factor)
             max_positions = max(max_positions, stretched)
-        attention_bias = family in ("llama", "qwen3") and keys.take("attention_bias", bool, False)
+        qwen3 = family in ("qwen3", "qwen3_moe")
+        attention_bias = (qwen3 or family == "llama") and keys.take("attention_bias", bool, False)
+        intermediate_size = keys.take("intermediate_size", Count)
         config = cls(
             family=family,
             vocab_size=keys.take("vocab_size", Count),
             hidden_size=hidden_size,
-            intermediate_size=keys.take("intermediate_size", Count),
+            intermediate_size=intermediate_size,
             layers=layers,
             heads=heads,
             kv_heads=keys.take("num_key_value_heads", Count | None) or heads,
@@ -159,8 +184,9 @@ class ModelConfig:
             qkv_bias=attention_bias or family == "qwen2",
             output_bias=attention_bias,
             mlp_bias=family == "llama" and keys.take("mlp_bias", bool, False),
-            qk_norm=family == "qwen3",
+            qk_norm=qwen3,
             eos_token_ids=_read_eos(keys, folder),
+            experts=_read_experts(keys, layers, intermediate_size),
             vision=vision,
             input_hook=input_hook,
         )
@@ -185,10 +211,13 @@ class ModelConfig:
     def weight_bytes(self) -> int:
         """Of the matrices, at 16 bits, and of any vision tower."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        layer = attention + 3 * self.intermediate_size
+        layers = self.layers * (attention + 3 * self.intermediate_size)
+        if experts := self.experts:
+            mixture = experts.count * (3 * experts.inner_size + 1)
+            layers += len(experts.layers) * (mixture - 3 * self.intermediate_size)
         vocabulary = self.vocab_size * (1 if self.tied_embeddings else 2)
         tower = self.vision.weight_bytes if self.vision else 0
-        return 2 * self.hidden_size * (self.layers * layer + vocabulary) + tower
+        return 2 * self.hidden_size * (layers + vocabulary) + tower
 
 
 class _Keys:
@@ -251,12 +280,14 @@ def _read_windows(keys: _Keys, layers: int) -> tuple[int | None, ...]:
     if keys.family == "llama":
         return (None,) * layers
     window = keys.take("sliding_window", Count | None, 4096)
-    if keys.family == "mistral":
+    if keys.family in ("mistral", "mixtral"):
         return (window,) * layers
 
     if not keys.take("use_sliding_window", bool | None):
         window = None
     first_sliding = keys.take("max_window_layers", int, 28)
+    if keys.family == "qwen3_moe":  # its configs have that key, and its code does not read it
+        return (window,) * layers
     layer_types = keys.take("layer_types", list[str] | None)
     if layer_types is None:
         return tuple(window if layer >= first_sliding else None for layer in range(layers))
@@ -267,6 +298,32 @@ def _read_windows(keys: _Keys, layers: int) -> tuple[int | None, ...]:
         if layer_type not in known:
             raise _refusal("layer_types", f"{layer_type!r} is not one of {list(known)}")
     return tuple(known[layer_type] for layer_type in layer_types)
+
+
+def _read_experts(keys: _Keys, layers: int, intermediate_size: int) -> ExpertConfig | None:
+    if keys.family not in ("mixtral", "qwen3_moe"):
+        return None
+    count = keys.take("num_local_experts", Count, keys.take("num_experts", Any))
+    chosen = keys.take("num_experts_per_tok", Count)
+    if chosen > count:
+        raise _refusal("num_experts_per_tok", f"there are only {count} experts")
+    experts = ExpertConfig(
+        count=count,
+        chosen=chosen,
+        inner_size=intermediate_size,
+        normalized=True,
+        layers=tuple(range(layers)),
+    )
+    if keys.family == "mixtral":
+        return experts
+    every = keys.take("decoder_sparse_step", Count, 1)
+    dense = keys.take("mlp_only_layers", list[int] | None) or []
+    return replace(
+        experts,
+        inner_size=keys.take("moe_intermediate_size", Count),
+        normalized=keys.take("norm_topk_prob", bool, False),
+        layers=tuple(layer for layer in range(every - 1, layers, every) if layer not in dense),
+    )
 
 
 def _read_eos(keys: _Keys, folder: Path) -> frozenset[int]:

@@ -1,76 +1,111 @@
 """Runs a batch: one forward pass, then the draws and scores that its spans ask for."""
 
-import hashlib
+from concurrent.futures import Future
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from engine_core.batch import Batch, Span, SpanResult
-from engine_core.decoder import Decoder
-from engine_core.inputs.embedder import Embedder
-from engine_core.kv_pool import KvPool
-from engine_core.model_config import ModelConfig
-from engine_core.ops.cpu.backend import CpuOps
-from engine_core.ops.interface import Ops, Segment
+from engine_core.engine import Engine, Step
+from engine_core.lookahead import Lookahead
+from engine_core.ops.interface import Segment
+from engine_core.passes import Crew, Passes
 from engine_core.sampling.sampler import Sampler
-from engine_core.weights import Checkpoint
-from wire_protocol.errors import RequestError, StartupError
+from wire_protocol.errors import RequestError
 
 SCORED_ROWS = 48  # of logits, held at a time while a prompt is scored
 
 
 class Runner:
-    """Call it from one thread. `threads` may be changed between steps."""
+    """Call it from the thread that made the engine. `threads` may be changed between steps."""
 
-    def __init__(
-        self, folder: Path, config: ModelConfig, pages: int, device: str = "cpu", threads: int = 1
-    ) -> None:
-        if device != "cpu":
-            raise StartupError(f"The device {device} is not supported. Use --device cpu.")
+    def __init__(self, engine: Engine, threads: int = 1, crew: Crew | None = None) -> None:
         self.threads = threads
-        self.pool = KvPool(config, pages)
-        self._ops: Ops = CpuOps(config, self.pool)
-        self.chunk_tokens = self._ops.chunk_tokens
-        checkpoint = Checkpoint(folder)
-        self._decoder = Decoder(config, checkpoint, self._ops)
-        self._embedder = Embedder(config, checkpoint, self._decoder.embed)
-        identity = f"{config.computation} {checkpoint.finish()} {self.pool.layout}"
-        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
-        self._sampler = Sampler(folder, config.vocab_size, config.eos_token_ids)
+        self.pool = engine.pool
+        self.chunk_tokens = engine.ops.chunk_tokens
+        self._engine = engine
+        self._ops = engine.ops
+        self._decoder = engine.decoder
+        self._passes = Passes(engine, crew or Crew())
+        self._lookahead = Lookahead(engine, self._passes)
+        config = engine.config
+        self._sampler = Sampler(engine.folder, config.vocab_size, config.eos_token_ids)
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Pays the costs of a first step. It writes to page 0, so call it before any is in use."""
         with self._ops.step(self.threads):
-            embedded = self._decoder.embed([0, 0])
-            hidden, _ = self._decoder.forward(embedded, [Segment([0], 0, 2)], wanted=[1])
+            finish = self._passes.begin(Step(segments=[Segment([0], 0, 2)], wanted=[1]))
+            hidden, _ = finish(self._decoder.embed([0, 0]))
             self._decoder.logits(hidden)
-        self._sampler.warm_up()
+        self._passes.wait()
+        self._sampler.warm_up(hidden.device)
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> list[SpanResult]:
-        for source, target in batch.copies:
-            self.pool.copy_page(source, target)
+        """When it returns, nothing is still writing to a page."""
         results = [SpanResult() for _ in batch.spans]
         work = list(zip(batch.spans, results, strict=True))
         drawing = [(span, result) for span, result in work if span.draws]
         waits = self._sampler.prepare([span.sequence for span, _ in drawing])
         for (_, result), wait in zip(drawing, waits, strict=True):
             result.retry_after = wait
-        if ready := [(span, result) for span, result in work if result.retry_after is None]:
-            spans, outcomes = [span for span, _ in ready], [result for _, result in ready]
+        spans = [span for span, result in work if result.retry_after is None]
+        outcomes = [result for result in results if result.retry_after is None]
+        if not spans:
+            self._passes.begin(Step(copies=batch.copies), computes=False)
+            self._passes.wait()
+        elif self._lookahead.suits(spans):
+            self._decode_ahead(spans, outcomes, batch.copies)
+        else:
+            self._lookahead.forget()
             # Outside the step, whose waiting threads would take the cores from a vision tower.
-            embedded = self._embedder.embed(spans, outcomes, self.threads)
+            embedded = self._engine.embedder.embed(spans, outcomes, self.threads)
             with self._ops.step(self.threads):
-                self._compute(embedded, spans, outcomes)
+                self._compute(embedded, spans, outcomes, batch.copies)
         return results
 
-    def _compute(self, embedded: Tensor, spans: list[Span], results: list[SpanResult]) -> None:
+    @torch.inference_mode()
+    def serve_experts(self) -> None:
+        """Joins the step of the other ranks of its group, with an empty batch."""
+        with self._ops.step(self.threads):
+            self._passes.begin(Step())(self._ops.empty(0, self._engine.config.hidden_size))
+        self._passes.wait()
+
+    def _decode_ahead(
+        self, spans: list[Span], results: list[SpanResult], copies: list[tuple[int, int]]
+    ) -> None:
+        if claimed := self._lookahead.claim(spans, copies):
+            found, hidden = claimed
+            # A newcomer joins the next pass, rather than have the weights read for it alone.
+            for index in set(range(len(spans))).difference(found):
+                results[index].retry_after = next_step = Future[None]()
+                next_step.set_result(None)
+        else:
+            found = list(range(len(spans)))
+            embedded = self._engine.embedder.embed(spans, results, self.threads)
+            hidden, _ = self._forward(embedded, spans, [1] * len(spans), copies)
+        with self._lookahead.drawing(spans, results):
+            self._draw(hidden, [spans[i] for i in found], [results[i] for i in found])
+            self._passes.wait()
+
+    def _forward(
+        self, embedded: Tensor, spans: list[Span], wanted: list[int], copies: list[tuple[int, int]]
+    ) -> tuple[Tensor, set[int]]:
         segments = [Segment(span.sequence.pages, span.start, span.end) for span in spans]
+        return self._passes.begin(Step(copies=copies, segments=segments, wanted=wanted))(embedded)
+
+    def _compute(
+        self,
+        embedded: Tensor,
+        spans: list[Span],
+        results: list[SpanResult],
+        copies: list[tuple[int, int]],
+    ) -> None:
         wanted = [span.end - _first_output(span) for span in spans]
-        hidden, overflowed = self._decoder.forward(embedded, segments, wanted)
+        hidden, overflowed = self._forward(embedded, spans, wanted, copies)
+        self._passes.wait()
 
         drawing, last_rows = [], []
         for index, end_row in enumerate(accumulate(wanted)):

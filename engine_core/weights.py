@@ -1,5 +1,6 @@
 """Reads a safetensors checkpoint, and checks it against what the decoder asks for."""
 
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -16,42 +17,22 @@ FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP16_MAX = torch.finfo(torch.float16).max
 
 
-class Checkpoint:
-    """Its tensors are views of the mapped files, so keep only copies of them."""
+class Checkpoint(ABC):
+    @abstractmethod
+    def __contains__(self, name: str) -> bool: ...
 
-    def __init__(self, folder: Path) -> None:
-        self._unread: dict[str, tuple[Any, str]] = {}
-        self._hash = xxhash.xxh3_128()
-        for path in weight_files(folder):
-            try:
-                file = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"Cannot read the weights in {path}: {error}") from error
-            for stored in file.keys():  # noqa: SIM118 (not a dict)
-                # A model with a vision tower keeps its decoder one level down.
-                self._unread[stored.replace("model.text_model.", "model.")] = file, stored
+    @abstractmethod
+    def take(self, name: str, *shape: int) -> Tensor: ...
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._unread
+    @abstractmethod
+    def refuse_the_rest(self) -> None:
+        """Raises if a tensor was not taken."""
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._unread:
-            raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        file, stored = self._unread.pop(name)
-        tensor: Tensor = file.get_tensor(stored)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"The tensor {name} has the shape {list(tensor.shape)}, "
-                f"but the config implies {list(shape)}."
-            )
-        if tensor.dtype not in FLOAT_TYPES:
-            raise StartupError(f"The tensor {name} has the unsupported type {tensor.dtype}.")
-        if not all(abs(float(bound)) <= FP16_MAX for bound in tensor.aminmax()):
-            raise StartupError(f"The tensor {name} has values that do not fit 16-bit floats.")
-        self._hash.update(tensor.flatten().view(torch.uint8).numpy().data)
-        return tensor
+    @abstractmethod
+    def digest(self, part: int, parts: int) -> int:
+        """Checks a share of the tensors. The XOR of all the shares is the same for any `parts`."""
 
-    def projection(self, name: str, outputs: int, inputs: int, bias: bool) -> Projection:
+    def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
         weight = self.take(f"{name}.weight", outputs, inputs)
         return Projection(weight, self.take(f"{name}.bias", outputs) if bias else None)
 
@@ -59,9 +40,82 @@ class Checkpoint:
         wanted = module.state_dict().items()
         return {name: self.take(prefix + name, *tensor.shape) for name, tensor in wanted}
 
-    def finish(self) -> str:
-        """Refuses any tensor that was not taken, and returns a digest of those that were."""
+
+class FileCheckpoint(Checkpoint):
+    """Its tensors are views of the mapped files: only what is copied from them is ever read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files: dict[str, tuple[Any, str]] = {}
+        for path in weight_files(folder):
+            try:
+                file = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"Cannot read the weights in {path}: {error}") from error
+            for stored in file.keys():  # noqa: SIM118 (not a dict)
+                if not stored.endswith("rotary_emb.inv_freq"):  # old checkpoints saved this buffer
+                    # A model with a vision tower keeps its decoder one level down.
+                    self._files[stored.replace("model.text_model.", "model.")] = file, stored
+        self._unread = dict.fromkeys(self._files)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise StartupError(f"The checkpoint lacks the tensor {name}.")
+        self._unread.pop(name, None)
+        tensor = self._view(name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"The tensor {name} has the shape {list(tensor.shape)}, "
+                f"but the config implies {list(shape)}."
+            )
+        return tensor
+
+    def refuse_the_rest(self) -> None:
         for name in self._unread:
-            if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints saved this buffer
-                raise StartupError(f"The checkpoint has a tensor that would go unused: {name}.")
-        return self._hash.hexdigest()
+            raise StartupError(f"The checkpoint has a tensor that would go unused: {name}.")
+
+    def digest(self, part: int, parts: int) -> int:
+        digest = 0
+        for name in sorted(self._files)[part::parts]:
+            tensor = self._view(name)
+            if not all(abs(float(bound)) <= FP16_MAX for bound in tensor.aminmax()):
+                raise StartupError(f"The tensor {name} has values that do not fit 16-bit floats.")
+            content = tensor.flatten().view(torch.uint8).numpy().data
+            digest ^= xxhash.xxh3_128_intdigest(content, seed=_seed(name))
+        return digest
+
+    def _view(self, name: str) -> Tensor:
+        file, stored = self._files[name]
+        tensor: Tensor = file.get_tensor(stored)
+        if tensor.dtype not in FLOAT_TYPES:
+            raise StartupError(f"The tensor {name} has the unsupported type {tensor.dtype}.")
+        return tensor
+
+
+class RandomCheckpoint(Checkpoint):
+    """For `--load-format dummy`. Each tensor follows from its name, so that ranks agree."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device)
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+        if len(shape) < 2:
+            return tensor.fill_(name.endswith("weight"))  # a norm, or a bias
+        bound = (3 * shape[0] / tensor.numel()) ** 0.5  # outputs are as large as inputs
+        return tensor.uniform_(-bound, bound, generator=self._generator.manual_seed(_seed(name)))
+
+    def refuse_the_rest(self) -> None:
+        pass
+
+    def digest(self, part: int, parts: int) -> int:
+        return 0
+
+
+def _seed(name: str) -> int:
+    return xxhash.xxh32_intdigest(name.encode())

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from orchestrator.cluster.layout import Layout
+from wire_protocol.ranks import Link
 
 
 class Progress:
@@ -40,13 +41,27 @@ class Progress:
             groups = [group for group in layout.groups if group.role is role]
             ranks = [share for group in groups for share in group.ranks]
             threads = sum(share.threads for share in ranks)
-            counts = {"group": len(groups), "rank": len(ranks), "thread": threads}
-            parts = (f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+            counts: dict[str, float] = {"group": len(groups), "rank": len(ranks), "thread": threads}
+            if layout.gpus_per_shard:
+                del counts["thread"]
+                counts["GPU"] = layout.gpus_per_shard * sum(group.shards for group in groups)
+            parts = (f"{count:g} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
             self.say(f"{role.capitalize()} pool: {', '.join(parts)}")
+        if layout.kv_cache_tokens is None:
+            self.say("KV cache: the GPU memory that the model leaves")
+            return
         self.say(
             f"KV cache: {layout.kv_cache_tokens:,} tokens a rank, "
             f"for sequences of up to {layout.context_length:,}"
         )
+
+    def show_links(self, links: list[Link]) -> None:
+        for transport in dict.fromkeys(link.transport for link in links):
+            rates = [link.bandwidth for link in links if link.transport == transport]
+            self.say(
+                f"KV moves by {transport} between {len(rates)} of {len(links)} pairs of ranks, "
+                f"at {min(rates) / 1e9:.1f} GB/s or more"
+            )
 
     def show_ready(
         self, url: str, model_name: str, *, chat: bool, needs_key: bool, certificate: str | None

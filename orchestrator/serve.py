@@ -1,13 +1,21 @@
 """`twinpool serve`: the router, with both pools on Ray. What `route` shares is in `server.py`."""
 
 import asyncio
+import logging
 import secrets
+import time
 
 from orchestrator.cluster.deployment import Deployment
+from orchestrator.membership import cluster_secret
 from orchestrator.routing.router import Router
+from orchestrator.routing.scaling import SHRINK_SECONDS
 from orchestrator.server import POLL_SECONDS, RouterServer, fetch
 from wire_protocol.errors import StartupError
-from wire_protocol.settings import ServeSettings
+from wire_protocol.settings import ClusterOptions, ServeSettings
+
+log = logging.getLogger(__name__)
+
+SCALING_SECONDS = 0.5
 
 
 class RayServer(RouterServer[ServeSettings]):
@@ -18,17 +26,37 @@ class RayServer(RouterServer[ServeSettings]):
         folder, config = await self._read_model(settings.model)
         await deployment.plan(config)
         layout = deployment.layout
-        secret = secrets.token_bytes(32)
+        chosen = settings.cluster_secret or secrets.token_hex(32)
+        secret = cluster_secret(ClusterOptions(cluster_secret=chosen))
         router = self._router(deployment.host, secret, layout.context_length, layout.ranks)
         model_name = settings.served_model_name or settings.model
         async with self._dialects(router, folder, config, model_name):
             if deployment.private:  # on a shared cluster, each node fetches its own
-                folder = await fetch(settings.model, weights=True)
+                folder = await fetch(settings.model, weights=not layout.dummy_weights)
             progress.say(f"Listening at {self._listener.url}")
             progress.show_layout(layout)
             progress.step("Starting Ray" if deployment.private else "Asking Ray for workers")
             await deployment.start(folder, router.address, secret)
             await self._wait_until_ready(deployment, router)
+            progress.show_links(router.links())
+            self._cleanup.callback(asyncio.create_task(self._scale(deployment, router)).cancel)
+
+    async def _scale(self, deployment: Deployment, router: Router) -> None:
+        """Runs with fixed pools too, to replace the groups of a node that is being shut down."""
+        delay = self._settings.scale_down_delay or SHRINK_SECONDS
+        scaler = router.scaler(deployment.bounds.pools, delay)
+        try:
+            while not router.closing:
+                evicted = await deployment.evicted()
+                changes = scaler.decide(time.monotonic(), evicted)
+                await deployment.apply(changes)
+                for name in changes.stop:
+                    self._progress.say(f"Gave {name} back to Ray")
+                for name in changes.start:
+                    self._progress.say(f"Asked Ray for {name}")
+                await asyncio.sleep(SCALING_SECONDS)
+        except Exception:
+            log.exception("the pools will keep their present size")
 
     async def _wait_until_ready(self, deployment: Deployment, router: Router) -> None:
         ranks = deployment.layout.ranks

@@ -13,3 +13,7 @@ class RequestError(Exception):
 
 class StartupError(Exception):
     """Stops the server from starting. The command line prints it as one line."""
+
+
+class RankError(Exception):
+    """Ends a rank and the processes that step with it, so that they restart together."""

@@ -41,6 +41,7 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_tokens: int | None  # None fills what the model leaves of `gpu_share`
     transport: str = "auto"
     least_context: int = 0  # the pool must hold this many tokens
+    gpus: tuple[str, ...] = ()  # UUIDs, one for each process; none means all that are visible
     gpu_share: float = 1.0  # of each of its GPUs' memory
     dummy_weights: bool = False
     tp_size: int = 1

@@ -22,15 +22,18 @@ class Address(msgspec.Struct, array_like=True, frozen=True):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+Doors = tuple[tuple[str, str], ...]  # (transport, where it finds a shard's pool), fastest first
+
+
 class Peer(msgspec.Struct, array_like=True, frozen=True):
     """One incarnation of a rank, and how to read its pool."""
 
     incarnation: str
     address: Address
     fingerprint: str  # of the protocol version, weights and page layout
-    doors: tuple[tuple[str, str], ...]  # (transport, where it finds the pool), fastest first
+    doors: tuple[Doors, ...]  # of each of its shards
     probe_page: int
-    probe_digest: bytes
+    probe_seed: bytes  # of the bytes in that page
     cores: tuple[int, ...] = ()
     busy_flag: str | None = None  # where ranks on its host see whether its cores are in use
 

@@ -103,8 +103,10 @@ class EngineOptions(Options):
 
     model: Annotated[Text, _doc("A name on the Hugging Face hub, or a folder.")]
     dp_size: Annotated[Count, _doc("Attention-DP ranks in each group.")] = 1
+    tp_size: Annotated[Count, _doc("Tensor-parallel shards in each rank.")] = 1
     transport: Annotated[
-        Literal["auto", "shm", "tcp"], _doc("How KV moves; auto takes the fastest that works.")
+        Literal["auto", "shm", "tcp", "cuda-ipc", "nixl"],
+        _doc("How KV moves; auto takes the fastest that works."),
     ] = "auto"
     kv_cache_tokens: Annotated[
         Tokens | None, _doc("The size of each rank's KV pool. By default, from free memory.")
@@ -114,11 +116,9 @@ class EngineOptions(Options):
         _doc("The most tokens, prompt plus output. By default, what the model and pool allow."),
     ] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], _doc("What runs the model.")] = "auto"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.device == "cuda":
-            raise StartupError("--device cuda: this release has no CUDA path. Use --device cpu.")
+    load_format: Annotated[
+        Literal["auto", "dummy"], _doc("dummy serves random weights, and reads no checkpoint.")
+    ] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -144,6 +144,34 @@ class ServeSettings(RouterOptions, EngineOptions):
     ] = None
     prefill_dp_size: Annotated[Count | None, _doc("--dp-size for the prefill pool alone.")] = None
     decode_dp_size: Annotated[Count | None, _doc("--dp-size for the decode pool alone.")] = None
+    prefill_tp_size: Annotated[Count | None, _doc("--tp-size for the prefill pool alone.")] = None
+    decode_tp_size: Annotated[Count | None, _doc("--tp-size for the decode pool alone.")] = None
+    max_prefill: Annotated[Count | None, _doc("Grow --prefill up to this under load.")] = None
+    max_decode: Annotated[Count | None, _doc("Grow --decode up to this under load.")] = None
+    scale_down_delay: Annotated[
+        Seconds | None, _doc("Seconds that a group must be spare before it goes. By default, 120.")
+    ] = None
+    prefill_cpus: Annotated[
+        Count | None, _doc("In a Ray job, CPUs for each prefill shard. By default, from the nodes.")
+    ] = None
+    decode_cpus: Annotated[Count | None, _doc("The same, for each decode shard.")] = None
+    pool_label: Annotated[
+        Text | None, _doc("In a Ray job, use only nodes where this label is prefill or decode.")
+    ] = None
+    cluster_secret: Annotated[
+        Text | None, _doc("What the router and its ranks share. By default, new at each start.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for pool, least, most in (
+            ("prefill", self.prefill, self.max_prefill),
+            ("decode", self.decode, self.max_decode),
+        ):
+            if least and most and most < least:
+                raise StartupError(f"--max-{pool} {most} is less than --{pool} {least}.")
+        if self.scale_down_delay and not (self.max_prefill or self.max_decode):
+            raise StartupError("--scale-down-delay needs --max-prefill or --max-decode.")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -5,7 +5,7 @@ import mmap
 import os
 from dataclasses import dataclass
 
-from bootstrap.transports.shm import map_peer_file, path_for_peers
+from bootstrap.peer_files import map_peer_file, path_for_peers
 from wire_protocol.request import Peer
 
 MOST_CORES = 16  # borrowing stops here, as steps are bound by memory beyond it

@@ -6,6 +6,7 @@ import os
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,23 +14,23 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from bootstrap.receiver import Copy
-from bootstrap.transports.links import Links
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, SpanResult
 from engine_core.cost_model import CostModel
 from engine_core.model_config import ModelConfig
-from engine_core.model_files import fetch_model
 from engine_core.pages import PageTable
-from wire_protocol.errors import RequestError
+from wire_protocol.errors import RankError, RequestError
 from wire_protocol.mailbox import Mailbox
-from wire_protocol.ranks import HEARTBEAT_SECONDS, PROTOCOL_VERSION, RankSettings
+from wire_protocol.ranks import HEARTBEAT_SECONDS, RankSettings
 from wire_protocol.request import Message, Peer
 from worker_host.calibration import calibrate
 from worker_host.core_lending import CoreLending
 from worker_host.presence import Identity, Probe, Unlink
 from worker_host.rank import Rank, Send
+from worker_host.siblings import Siblings
 
 if TYPE_CHECKING:
     from engine_core.runner import Runner
+    from worker_host.shards import RankLinks, SocketCrew
 
 log = logging.getLogger(__name__)
 
@@ -37,37 +38,49 @@ COPY_THREADS = 8
 
 
 def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> None:
-    """Loads the model and serves until `stop` is set."""
-    if settings.cores and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, settings.cores)
-    from engine_core.runner import Runner  # after pinning, so that its threads inherit the cores
+    """Loads the model and serves until `stop` is set. After an error, end the process."""
+    compute = ThreadPoolExecutor(1, "compute")
+    with Siblings(settings, secret) as siblings:
+        settings = siblings.own_settings
+        if settings.cores and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, settings.cores)
+        # After pinning, so that their threads inherit the cores.
+        from engine_core.runner import Runner
+        from worker_host import shards
 
-    folder = fetch_model(settings.model)
-    config = ModelConfig.load(folder)
-    pages = settings.kv_cache_tokens // PAGE_TOKENS
-    with ThreadPoolExecutor(1, "compute") as compute:
         threads = settings.threads or len(settings.cores) or 1
-        runner = compute.submit(Runner, folder, config, pages, settings.device, threads).result()
-        cost_model = compute.submit(_warm_up, runner, config).result()
+        engine = siblings.wait_for(compute.submit(shards.load_engine, settings))
+        if settings.wiring.tp_rank:
+            compute.submit(shards.follow, engine, settings, secret, threads).result()
+            return
+        crew = shards.SocketCrew(settings.wiring, engine.mesh.shard)
+        runner = Runner(engine, threads, crew)
+        cost_model = siblings.wait_for(compute.submit(_warm_up, runner, engine.config))
+        links = shards.RankLinks(engine, settings, secret)
 
         async def serve() -> None:
-            eos = config.eos_token_ids
-            await RankHost(settings, secret, runner, compute, cost_model, eos).run(stop)
+            eos = engine.config.eos_token_ids
+            host = RankHost(settings, secret, runner, compute, cost_model, eos, links, crew)
+            await host.run(stop, siblings.check)
 
         uvloop.run(serve())
+        compute.shutdown()  # not after an error, when it may be stuck in a collective
 
 
 def _warm_up(runner: "Runner", config: ModelConfig) -> CostModel:
     runner.warm_up()
     pool = runner.pool
     limit = min(config.max_positions, pool.pages * PAGE_TOKENS)
-    return calibrate(runner.run, limit, runner.chunk_tokens, partial(pool.copy_page, 0, pool.pages))
+    landing = pool.pages + 1
+    return calibrate(runner.run, limit, runner.chunk_tokens, partial(pool.copy_page, 0, landing))
 
 
 def run_isolated(runner: "Runner", batch: Batch) -> list[SpanResult]:
     """Runs a batch so that a request which breaks the step fails alone."""
     try:
         return runner.run(batch)
+    except RankError:
+        raise
     except Exception as error:
         if len(batch.spans) > 1:
             return [
@@ -92,33 +105,36 @@ class RankHost:
         compute: ThreadPoolExecutor,
         cost_model: CostModel,
         eos: frozenset[int],
+        links: "RankLinks",
+        crew: "SocketCrew",
     ) -> None:
         self._runner = runner
         self._compute = compute
         self._loop = asyncio.get_running_loop()
         self._copiers = ThreadPoolExecutor(COPY_THREADS, "copy")
         self._mailbox = Mailbox(settings.host, secret)
-        fingerprint = f"{PROTOCOL_VERSION}:{runner.fingerprint}"
-        self._links = Links(runner.pool, fingerprint, settings.host, secret, settings.transport)
+        self._links, self._crew, fingerprint = links, crew, links.fingerprint
         incarnation = secrets.token_hex(8)
-        self._lending = CoreLending(incarnation, settings.cores)
-        self._cores = settings.cores  # that the compute thread now has
+        # Those that the compute thread now has. Processes that step together keep to their own.
+        self._cores = settings.cores if settings.tp_size == settings.dp_size == 1 else ()
+        self._lending = CoreLending(incarnation, self._cores)
         me = Peer(
             incarnation=incarnation,
             address=self._mailbox.address,
             fingerprint=fingerprint,
             doors=self._links.doors,
             probe_page=runner.pool.pages,
-            probe_digest=self._links.probe_digest,
-            cores=settings.cores,
+            probe_seed=self._links.probe_seed,
+            cores=self._cores,
             busy_flag=self._lending.flag_path,
         )
         identity = Identity(settings, me, os.getpid(), time.time())
         self._rank = Rank(identity, PageTable(runner.pool.pages, fingerprint), cost_model, eos)
         self._has_news = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
+        crew.listen(partial(self._loop.call_soon_threadsafe, self._has_news.set))
 
-    async def run(self, stop: threading.Event) -> None:
+    async def run(self, stop: threading.Event, check: Callable[[], None]) -> None:
         try:
             async with self._tasks:
                 loops = [
@@ -126,6 +142,7 @@ class RankHost:
                     self._tasks.create_task(self._step_for_ever()),
                 ]
                 while not stop.is_set():
+                    check()
                     self._rank.tick(time.monotonic())
                     self._act()
                     self._mailbox.close_idle()
@@ -144,6 +161,9 @@ class RankHost:
             batch = self._rank.begin_step(time.monotonic(), width)
             self._lending.set_busy(batch is not None)
             self._act()
+            if batch is None and self._crew.is_called:
+                await self._loop.run_in_executor(self._compute, self._runner.serve_experts)
+                continue
             if batch is None:
                 self._has_news.clear()
                 await self._has_news.wait()

@@ -3,32 +3,26 @@
 from typing import Protocol
 
 
-class Pool(Protocol):
-    """Pages as bytes. The page after the last holds the probe."""
-
-    pages: int
-    page_bytes: int
-    memory: memoryview
-    fd: int | None
-
-
 class Reader(Protocol):
-    def read(self, sources: list[int], targets: list[memoryview]) -> None:
-        """Fills each target with a page of the peer, or raises `OSError`.
+    def read(self, sources: list[int], targets: list[int], size: int) -> None:
+        """Copies `size` bytes from each offset in the peer's pool to each in ours.
 
-        It blocks, and writes nothing once it has returned or raised.
+        It blocks, and writes nothing once it has returned or raised `OSError`.
         """
 
     def close(self) -> None: ...
 
 
 class Transport(Protocol):
-    door: str | None  # where a peer finds this rank's pool, if it can at all
+    """Making one raises `OSError` if it cannot work here."""
+
+    door: str  # where a peer finds this shard's pool
 
     def connect(self, door: str) -> Reader: ...
 
     def close(self) -> None: ...
 
 
-def page_view(pool: Pool, page: int) -> memoryview:
-    return pool.memory[page * pool.page_bytes : (page + 1) * pool.page_bytes]
+def check_inside(sources: list[int], size: int, pool_bytes: int) -> None:
+    if not all(0 <= source <= pool_bytes - size for source in sources):
+        raise OSError("no such page in the peer's pool")

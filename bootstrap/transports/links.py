@@ -1,101 +1,185 @@
-"""Finds the fastest transport that really moves each peer's bytes, and copies pages through it."""
+"""Finds the fastest transport that really moves each peer's bytes, and copies pages through it.
+
+The peer may be split into more or fewer shards than our rank, so each of our KV heads is read from
+whichever of its shards has it.
+"""
 
 import hashlib
 import logging
-import os
 import threading
+import time
 from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import groupby
 
-from bootstrap.transports.contract import Pool, Reader, Transport, page_view
-from bootstrap.transports.shm import SharedMemory
-from bootstrap.transports.tcp import Tcp
-from wire_protocol.errors import StartupError
+from bootstrap.transports.choices import FASTEST_FIRST
+from bootstrap.transports.contract import Reader, Transport
+from engine_core.kv_pool import KvPool
+from engine_core.sharding import Shard, part
 from wire_protocol.ranks import Link
 from wire_protocol.request import Peer
 
 log = logging.getLogger(__name__)
 
 COPY_TRIES = 2
+TIMED_PAGES, TIMED_BYTES = 64, 32 << 20  # a probe times this much, whichever is less
+
+
+@dataclass(frozen=True, slots=True)
+class _Slice:
+    """Some of our heads, which lie side by side in one shard of the peer."""
+
+    shard: int
+    heads: range
+    held: range  # all the heads of that shard
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    slice: _Slice
+    reader: Reader
+    link: Link
+
+
+def slowest(links: Iterable[Link]) -> Link:
+    """A failure, if there is one."""
+    order = (None, *reversed(FASTEST_FIRST))
+    return min(links, key=lambda link: (order.index(link.transport), link.bandwidth))
 
 
 class Links:
-    """`probe`, `copy` and `forget` block, and may be called from several threads."""
+    """One shard's. `probe`, `copy` and `forget` block, and may be called from several threads."""
 
-    def __init__(self, pool: Pool, fingerprint: str, host: str, secret: bytes, choice: str) -> None:
+    def __init__(
+        self,
+        pool: KvPool,
+        shard: Shard,
+        kv_heads: int,
+        fingerprint: str,
+        probe_seed: bytes,
+        transports: dict[str, Transport],
+    ) -> None:
         self._pool = pool
+        self._shard = shard
+        self._kv_heads = kv_heads
+        self._heads = shard.of_rank(kv_heads)
         self._fingerprint = fingerprint
-        self._transports: dict[str, Transport] = {}  # fastest first
-        if choice in ("auto", "shm"):
-            self._transports["shm"] = SharedMemory(pool)
-        if choice in ("auto", "tcp"):
-            self._transports["tcp"] = Tcp(pool, host, secret)
-        self.doors = tuple((name, t.door) for name, t in self._transports.items() if t.door)
-        if not self.doors:
-            raise StartupError(f"--transport {choice} is not available on this system")
-        probe = page_view(pool, pool.pages)
-        probe[:] = os.urandom(pool.page_bytes)
-        self.probe_digest = hashlib.sha256(probe).digest()
-        self._readers: dict[str, tuple[str, Reader]] = {}
+        self._transports = transports
+        self.doors = tuple((name, transport.door) for name, transport in transports.items())
+        self._window = pool.window()
+        with self._window.write(pool.pages * pool.page_bytes, pool.page_bytes) as probe:
+            probe[:] = self._probe_bytes(probe_seed, self._heads)
+        self._landing = threading.Lock()
+        self._routes: dict[str, list[_Route]] = {}
         self._connecting: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def probe(self, peer: Peer) -> Link:
         self.forget(peer.incarnation)
         try:
-            return Link(self._reader(peer)[0])
+            return slowest(route.link for route in self._routes_to(peer))
         except OSError as error:
             return Link(None, str(error))
 
-    def copy(self, peer: Peer, sources: list[int], targets: list[int]) -> str | None:
-        """Returns the transport that moved the pages, or None if they did not all arrive."""
-        views = [page_view(self._pool, page) for page in targets]
+    def copy(self, peer: Peer, sources: list[int], targets: list[int]) -> Link:
+        """Its transport is None if the pages did not all arrive."""
         for _ in range(COPY_TRIES):
             try:
-                name, reader = self._reader(peer)
-                reader.read(sources, views)
+                routes = self._routes_to(peer)
+                for route in routes:
+                    self._read(route.reader, route.slice, sources, targets)
             except OSError as error:
                 log.warning("could not read KV from %s: %s", peer.address, error)
                 self.forget(peer.incarnation)
                 if isinstance(error, BlockingIOError | TimeoutError):
                     break  # the router can recover sooner than a silent peer will
             else:
-                return name
-        return None
+                return slowest(route.link for route in routes)
+        return Link(None)
 
     def forget(self, incarnation: str) -> None:
         self._connecting.pop(incarnation, None)
-        if known := self._readers.pop(incarnation, None):
-            known[1].close()
+        for route in self._routes.pop(incarnation, []):
+            route.reader.close()
 
     def close(self) -> None:
-        for incarnation in list(self._readers):
+        for incarnation in list(self._routes):
             self.forget(incarnation)
         for transport in self._transports.values():
             transport.close()
 
-    def _reader(self, peer: Peer) -> tuple[str, Reader]:
-        with self._connecting[peer.incarnation]:
-            known = self._readers.get(peer.incarnation) or self._connect(peer)
-            self._readers[peer.incarnation] = known
-            return known
+    def _routes_to(self, peer: Peer) -> list[_Route]:
+        with self._connecting[peer.incarnation], ExitStack() as undo:
+            if routes := self._routes.get(peer.incarnation, []):
+                return routes
+            if peer.fingerprint != self._fingerprint:
+                raise OSError("its model, device or protocol version differs from ours")
+            for piece in self._slices(len(peer.doors)):
+                routes.append(self._connect(peer, piece))
+                undo.callback(routes[-1].reader.close)
+            undo.pop_all()
+            self._routes[peer.incarnation] = routes
+            return routes
 
-    def _connect(self, peer: Peer) -> tuple[str, Reader]:
-        if peer.fingerprint != self._fingerprint:
-            raise OSError("its model, page layout or protocol version differs from ours")
+    def _slices(self, shards: int) -> list[_Slice]:
+        held = [part(self._kv_heads, shard, shards) for shard in range(shards)]
+
+        def holder(head: int) -> int:
+            holders = [shard for shard in range(shards) if head in held[shard]]
+            return holders[self._shard.tp_rank % len(holders)]
+
+        runs = [(shard, list(heads)) for shard, heads in groupby(self._heads, holder)]
+        return [_Slice(shard, range(run[0], run[-1] + 1), held[shard]) for shard, run in runs]
+
+    def _connect(self, peer: Peer, piece: _Slice) -> _Route:
         problems = []
-        for name, door in peer.doors:
-            if transport := self._transports.get(name):
-                try:
-                    reader = transport.connect(door)
-                    self._read_probe(reader, peer)
-                except OSError as error:
-                    problems.append(f"{name}: {error}")
-                else:
-                    return name, reader
-        raise OSError("; ".join(problems) or "we have no transport in common")
+        doors = dict(peer.doors[piece.shard])
+        for name, transport in self._transports.items():
+            try:
+                if name not in doors:
+                    raise OSError("the peer does not offer it")
+                with ExitStack() as undo:
+                    reader = transport.connect(doors[name])
+                    undo.callback(reader.close)
+                    bandwidth = self._read_probe(reader, peer, piece)
+                    undo.pop_all()
+            except OSError as error:
+                problems.append(f"{name}: {error}")
+                continue
+            found = f"reading KV from {peer.address} by {name} at {bandwidth / 1e9:.1f} GB/s"
+            if problems:
+                log.warning("%s, as nothing faster works (%s)", found, "; ".join(problems))
+            else:
+                log.info(found)
+            return _Route(piece, reader, Link(name, bandwidth=bandwidth))
+        raise OSError("; ".join(problems))
 
-    def _read_probe(self, reader: Reader, peer: Peer) -> None:
-        page = memoryview(bytearray(self._pool.page_bytes))
-        reader.read([peer.probe_page], [page])
-        if hashlib.sha256(page).digest() != peer.probe_digest:
-            reader.close()
-            raise OSError("the bytes that came were not the peer's")
+    def _read_probe(self, reader: Reader, peer: Peer, piece: _Slice) -> float:
+        """Returns the bandwidth."""
+        landing, expected = self._pool.pages + 1, self._probe_bytes(peer.probe_seed, piece.heads)
+        offset, size = self._offset(landing, piece.heads, self._heads), len(expected)
+        pages = max(1, min(TIMED_PAGES, TIMED_BYTES // size))
+        with self._landing:
+            with self._window.write(offset, size) as view:
+                view[:] = bytes(size)  # or an earlier probe could vouch for this one
+            self._read(reader, piece, [peer.probe_page], [landing])
+            if bytes(self._window.read(offset, size)) != expected:
+                raise OSError("the bytes that came were not the peer's")
+            started = time.perf_counter()
+            self._read(reader, piece, [peer.probe_page] * pages, [landing] * pages)
+            return pages * size / (time.perf_counter() - started)
+
+    def _read(self, reader: Reader, piece: _Slice, sources: list[int], targets: list[int]) -> None:
+        reader.read(
+            [self._offset(page, piece.heads, piece.held) for page in sources],
+            [self._offset(page, piece.heads, self._heads) for page in targets],
+            len(piece.heads) * self._pool.head_bytes,
+        )
+
+    def _offset(self, page: int, heads: range, held: range) -> int:
+        return (page * len(held) + heads.start - held.start) * self._pool.head_bytes
+
+    def _probe_bytes(self, seed: bytes, heads: range) -> bytes:
+        streams = (hashlib.shake_128(b"%d %b" % (head, seed)) for head in heads)
+        return b"".join(stream.digest(self._pool.head_bytes) for stream in streams)

@@ -1,4 +1,7 @@
-"""TCP: the reader lists pages, and the source sends each straight from its pool with a checksum."""
+"""TCP: the reader lists pieces of pages, and the source sends each with a checksum.
+
+Host memory is sent and filled in place. A GPU's goes through a pinned buffer at each end.
+"""
 
 import contextlib
 import os
@@ -10,21 +13,24 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 
 import xxhash
 
-from bootstrap.transports.contract import Pool, page_view
+from bootstrap.transports.contract import check_inside
+from engine_core.kv_pool import KvPool, Window
 from wire_protocol.ranks import SILENCE_SECONDS
 from wire_protocol.request import Address
 
-_COUNT = struct.Struct("<I")
+_HEADER = struct.Struct("<II")  # how many pieces, and their size
+_OFFSET = struct.Struct("<Q")
+_MAX_PIECES = 1 << 20
 _CHECKSUM_BYTES = 8
 
 
 class Tcp:
-    def __init__(self, pool: Pool, host: str, secret: bytes) -> None:
+    def __init__(self, pool: KvPool, host: str, secret: bytes) -> None:
         self._pool = pool
         self._secret = secret
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
-        self.door: str | None = str(Address(host, self._listener.getsockname()[1]))
+        self.door = str(Address(host, self._listener.getsockname()[1]))
         threading.Thread(target=self._accept, name="kv-listener", daemon=True).start()
 
     def connect(self, door: str) -> "_Reader":
@@ -35,7 +41,7 @@ class Tcp:
         except OSError:
             link.close()
             raise
-        return _Reader(link)
+        return _Reader(link, self._pool.window())
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -52,31 +58,34 @@ class Tcp:
         with link, contextlib.suppress(OSError):
             _authenticate(link, self._secret, dialled=False)
             _set_timeout(link, socket.SO_RCVTIMEO, 0)  # a reader may be idle for any time
+            window = self._pool.window()
             while True:
-                (count,) = _COUNT.unpack(_receive(link, _COUNT.size))
-                if count > self._pool.pages + 1:
+                count, size = _HEADER.unpack(_receive(link, _HEADER.size))
+                if count > _MAX_PIECES or size > self._pool.page_bytes:
                     return
-                for (page,) in _COUNT.iter_unpack(_receive(link, count * _COUNT.size)):
-                    if page > self._pool.pages:
-                        return
-                    view = page_view(self._pool, page)
+                for (offset,) in _OFFSET.iter_unpack(_receive(link, count * _OFFSET.size)):
+                    check_inside([offset], size, self._pool.tensor.nbytes)
+                    view = window.read(offset, size)
                     link.sendall(view)
                     link.sendall(xxhash.xxh3_64_digest(view))
 
 
 class _Reader:
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, link: socket.socket, window: Window) -> None:
+        self._window = window
         self._link = link
         self._turn = threading.Lock()
 
-    def read(self, sources: list[int], targets: list[memoryview]) -> None:
+    def read(self, sources: list[int], targets: list[int], size: int) -> None:
         with self._turn:
             try:
-                self._link.sendall(struct.pack(f"<{len(sources) + 1}I", len(sources), *sources))
+                offsets = b"".join(map(_OFFSET.pack, sources))
+                self._link.sendall(_HEADER.pack(len(sources), size) + offsets)
                 for target in targets:
-                    _receive_into(self._link, target)
-                    if _receive(self._link, _CHECKSUM_BYTES) != xxhash.xxh3_64_digest(target):
-                        raise OSError("a page arrived with the wrong checksum")
+                    with self._window.write(target, size) as view:
+                        _receive_into(self._link, view)
+                        if _receive(self._link, _CHECKSUM_BYTES) != xxhash.xxh3_64_digest(view):
+                            raise OSError("a page arrived with the wrong checksum")
             except OSError:
                 self._link.close()  # the next read would get the rest of this one's pages
                 raise

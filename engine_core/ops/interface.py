@@ -5,7 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from engine_core.batch import PAGE_TOKENS
+
 Matrix = Any  # a linear layer, in the backend's own format
+Experts = Any  # a shard's experts of one layer, in the backend's own format
 Plan = Any  # where a step's rows are in the KV pool, in the backend's own format
 
 
@@ -16,10 +19,19 @@ class Segment(NamedTuple):
     start: int
     end: int
 
+    def slot(self, position: int) -> int:
+        return self.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+
 
 class Projection(NamedTuple):
     weight: Tensor  # [outputs, inputs], as in the checkpoint
     bias: Tensor | None = None
+
+
+class Expert(NamedTuple):
+    gate: Projection
+    up: Projection
+    down: Projection
 
 
 class Ops(Protocol):
@@ -31,8 +43,17 @@ class Ops(Protocol):
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
         """A layer whose output is `silu(gate(x)) * up(x)`."""
 
+    def experts(self, experts: list[Expert]) -> Experts: ...
+
     def activations(self, values: Tensor) -> Tensor:
         """A copy of `values` on the device, in the type of activations."""
+
+    def empty(self, *shape: int) -> Tensor: ...
+
+    def indices(self, values: list[int]) -> Tensor: ...
+
+    def wait(self) -> None:
+        """Until the device has ended every operation so far."""
 
     def step(self, threads: int) -> AbstractContextManager[None]:
         """Surrounds the operations of one step."""
@@ -45,6 +66,9 @@ class Ops(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
         """Writes the layer's output to `out`, or adds it."""
+
+    def mix(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        """For each row, the weighted sum of its chosen experts. Those not here add nothing."""
 
     def rotate_and_store(
         self, qkv: Tensor, plan: Plan, layer: int, head_norms: Tensor | None

@@ -43,13 +43,18 @@ def survivor_bounds(logits: Tensor, params: list[SamplingParams]) -> Tensor:
         if plan := _plan(row_params, vocab_size):
             groups[plan].append(row)
 
-    bounds = logits.new_tensor([[-math.inf, math.inf]] * len(params))
+    bounds = _beside(logits, [[-math.inf, math.inf]] * len(params))
     for plan, rows in groups.items():
-        settings = logits.new_tensor([_settings(params[row], vocab_size) for row in rows])
+        settings = _beside(logits, [_settings(params[row], vocab_size) for row in rows])
         if len(rows) == len(params):
             return _widened_bounds(logits, settings, plan)
         bounds[rows] = _widened_bounds(logits[rows], settings, plan)
     return bounds
+
+
+def _beside(logits: Tensor, values: list[list[float]]) -> Tensor:
+    """Unlike `new_tensor`, this does not wait for a GPU to finish the logits."""
+    return torch.tensor(values, dtype=logits.dtype).to(logits.device, non_blocking=True)
 
 
 def _plan(params: SamplingParams, vocab_size: int) -> _Plan | None:

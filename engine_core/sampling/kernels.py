@@ -1,4 +1,4 @@
-"""The passes over a whole row that torch has no fast form of on a CPU."""
+"""The passes over a whole row that torch has no fast form of, and the way to those on a GPU."""
 
 import math
 
@@ -28,6 +28,8 @@ def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     Split a row into groups. At least `count` tokens reach the count-th best of the groups' maxima,
     and few more do, so only those are sorted.
     """
+    if _on_gpu(logits):
+        return logits.topk(count)
     table = logits.numpy()
     rows, vocab_size = table.shape
     groups = min(max(4 * count, _LEAST_GROUPS), vocab_size)
@@ -44,6 +46,11 @@ def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def apply_bitmasks(logits: Tensor, masks: dict[int, bytes]) -> None:
     """In each row that has a mask, set the logits of the tokens whose bit is clear to -inf."""
+    if _on_gpu(logits):
+        from engine_core.ops.cuda import sampling
+
+        sampling.apply_bitmasks(logits, masks)
+        return
     table = logits.numpy()
     for row, mask in masks.items():
         packed = np.frombuffer(mask, np.uint8)
@@ -63,11 +70,20 @@ def gumbel_max(
     A token's noise depends on nothing else, so a change in the logits' last bits moves the draw
     only when the best two scores are that close.
     """
+    if _on_gpu(logits):
+        from engine_core.ops.cuda import sampling
+
+        drawn = sampling.best_tokens(logits, bounds, rows, temperatures, keys)
+        return [NO_TOKEN if token is None else token for token in drawn]
     table, (lows, highs) = logits.numpy(), zip(*bounds.tolist(), strict=True)
     return [
         _best_token(table[row], lows[row], highs[row], float(temperature), divmod(key, 2**32))
         for row, temperature, key in zip(rows, temperatures, keys, strict=True)
     ]
+
+
+def _on_gpu(logits: Tensor) -> bool:
+    return logits.is_cuda
 
 
 def _splitmix64(value: int) -> int:

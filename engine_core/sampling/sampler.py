@@ -31,11 +31,11 @@ class Sampler:
         self._guides = BackgroundGuides(self._vocabulary)
         self._logprobs = torch.empty(0)
 
-    def warm_up(self) -> None:
+    def warm_up(self, device: torch.device | str = "cpu") -> None:
         """Compile the kernels, or load them from the disk cache."""
         params = SamplingParams(seed=0, top_k=2, top_p=0.9)
         sequence = Sequence(TokenizedGenerateReqInput(sampling_params=params), [0], 1)
-        logits = torch.zeros(1, self._vocabulary.size)
+        logits = torch.zeros(1, self._vocabulary.size, device=device)
         apply_bitmasks(logits, {0: self._vocabulary.bitmask([0])})
         self.draw(logits, [Span(sequence, 0, 1, 1)])
 

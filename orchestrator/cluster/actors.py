@@ -1,16 +1,17 @@
-"""Places each worker group on Ray and starts an actor for each of its ranks."""
+"""Places each worker group on Ray, with an actor for each set of processes that step together."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orchestrator.cluster.layout import CpuShare, Group, Layout
+from orchestrator.cluster.labels import Selector, describe
+from orchestrator.cluster.layout import Group, Layout
 from wire_protocol.errors import StartupError
-from wire_protocol.ranks import RankSettings
+from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address
 from worker_host.actor import RankActor
 
@@ -28,6 +29,7 @@ class Launch:
     environment: dict[str, str]
     # A private cluster has one logical CPU for each rank, so that Ray starts no spare workers.
     reserve_threads: bool
+    selectors: dict[Role, Selector] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Launch(model={self.model!r}, ...)"  # never the secret
@@ -43,17 +45,41 @@ class RankActors:
         self._launch = launch
         self._placement_seconds = placement_seconds
         self._deadline = time.monotonic() + placement_seconds
-        self._placements = {
-            group: placement_group(
-                [{"CPU": self._cpus(share)} for share in group.ranks], strategy="PACK"
-            )
-            for group in layout.groups
-        }
-        self._actors: list[Any] = []  # Ray ends an actor whose handle is dropped
+        self._placements: dict[Group, Any] = {}
+        self._actors: dict[Group, list[Any]] = {}  # Ray ends an actor whose handle is dropped
         self._failures: dict[Any, str] = {}  # the rank's name, by a call that ends when it fails
         for group in layout.groups:
-            for dp_rank in range(len(group.ranks)):
-                self._start(group, dp_rank)
+            self.add(group)
+            for actor, settings in zip(self._actors[group], self._starts(group), strict=True):
+                self._failures[actor.failure.remote()] = f"Rank {settings.dp_rank} of {group.id}"
+
+    def add(self, group: Group) -> None:
+        """While Ray has no room for the group, its autoscaler looks for a node."""
+        starts, selector = self._starts(group), self._launch.selectors.get(group.role)
+        placement = self._placements[group] = placement_group(
+            [self._bundle(settings) for settings in starts],
+            strategy="PACK",
+            bundle_label_selector=[selector or {}] * len(starts),
+        )
+        self._actors[group] = [
+            self._start(settings, PlacementGroupSchedulingStrategy(placement, index))
+            for index, settings in enumerate(starts)
+        ]
+
+    def remove(self, group: Group) -> None:
+        for actor in self._actors.pop(group, ()):
+            ray.kill(actor)
+        remove_placement_group(self._placements.pop(group))
+
+    def evicted(self) -> list[str]:
+        """The groups on nodes that Ray is draining, as it does once their pods are told to end."""
+        leaving = ray._private.state.state.get_draining_nodes().keys()  # it has no public twin
+        table = ray.util.placement_group_table
+        return [
+            group.id
+            for group, placement in self._placements.items()
+            if leaving and leaving & set(table(placement)["bundles_to_node_id"].values())
+        ]
 
     def check_start(self) -> str | None:
         """Names what the start is waiting for from Ray, if anything. Raises if it has failed."""
@@ -61,47 +87,50 @@ class RankActors:
         if failed:
             raise StartupError(self._explain(failed[0]))
         unplaced = [
-            f"{sum(map(self._cpus, group.ranks))} CPU for {group.id}"
+            f"{self._amounts(*map(self._bundle, self._starts(group)))} for {group.id}"
+            + describe(self._launch.selectors.get(group.role, {}))
             for group, placement in self._placements.items()
             if ray.util.placement_group_table(placement)["state"] != "CREATED"
         ]
         if unplaced and time.monotonic() > self._deadline:
             raise StartupError(
                 f"After {self._placement_seconds:g} s, Ray has not found {', '.join(unplaced)}. "
-                f"The cluster has {ray.cluster_resources().get('CPU', 0):g} CPU, of which "
-                f"{ray.available_resources().get('CPU', 0):g} are free."
+                f"The cluster has {self._amounts(ray.cluster_resources())}, of which "
+                f"{self._amounts(ray.available_resources())} are free."
             )
         return ", ".join(unplaced) or None
 
     def close(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
-        for placement in self._placements.values():
-            remove_placement_group(placement)
+        for group in list(self._placements):
+            self.remove(group)
 
-    def _cpus(self, share: CpuShare) -> int:
-        return share.threads if self._launch.reserve_threads else 1
-
-    def _start(self, group: Group, dp_rank: int) -> None:
-        launch, share = self._launch, group.ranks[dp_rank]
-        settings = RankSettings(
-            model=launch.model,
+    def _starts(self, group: Group) -> list[RankSettings]:
+        common = RankSettings(
+            model=self._launch.model,
             group=group.id,
-            dp_rank=dp_rank,
             role=group.role,
-            router=launch.router,
-            cores=share.cores,
-            threads=share.threads,
+            router=self._launch.router,
             kv_cache_tokens=self._layout.kv_cache_tokens,
-            transport=launch.transport,
+            transport=self._launch.transport,
         )
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(share.threads))
-        actor: Any = _RemoteRank.options(
-            num_cpus=self._cpus(share),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._placements[group], dp_rank),
+        return self._layout.starts(replace(group, gpus=()), common)  # Ray chooses the GPUs
+
+    def _bundle(self, settings: RankSettings) -> dict[str, float]:
+        cpus = settings.threads if self._launch.reserve_threads else None
+        gpus = self._layout.gpus_per_shard * settings.dp_size * settings.tp_size
+        return {"CPU": cpus or 1} | ({"GPU": gpus} if gpus else {})
+
+    def _amounts(self, *resources: dict[str, float]) -> str:
+        kinds = ("GPU", "CPU") if self._layout.gpus_per_shard else ("CPU",)
+        return " and ".join(f"{sum(r.get(kind, 0) for r in resources):g} {kind}" for kind in kinds)
+
+    def _start(self, settings: RankSettings, where: PlacementGroupSchedulingStrategy) -> Any:
+        launch, bundle = self._launch, self._bundle(settings)
+        each = str((settings.threads or 1) // (settings.dp_size * settings.tp_size) or 1)
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), each)
+        return _RemoteRank.options(
+            num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), scheduling_strategy=where
         ).remote(settings, launch.secret, launch.environment | threads)
-        self._actors.append(actor)
-        self._failures[actor.failure.remote()] = f"Rank {dp_rank} of {group.id}"
 
     def _explain(self, failure: Any) -> str:
         rank = self._failures[failure]

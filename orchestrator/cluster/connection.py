@@ -9,7 +9,7 @@ import os
 import secrets
 import site
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -56,15 +56,19 @@ def joined_cluster() -> Iterator[tuple[str, list[Node]]]:
     except Exception as error:
         raise StartupError(f"Cannot join the Ray cluster: {error}") from error
     try:
-        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        nodes = [Node(int(offer.get("CPU", 0)), int(offer.get("memory", 0))) for offer in offers]
+        kinds = ("CPU", "memory", "GPU")
+        nodes = [
+            Node(*(int(node["Resources"].get(kind, 0)) for kind in kinds), labels=node["Labels"])
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
         yield ray.util.get_node_ip_address(), nodes
     finally:
         ray.shutdown()
 
 
 @contextlib.contextmanager
-def private_cluster(cpus: int) -> Iterator[None]:
+def private_cluster(cpus: int, gpus: Sequence[str] = ()) -> Iterator[None]:
     """A cluster on loopback that leaves nothing behind.
 
     The kernel ends Ray's processes when the calling thread ends, so that thread must last.
@@ -79,10 +83,12 @@ def private_cluster(cpus: int) -> Iterator[None]:
             os.environ.pop(variable, None)
         os.environ.update(DRIVER_ENVIRONMENT | PRIVATE_ENVIRONMENT)
         os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        if gpus:  # Ray hands out these names, and a UUID means the same in every process
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         import ray
 
         try:
-            _start_head(Path(folder), cpus)
+            _start_head(Path(folder), cpus, len(gpus))
             yield
         finally:
             # The janitor may not have seen the youngest of these yet.
@@ -91,7 +97,7 @@ def private_cluster(cpus: int) -> Iterator[None]:
             end_processes([process for process in family if process.pid != janitor.pid])
 
 
-def _start_head(folder: Path, cpus: int) -> None:
+def _start_head(folder: Path, cpus: int, gpus: int) -> None:
     import ray
 
     # Only this file, in its home folder, stops Ray from asking the cloud metadata addresses.
@@ -104,7 +110,7 @@ def _start_head(folder: Path, cpus: int) -> None:
             ray.init(
                 address="local",
                 num_cpus=cpus,
-                num_gpus=0,
+                num_gpus=gpus,
                 include_dashboard=False,
                 object_store_memory=OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,

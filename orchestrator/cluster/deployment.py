@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from engine_core.model_config import ModelConfig
+from orchestrator.cluster.bounds import Bounds, at_maximum
 from orchestrator.cluster.connection import (
     LOOPBACK,
     joined_cluster,
@@ -15,9 +17,13 @@ from orchestrator.cluster.connection import (
     submitted_as_job,
 )
 from orchestrator.cluster.hardware import detect_machine
+from orchestrator.cluster.labels import Selector, select_nodes
 from orchestrator.cluster.layout import Layout, plan_cluster, plan_machine
+from orchestrator.routing.scaling import Changes
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import Role
 from wire_protocol.request import Address
-from wire_protocol.settings import ServeSettings
+from wire_protocol.settings import ServeSettings, flag
 
 if TYPE_CHECKING:
     from orchestrator.cluster.actors import RankActors
@@ -32,13 +38,18 @@ class Deployment:
     undoes even a step that was interrupted halfway.
     """
 
-    layout: Layout
+    layout: Layout  # at the start
+    bounds: Bounds
     _actors: "RankActors"
 
     def __init__(self, settings: ServeSettings) -> None:
         self.host = LOOPBACK  # where ranks reach this process
         self.private = not submitted_as_job()
+        for option in ("prefill_cpus", "decode_cpus", "pool_label"):
+            if self.private and getattr(settings, option):
+                raise StartupError(f"{flag(option)} applies only under `ray job submit`.")
         self._settings = settings
+        self._selectors: dict[Role, Selector] = {}
         self._thread = ThreadPoolExecutor(1, "ray")
         self._undo = contextlib.ExitStack()
 
@@ -51,18 +62,33 @@ class Deployment:
 
     async def plan(self, config: ModelConfig) -> None:
         if self.private:
-            self.layout = plan_machine(self._settings, config, detect_machine())
+            planned = plan_machine(at_maximum(self._settings), config, detect_machine())
         else:
             self.host, nodes = await self._call(lambda: self._undo.enter_context(joined_cluster()))
-            self.layout = plan_cluster(self._settings, config, nodes)
+            self._selectors, nodes = select_nodes(self._settings.pool_label, nodes)
+            planned = plan_cluster(self._settings, config, nodes)
+        self.bounds = Bounds(self._settings, planned)
+        self.layout = self.bounds.first
 
     async def start(self, folder: Path, router: Address, secret: bytes) -> None:
         if self.private:
-            await self._call(lambda: self._undo.enter_context(private_cluster(self.layout.ranks)))
+            fullest = self.bounds.fullest
+            gpus = dict.fromkeys(gpu for group in fullest.groups for gpu in group.gpus)
+            cluster = private_cluster(fullest.ranks, [*gpus])
+            await self._call(lambda: self._undo.enter_context(cluster))
         await self._call(lambda: self._start_ranks(folder, router, secret))
 
     async def check_start(self) -> str | None:
         return await self._call(self._actors.check_start)
+
+    async def evicted(self) -> list[str]:
+        return [] if self.private else await self._call(self._actors.evicted)
+
+    async def apply(self, changes: Changes) -> None:
+        for name in changes.stop:
+            await self._call(partial(self._actors.remove, self.bounds.groups[name]))
+        for name in changes.start:
+            await self._call(partial(self._actors.add, self.bounds.groups[name]))
 
     def _start_ranks(self, folder: Path, router: Address, secret: bytes) -> None:
         from orchestrator.cluster.actors import Launch, RankActors
@@ -76,6 +102,7 @@ class Deployment:
             # The private cluster runs under another home, but caches belong in the user's.
             environment={"HOME": str(Path.home())} if self.private else {},
             reserve_threads=not self.private,
+            selectors=self._selectors,
         )
         self._actors = RankActors(self.layout, launch)
         self._undo.callback(self._actors.close)

@@ -2,8 +2,11 @@
 
 import math
 import os
+import shutil
+import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -12,10 +15,18 @@ Core = tuple[int, ...]  # the logical CPUs of one physical core
 
 
 @dataclass(frozen=True)
+class Card:
+    uuid: str
+    memory: int
+    free_memory: int
+
+
+@dataclass(frozen=True)
 class Machine:
     cores: tuple[Core, ...]
     free_memory: int
     cpu_quota: float = math.inf  # CPU time allowed, in cores
+    gpus: tuple[Card, ...] = ()
 
 
 def detect_machine(root: Path = Path("/")) -> Machine:
@@ -24,7 +35,38 @@ def detect_machine(root: Path = Path("/")) -> Machine:
         cores=physical_cores(os.sched_getaffinity(0), root),
         free_memory=int(min([psutil.virtual_memory().available, *map(_memory_left, cgroups)])),
         cpu_quota=min(map(_cpu_quota, cgroups), default=math.inf),
+        gpus=detect_gpus(),
     )
+
+
+def detect_gpus() -> tuple[Card, ...]:
+    """Those that torch could use, found without importing it."""
+    if not shutil.which("nvidia-smi") or metadata.version("torch").endswith("+cpu"):
+        return ()
+    query = ["--query-gpu=uuid,memory.total,memory.free", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True)
+    if listing.returncode:  # the tool is installed, but no driver or no card
+        return ()
+    return visible_gpus(listing.stdout, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def visible_gpus(listing: str, visible: str | None) -> tuple[Card, ...]:
+    """As in CUDA, `visible` has indices or starts of UUIDs, and ends at one that names nothing."""
+    cards = []
+    for line in listing.splitlines():
+        uuid, *sizes = line.split(", ")
+        # A card that shares the host's memory reports none of its own.
+        unified = psutil.virtual_memory().available
+        cards.append(Card(uuid, *(int(x) << 20 if x.isdigit() else unified for x in sizes)))
+    if visible is None:
+        return tuple(cards)
+    chosen: list[Card] = []
+    for name in map(str.strip, visible.split(",")):
+        named = [c for i, c in enumerate(cards) if name == str(i) or c.uuid.startswith(name or "?")]
+        if not named:
+            break
+        chosen.append(named[0])
+    return tuple(dict.fromkeys(chosen))
 
 
 def physical_cores(cpus: set[int], root: Path) -> tuple[Core, ...]:

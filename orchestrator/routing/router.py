@@ -13,11 +13,12 @@ from orchestrator.routing.fleet import Group, RankView, State
 from orchestrator.routing.job import without_prompt_payloads
 from orchestrator.routing.lifecycle import Lifecycle
 from orchestrator.routing.profile import Profile
+from orchestrator.routing.scaling import Pool, Scaler
 from orchestrator.routing.targets import Targets
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import Mailbox, encode
 from wire_protocol.outputs import Finish, PromptReport, StepOutput, Token
-from wire_protocol.ranks import HEARTBEAT_SECONDS, Claim, FlushCache, Heartbeat, Role
+from wire_protocol.ranks import HEARTBEAT_SECONDS, Claim, FlushCache, Heartbeat, Link, Role
 from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
@@ -192,11 +193,16 @@ class Router:
     def profile(self) -> Profile:
         return Profile.measured(self._fleet)
 
+    def links(self) -> list[Link]:
+        """Of the pairs that handoffs cross."""
+        pairs = self._pairs()
+        return [r.beat.links[source.peer.incarnation] for r, source in pairs if r.can_pull(source)]
+
     def flush_cache(self) -> None:
         for rank in self._fleet:
             self._send(rank.address, FlushCache())
 
-    def claim(self, bootstrap: Address, claim: Claim) -> None:
+    def send_claim(self, bootstrap: Address, claim: Claim) -> None:
         if not self.closing or self.busy:  # a router that is done lets its workers go
             self._send(bootstrap, claim)
 
@@ -215,6 +221,9 @@ class Router:
                 return
             await asyncio.sleep(DRAIN_POLL_SECONDS)
         raise RequestError(f"{worker} was resumed before it was empty", status=409)
+
+    def scaler(self, pools: list[Pool], shrink_seconds: float) -> Scaler:
+        return Scaler(self._lifecycle, self.begin_drain, pools, shrink_seconds, time.monotonic())
 
     def resume(self, worker: str) -> None:
         self._fleet.set_draining(self._group(worker), False)
@@ -249,6 +258,9 @@ class Router:
             self._lifecycle.on_output(message, now)
         elif isinstance(message, Heartbeat):
             self._lifecycle.on_heartbeat(message, now)
+            # A GPU's pool is sized by its rank.
+            pool = message.pages.total * message.page_tokens
+            self.context_length = min(self.context_length, pool)
             self._started = self._started or self._all_joined()
 
     def _all_joined(self) -> bool:

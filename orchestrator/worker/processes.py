@@ -3,16 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import os
-import subprocess
-import sys
 import time
-from pathlib import Path
-
-import msgspec
 
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import RankSettings
+from worker_host.siblings import start_process, why_ended
 
 log = logging.getLogger(__name__)
 
@@ -44,26 +39,8 @@ class RankProcess:
             self._process.kill()
 
     def _start(self) -> None:
-        threads = str(self._settings.threads)
         self._started = time.monotonic()
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "worker_host.process"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=Path(__file__).parents[
-                2
-            ],  # so that it imports this code, and no file of the user's
-            env=os.environ | {"OMP_NUM_THREADS": threads, "NUMBA_NUM_THREADS": threads},
-            process_group=0,  # out of the reach of Ctrl-C
-        )
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(msgspec.json.encode((self._settings, self._secret)) + b"\n")
-            self._process.stdin.flush()
+        self._process = start_process(self._settings, self._secret)
 
     def _why_ended(self) -> str | None:
-        if (status := self._process.poll()) is None:
-            return None
-        assert self._process.stdout
-        reason: str = self._process.stdout.read().decode(errors="replace")
-        return reason or f"Its status was {status}. It may have run out of memory."
+        return None if self._process.poll() is None else why_ended(self._process)

@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import os
 import socket
 from pathlib import Path
 
@@ -20,9 +21,9 @@ from orchestrator.server import POLL_SECONDS, Server, fetch, has_chat
 from orchestrator.worker.keeper import Keeper
 from orchestrator.worker.processes import RankProcess
 from orchestrator.worker.routes import add_worker_routes
-from orchestrator.worker.share import plan_worker
+from orchestrator.worker.share import parse_cores, plan_worker
 from wire_protocol.errors import StartupError
-from wire_protocol.ranks import PROTOCOL_VERSION, RankSettings, Role
+from wire_protocol.ranks import PROTOCOL_VERSION, RankSettings
 from wire_protocol.request import Address
 from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 from wire_protocol.settings import WorkerSettings
@@ -34,6 +35,8 @@ class WorkerServer(Server[WorkerSettings]):
 
     async def _serve(self) -> None:
         settings, progress = self._settings, self._progress
+        if settings.cores and settings.cores != "all":
+            os.sched_setaffinity(0, parse_cores(settings.cores, os.sched_getaffinity(0)))
         self._secret = cluster_secret(settings)
         self._model_name = settings.served_model_name or settings.model
         host = self._listener.sock.getsockname()[0]
@@ -58,7 +61,7 @@ class WorkerServer(Server[WorkerSettings]):
             progress.show_layout(layout)
             if settings.cores is None:
                 progress.say("This is half of the machine. Take all of it with --cores all")
-            self._folder = await fetch(settings.model, weights=True)
+            self._folder = await fetch(settings.model, weights=not layout.dummy_weights)
             await self._start_ranks(layout)
             await self._serve_until_told(self._model_name, chat=has_chat(self._folder))
             keeper.closing = True
@@ -67,7 +70,7 @@ class WorkerServer(Server[WorkerSettings]):
     def _hold_bootstrap_port(self, host: str) -> socket.socket:
         port = self._settings.bootstrap_port
         if port is None:
-            port = DEFAULT_BOOTSTRAP_PORT if self._settings.role == Role.PREFILL else 0
+            port = DEFAULT_BOOTSTRAP_PORT if self._settings.role == "prefill" else 0
         family = self._listener.sock.family
         return bind(family, (host, port), Address(host, port), "--bootstrap-port")
 
@@ -81,26 +84,23 @@ class WorkerServer(Server[WorkerSettings]):
     async def _start_ranks(self, layout: Layout) -> None:
         (group,), keeper = layout.groups, self._keeper
         ranks: list[RankProcess] = []
-        for dp_rank, share in enumerate(group.ranks):
-            settings = RankSettings(
-                model=str(self._folder),
-                group=group.role,
-                dp_rank=dp_rank,
-                role=group.role,
-                router=keeper.bootstrap,
-                host=keeper.bootstrap.host,
-                cores=share.cores,
-                threads=share.threads,
-                kv_cache_tokens=layout.kv_cache_tokens,
-                transport=self._settings.transport,
-            )
+        common = RankSettings(
+            model=str(self._folder),
+            group=group.role,
+            role=group.role,
+            router=keeper.bootstrap,
+            host=keeper.bootstrap.host,
+            kv_cache_tokens=layout.kv_cache_tokens,
+            transport=self._settings.transport,
+        )
+        for settings in layout.starts(group, common):
             ranks.append(RankProcess(settings, self._secret))
             self._cleanup.callback(ranks[-1].close)
         while not keeper.ready:
             for rank in ranks:
                 rank.check_start()
             up = len(keeper.beats)
-            self._progress.step(f"Loading the model: {up} of {len(ranks)} ranks are up")
+            self._progress.step(f"Loading the model: {up} of {layout.ranks} ranks are up")
             await asyncio.sleep(POLL_SECONDS)
         for rank in ranks:
             self._cleanup.callback(asyncio.create_task(rank.keep_alive()).cancel)

@@ -1,7 +1,7 @@
 """The part of its machine that a worker takes."""
 
-import dataclasses
 import re
+from dataclasses import replace
 
 from engine_core.model_config import ModelConfig
 from orchestrator.cluster.hardware import Machine
@@ -16,17 +16,20 @@ def plan_worker(settings: WorkerSettings, config: ModelConfig, machine: Machine)
     role = Role(settings.role)
     shared = {name: getattr(settings, name) for name in options_of(EngineOptions)}
     pair = ServeSettings(prefill=1, decode=1, **shared)
-    if settings.cores is None:
-        layout = plan_machine(pair, config, machine)
-        own = tuple(group for group in layout.groups if group.role is role)
-        return dataclasses.replace(layout, groups=own)
-    if settings.cores != "all":
-        machine = _only(machine, settings.cores)
-    return plan_machine(pair, config, machine, roles=[role])
+    if settings.cores:
+        return plan_machine(pair, config, machine, roles=[role])
+    # The other worker may hold its half of a GPU already.
+    gpus = tuple(replace(gpu, free_memory=gpu.memory) for gpu in machine.gpus)
+    try:
+        layout = plan_machine(pair, config, replace(machine, gpus=gpus))
+    except StartupError:
+        plan_machine(pair, config, machine, roles=[role])  # raises if sharing is not the cause
+        problem = "This worker does not fit in half of the machine."
+        raise StartupError(f"{problem} Take all of it with --cores all.") from None
+    return replace(layout, groups=tuple(group for group in layout.groups if group.role is role))
 
 
-def _only(machine: Machine, listed: str) -> Machine:
-    allowed = {cpu for core in machine.cores for cpu in core}
+def parse_cores(listed: str, allowed: set[int]) -> set[int]:
     chosen: set[int] = set()
     for part in listed.split(","):
         match = re.fullmatch(r" *([0-9]{1,5})(?:-([0-9]{1,5}))? *", part)
@@ -35,5 +38,4 @@ def _only(machine: Machine, listed: str) -> Machine:
         chosen.update(cpus)
     if missing := chosen - allowed:
         raise StartupError(f"Bad value for --cores. This process may not use CPU {min(missing)}.")
-    cores = (tuple(cpu for cpu in core if cpu in chosen) for core in machine.cores)
-    return dataclasses.replace(machine, cores=tuple(filter(None, cores)))
+    return chosen

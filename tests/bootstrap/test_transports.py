@@ -1,75 +1,126 @@
-import mmap
-import os
-import random
-from types import SimpleNamespace
+import subprocess
+import sys
+from pathlib import Path
 
+import msgspec
 import pytest
+import torch
 from msgspec.structs import replace
 
 from bootstrap.transports import tcp
-from bootstrap.transports.contract import page_view
-from bootstrap.transports.links import Links
-from wire_protocol.request import Address, Peer
-
-PAGES, PAGE_BYTES = 12, 200_000
+from engine_core.sharding import part
+from tests.support.pools import HEADS, PAGES, Side, page_of
+from wire_protocol.errors import StartupError
+from wire_protocol.request import Peer
 
 
 @pytest.fixture
 def make_side():
     made = []
 
-    def make(choice="auto", secret=b"secret", fingerprint="model"):
-        fd = os.memfd_create("pool")
-        os.ftruncate(fd, (PAGES + 1) * PAGE_BYTES)
-        memory = memoryview(mmap.mmap(fd, 0))
-        memory[:] = random.Random(len(made)).randbytes(len(memory))
-        pool = SimpleNamespace(pages=PAGES, page_bytes=PAGE_BYTES, memory=memory, fd=fd)
-        links = Links(pool, fingerprint, "127.0.0.1", secret, choice)
-        address = Address("127.0.0.1", 0)
-        peer = Peer(str(len(made)), address, fingerprint, links.doors, PAGES, links.probe_digest)
-        made.append(SimpleNamespace(pool=pool, links=links, peer=peer))
+    def make(*args, **kwargs):
+        made.append(Side(str(len(made)), *args, **kwargs))
         return made[-1]
 
     yield make
     for side in made:
-        side.links.close()
-        os.close(side.pool.fd)
+        side.close()
 
 
+def assert_only_the_named_pages_move(source, source_name, reader, used):
+    origins = {page: (reader.peer.incarnation, page) for page in range(PAGES)}
+    origins |= {ours: (source_name, theirs) for theirs, ours in [(9, 0), (2, 11), (3, 5)]}
+    assert reader.copy(source, [9, 2, 3], [0, 11, 5]) == {used}
+    for index, pool in enumerate(reader.pools):
+        heads = list(part(HEADS, index, len(reader.pools)))
+        expected = torch.stack([page_of(*origins[page])[heads] for page in range(PAGES)])
+        assert torch.equal(pool.tensor[:PAGES].view(torch.int16).cpu(), expected)
+    assert reader.copy(source, [PAGES + 99], [0]) == {None}
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(1, 1), (2, 1), (1, 2), (2, 3), (12, 2), (3, 12)])
 @pytest.mark.parametrize(("choice", "used"), [("auto", "shm"), ("tcp", "tcp")])
-def test_only_the_named_pages_move(make_side, choice, used):
-    source, reader = make_side(choice), make_side(choice)
-    expected = [bytes(page_view(reader.pool, page)) for page in range(PAGES)]
-    for theirs, ours in [(9, 0), (2, 11), (3, 5)]:
-        expected[ours] = bytes(page_view(source.pool, theirs))
-    assert reader.links.copy(source.peer, [9, 2, 3], [0, 11, 5]) == used
-    assert [bytes(page_view(reader.pool, page)) for page in range(PAGES)] == expected
-    assert reader.links.copy(source.peer, [PAGES + 1], [0]) is None
+def test_each_head_moves_between_any_two_splits(make_side, choice, used, theirs, ours):
+    source, reader = make_side(choice, theirs), make_side(choice, ours)
+    assert_only_the_named_pages_move(source.peer, "0", reader, used)
+
+
+def test_a_gpu_pool_moves_through_pinned_buffers(gpu, make_side):
+    source, reader = make_side("tcp", 1, gpu), make_side("tcp", 2, gpu)
+    assert_only_the_named_pages_move(source.peer, "0", reader, "tcp")
+
+
+def test_cuda_ipc_copies_with_a_kernel(emulated_gpu, make_side):
+    source, reader = (make_side("cuda-ipc", shards, emulated_gpu(0)) for shards in (2, 1))
+    assert_only_the_named_pages_move(source.peer, "0", reader, "cuda-ipc")
+
+
+def test_a_fall_to_a_slower_transport_is_announced(emulated_gpu, make_side, monkeypatch, caplog):
+    def refuse(self, handle):
+        raise OSError("no peer access")
+
+    monkeypatch.setattr(emulated_gpu, "map", refuse)
+    source, reader = make_side("tcp", 1, emulated_gpu(1)), make_side("auto", 1, emulated_gpu(0))
+    (ipc,) = make_side("cuda-ipc", 1, emulated_gpu(1)).peer.doors[0]
+    link = reader.links[0].probe(replace(source.peer, doors=((ipc, *source.peer.doors[0]),)))
+    assert link.transport == "tcp" and link.bandwidth > 0
+    assert "by tcp at" in caplog.text
+    assert "GPU-emulated-0 cannot map GPU-emulated-1: no peer access" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("transport", "device"),
+    [("nixl", "cpu"), pytest.param("cuda-ipc", "cuda", marks=pytest.mark.gpu)],
+)
+def test_pages_move_between_two_processes(make_side, transport, device):
+    gpu = None
+    if device == "cuda":
+        from engine_core.ops.cuda.device import Gpu
+
+        gpu = Gpu(0)
+    command = [sys.executable, "-m", "tests.support.pools", transport, device]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as child:
+        reader = make_side(transport, 1, gpu)
+        line = next(line for line in child.stdout if line.startswith(b'["child"'))
+        source = msgspec.json.decode(line, type=Peer)
+        assert_only_the_named_pages_move(source, "child", reader, transport)
+        assert reader.copy(source, [1], [1]) == {transport}
+        child.kill()
+        child.wait()
+        if transport == "nixl":
+            assert reader.copy(source, [1], [1]) == {None}
+
+
+def test_a_transport_for_another_device_is_refused(make_side):
+    with pytest.raises(StartupError, match="--transport cuda-ipc cannot"):
+        make_side("cuda-ipc")
 
 
 def test_shared_memory_is_not_trusted_when_the_path_names_another_pool(make_side):
     source, reader = make_side(), make_side()
-    elsewhere = replace(source.peer, doors=(reader.peer.doors[0], source.peer.doors[1]))
-    assert reader.links.probe(elsewhere).transport == "tcp"
+    assert reader.links[0].probe(source.peer).transport == "shm"
+    elsewhere = replace(source.peer, doors=((reader.peer.doors[0][0], source.peer.doors[0][1]),))
+    assert reader.links[0].probe(elsewhere).transport == "tcp"
 
 
 def test_a_peer_needs_the_same_model_and_the_same_secret(make_side):
     source = make_side("tcp")
-    assert "differs" in make_side(fingerprint="other").links.probe(source.peer).problem
-    assert "secret" in make_side(secret=b"wrong").links.probe(source.peer).problem
+    assert "differs" in make_side(fingerprint="other").links[0].probe(source.peer).problem
+    assert "secret" in make_side(secret=b"wrong").links[0].probe(source.peer).problem
 
 
 @pytest.mark.parametrize(("flips", "outcome"), [(1, "tcp"), (99, None)])
 def test_a_flipped_bit_is_retried_and_never_accepted(make_side, monkeypatch, flips, outcome):
     source, reader = make_side("tcp"), make_side("tcp")
-    assert reader.links.probe(source.peer).transport == "tcp"
-    receive, left = tcp._receive_into, iter(range(flips))
+    assert reader.links[0].probe(source.peer).transport == "tcp"
+    (pool,), receive, left = reader.pools, tcp._receive_into, iter(range(flips))
 
     def noisy(link, target):
         receive(link, target)
-        if target.obj is reader.pool.memory.obj and next(left, None) is not None:
+        if target.obj is pool.memory.obj and next(left, None) is not None:
             target[77] ^= 1
 
     monkeypatch.setattr(tcp, "_receive_into", noisy)
-    assert reader.links.copy(source.peer, [4], [1]) == outcome
-    assert (page_view(reader.pool, 1) == page_view(source.pool, 4)) == bool(outcome)
+    assert reader.copy(source.peer, [4], [1]) == {outcome}
+    assert torch.equal(pool.tensor[1].view(torch.int16), page_of("0", 4)) == bool(outcome)

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from engine_core.kv_pool import KvPool
+from engine_core.kv_pool import HostKvPool
 from engine_core.model_config import ModelConfig
 from tests.support.tiny_models import make_tiny_model
 
@@ -23,8 +23,8 @@ def page_bytes(pool, page):
 def test_a_page_is_one_range_with_its_heads_outermost(config, memfd, monkeypatch):
     if not memfd:
         monkeypatch.delattr(os, "memfd_create", raising=False)
-    pool = KvPool(config, pages=3)
-    assert len(pool.memory) == 4 * pool.page_bytes
+    pool = HostKvPool(config, pages=3)
+    assert len(pool.memory) == (3 + pool.extra_pages) * pool.page_bytes
     pool.tensor[1, 1] = 1.0
     pool.copy_page(1, 2)
     half = pool.page_bytes // 2
@@ -34,7 +34,7 @@ def test_a_page_is_one_range_with_its_heads_outermost(config, memfd, monkeypatch
 
 @needs_memfd
 def test_a_peer_can_map_the_pool(config):
-    pool = KvPool(config, pages=2)
+    pool = HostKvPool(config, pages=2)
     peer = mmap.mmap(pool.fd, 0, prot=mmap.PROT_READ)
     pool.memory[-3:] = b"abc"
     assert peer[-3:] == b"abc"
@@ -42,5 +42,5 @@ def test_a_peer_can_map_the_pool(config):
 
 @needs_memfd
 def test_a_new_pool_holds_no_memory(config):
-    pool = KvPool(config, pages=10_000)
+    pool = HostKvPool(config, pages=10_000)
     assert os.fstat(pool.fd).st_blocks == 0

@@ -1,106 +1,23 @@
-import random
-
 import pytest
 import torch
 from tokenizers import Tokenizer
 
-from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
+from engine_core.batch import Batch, Sequence, Span
+from engine_core.engine import Engine
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
-from engine_core.runner import Runner
 from tests.support import oracle
-from tests.support.tiny_models import REAL_MODEL, VOCAB_SIZE, make_tiny_model
+from tests.support.rig import (
+    EVERYTHING,
+    PAGES,
+    VARIANTS,
+    Rig,
+    assert_matches_oracle,
+    prompt_of,
+    tokens_of,
+)
+from tests.support.tiny_models import REAL_MODEL, make_tiny_model
 from wire_protocol.errors import StartupError
-from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
-
-PAGES = 64
-EVERYTHING = {"return_logprob": True, "logprob_start_len": 0}
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-VARIANTS = {
-    "llama-tied-sharded": ("llama", {"tie_word_embeddings": True, "shards": 3}),
-    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": "float16"}),
-    "llama-odd-sizes": ("llama", {"hidden_size": 52, "head_dim": 48, "intermediate_size": 71}),
-    "llama3-rope": ("llama", {"rope_scaling": LLAMA3_ROPE, "num_key_value_heads": 4}),
-    "linear-rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
-    "mistral-window": ("mistral", {"num_key_value_heads": 1, "dtype": "float32"}),
-    "qwen2-yarn": ("qwen2", {"rope_parameters": YARN_ROPE | {"rope_theta": 500.0}}),
-    "qwen2-window": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1},
-    ),
-    "qwen3": ("qwen3", {}),
-    "qwen3-layer-types": (
-        "qwen3",
-        {
-            "use_sliding_window": True,
-            "sliding_window": 130,
-            "layer_types": ["sliding_attention", "full_attention"],
-        },
-    ),
-}
-
-
-class Rig:
-    """A runner whose pool starts as NaN and hands its pages out in a random order."""
-
-    def __init__(self, folder, threads=1):
-        self.folder = folder
-        self.runner = Runner(folder, ModelConfig.load(folder), PAGES, threads=threads)
-        self.runner.warm_up()
-        self.runner.pool.tensor.fill_(torch.nan)
-        self.free = random.Random(0).sample(range(PAGES), PAGES)
-
-    def sequence(self, prompt, params=None, **fields):
-        params = SamplingParams(max_new_tokens=99, seed=1, ignore_eos=True, **params or {})
-        request = TokenizedGenerateReqInput(
-            rid="r", input_ids=prompt, sampling_params=params, **fields
-        )
-        return Sequence(request, list(prompt), len(prompt))
-
-    def span(self, sequence, rows):
-        end = min(sequence.computed + rows, len(sequence.tokens))
-        while len(sequence.pages) * PAGE_TOKENS < end:
-            sequence.pages.append(self.free.pop())
-        return Span(sequence, sequence.computed, end, draws=int(end == len(sequence.tokens)))
-
-    def finish(self, sequences, new_tokens, chunks=(1000,)):
-        """Steps them together, and returns the results of each one's spans."""
-        sizes = random.Random(1)
-        results = {sequence: [] for sequence in sequences}
-        while active := [s for s in sequences if s.generated < new_tokens]:
-            spans = [self.span(sequence, sizes.choice(chunks)) for sequence in active]
-            for span, result in zip(spans, self.runner.run(Batch(spans)), strict=True):
-                assert result.error is None
-                span.sequence.computed = span.end
-                span.sequence.tokens += [token.id for token in result.drawn]
-                results[span.sequence].append(result)
-        return list(results.values())
-
-
-def tokens_of(results):
-    return [token for result in results for token in result.scored + result.drawn]
-
-
-def prompt_of(length, vocab_size=VOCAB_SIZE):
-    return random.Random(length).choices(range(vocab_size), k=length)
-
-
-def assert_matches_oracle(folder, sequence, tokens, tolerance):
-    """`tokens` are the last ones of the sequence."""
-    ids = sequence.tokens[-len(tokens) :]
-    assert [token.id for token in tokens] == ids
-    expected = oracle.logprobs(folder, sequence.tokens[:-1])[-len(tokens) :]
-    assert [token.logprob for token in tokens] == pytest.approx(
-        expected[range(len(ids)), ids].tolist(), abs=tolerance
-    )
 
 
 @pytest.fixture
@@ -226,7 +143,7 @@ def test_a_page_outside_the_pool_is_refused(rig):
 def test_the_fingerprint_follows_weights_and_config_but_not_files(tmp_path):
     def fingerprint(name, pages=2, **overrides):
         folder = make_tiny_model("llama", tmp_path / name, **overrides)
-        return Runner(folder, ModelConfig.load(folder), pages).fingerprint
+        return Engine(folder, ModelConfig.load(folder), pages).fingerprint
 
     assert fingerprint("plain") == fingerprint("sharded", pages=5, shards=2)
     assert fingerprint("plain") != fingerprint("other", seed=1)
@@ -236,4 +153,4 @@ def test_the_fingerprint_follows_weights_and_config_but_not_files(tmp_path):
 def test_an_unknown_device_is_refused(tmp_path):
     make_tiny_model("llama", tmp_path)
     with pytest.raises(StartupError, match="tpu"):
-        Runner(tmp_path, ModelConfig.load(tmp_path), 2, device="tpu")
+        Engine(tmp_path, ModelConfig.load(tmp_path), 2, device="tpu")

@@ -2,8 +2,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from engine_core.engine import Engine
 from engine_core.model_config import ModelConfig
-from engine_core.runner import Runner
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import StartupError
 
@@ -15,7 +15,7 @@ def load_edited(folder, edit, **overrides):
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     edit(weights)
     save_file(weights, path)
-    return Runner(folder, ModelConfig.load(folder), pages=1)
+    return Engine(folder, ModelConfig.load(folder), pages=1)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_truncated_file_is_refused(tmp_path):
     path = make_tiny_model("llama", tmp_path) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(StartupError, match="Cannot read the weights"):
-        Runner(tmp_path, ModelConfig.load(tmp_path), pages=1)
+        Engine(tmp_path, ModelConfig.load(tmp_path), pages=1)
 
 
 def test_a_saved_copy_of_a_tied_head_and_old_rope_buffers_are_accepted(tmp_path):
@@ -47,7 +47,7 @@ def test_a_saved_copy_of_a_tied_head_and_old_rope_buffers_are_accepted(tmp_path)
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
         weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
 
-    decoder = load_edited(tmp_path, add_copies, tie_word_embeddings=True)._decoder
+    decoder = load_edited(tmp_path, add_copies, tie_word_embeddings=True).decoder
     assert decoder._head is decoder._embeddings
 
 

@@ -44,7 +44,6 @@ def test_a_busy_port_is_reported_before_the_model_is_looked_for():
     [
         ([], "./absent does not exist"),
         (["--host", "0.0.0.0"], "Set --api-key, or --no-auth"),
-        (["--device", "cuda"], "no CUDA path"),
         (["--prefill", "many"], "Bad value for --prefill"),
         (["--config", "absent.yaml"], "Cannot read the config file"),
     ],

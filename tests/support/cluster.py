@@ -66,7 +66,9 @@ async def until_idle(router):
 
 
 @contextlib.asynccontextmanager
-async def cluster(folder, *, disaggregate="always", kv_cache_tokens=2048, **settings):
+async def cluster(folder, *, disaggregate="always", kv_cache_tokens=2048, pools=None, **settings):
+    """`pools` has further settings by role."""
+    pools = {role: settings | (pools or {}).get(role, {}) for role in Role}
     stop = threading.Event()
     router = Router(
         host="127.0.0.1",
@@ -74,7 +76,7 @@ async def cluster(folder, *, disaggregate="always", kv_cache_tokens=2048, **sett
         disaggregate=disaggregate,
         targets=Targets(),
         context_length=kv_cache_tokens,
-        expected_ranks=2,
+        expected_ranks=sum(pool.get("dp_size", 1) for pool in pools.values()),
     )
     async with router:
         threads = ThreadPoolExecutor()
@@ -87,7 +89,7 @@ async def cluster(folder, *, disaggregate="always", kv_cache_tokens=2048, **sett
                     role=role,
                     router=router.address,
                     kv_cache_tokens=kv_cache_tokens,
-                    **settings,
+                    **pools[role],
                 ),
                 SECRET,
                 stop,

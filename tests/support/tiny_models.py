@@ -38,11 +38,16 @@ BASE_CONFIG = {
     "eos_token_id": EOS_TOKEN_ID,
     "dtype": "bfloat16",
 }
-FAMILY_CONFIG = {"mistral": {"sliding_window": 40}, "qwen3": {"head_dim": 32}}
+FAMILY_CONFIG = {
+    "mistral": {"sliding_window": 40},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+}
 
 
 def make_tiny_model(family: str, folder: Path, *, seed=0, shards=1, **overrides) -> Path:
-    """Writes a llama, mistral, qwen2 or qwen3 model. `overrides` are keys of config.json."""
+    """Writes a model of one of `FAMILIES`. `overrides` are keys of config.json."""
     config = {"architectures": [ARCHITECTURES[family]], "model_type": family}
     config |= BASE_CONFIG | FAMILY_CONFIG.get(family, {}) | overrides
     folder.mkdir(parents=True, exist_ok=True)
@@ -71,6 +76,18 @@ def _random_weights(config, seed):
         if bias:
             weights[f"{name}.bias"] = 0.3 * torch.randn(outputs, generator=generator)
 
+    def mlp(name, size, parts=None):
+        gate, up, down = parts or ("gate_proj", "up_proj", "down_proj")
+        linear(f"{name}.{gate}", size, hidden, mlp_bias)
+        linear(f"{name}.{up}", size, hidden, mlp_bias)
+        linear(f"{name}.{down}", hidden, size, mlp_bias)
+
+    def experts(name, count, size, parts=None):
+        # So sharp that when rounding swaps the last chosen expert, its weight is next to nothing.
+        linear(f"{name}.gate", count, hidden, gain=3.0)
+        for expert in range(count):
+            mlp(f"{name}.experts.{expert}", size, parts)
+
     # Sharp attention and small embeddings make the output depend on the whole context.
     linear("model.embed_tokens", config["vocab_size"], hidden, gain=2.0)
     for index in range(config["num_hidden_layers"]):
@@ -80,13 +97,18 @@ def _random_weights(config, seed):
         linear(f"{layer}.self_attn.k_proj", keys, hidden, qkv_bias)
         linear(f"{layer}.self_attn.v_proj", keys, hidden, qkv_bias)
         linear(f"{layer}.self_attn.o_proj", hidden, queries, attention_bias)
-        if family == "qwen3":
+        if family.startswith("qwen3"):
             norm(f"{layer}.self_attn.q_norm", head_dim)
             norm(f"{layer}.self_attn.k_norm", head_dim)
         norm(f"{layer}.post_attention_layernorm", hidden)
-        linear(f"{layer}.mlp.gate_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.up_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.down_proj", hidden, inner, mlp_bias)
+        if family == "mixtral":
+            experts(
+                f"{layer}.block_sparse_moe", config["num_local_experts"], inner, ["w1", "w3", "w2"]
+            )
+        elif family == "qwen3_moe" and index not in config.get("mlp_only_layers", []):
+            experts(f"{layer}.mlp", config["num_experts"], config["moe_intermediate_size"])
+        else:
+            mlp(f"{layer}.mlp", inner)
     norm("model.norm", hidden)
     if not config["tie_word_embeddings"]:
         linear("lm_head", config["vocab_size"], hidden, gain=2.0)

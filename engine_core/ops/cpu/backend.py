@@ -17,7 +17,7 @@ from engine_core.ops.cpu.rowwise import ROWS_PER_ITEM, NormJob, StoreJob, norm_t
 from engine_core.ops.cpu.simd import LANES
 from engine_core.ops.cpu.team import Team
 from engine_core.ops.cpu.tile import TILE_ROWS
-from engine_core.ops.interface import Projection, Segment
+from engine_core.ops.interface import Expert, Projection, Segment
 from engine_core.rope import Rotations
 
 ITEMS_PER_THREAD = 4
@@ -57,8 +57,20 @@ class CpuOps:
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
         return self._packer.gated(gate, up)
 
+    def experts(self, experts: list[Expert]) -> list[tuple[PackedMatrix, PackedMatrix]]:
+        return [(self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
+
     def activations(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32)
+
+    def indices(self, values: list[int]) -> Tensor:
+        return _integers(values)
+
+    def wait(self) -> None:
+        pass
 
     def step(self, threads: int) -> AbstractContextManager[None]:
         return self._team.working(threads)
@@ -70,7 +82,8 @@ class CpuOps:
         slots: list[int] = []
         page_tables: list[int] = []
         runs: list[Run] = []
-        for index, (pages, start, end) in enumerate(segments):
+        for index, segment in enumerate(segments):
+            pages, start, end = segment
             queries = (end - start) * group
             runs += [
                 Run(len(owners), start, len(page_tables), first, min(ITEM_QUERIES, queries - first))
@@ -78,10 +91,7 @@ class CpuOps:
             ]
             owners += [index] * (end - start)
             positions += range(start, end)
-            slots += [
-                pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-                for position in range(start, end)
-            ]
+            slots += map(segment.slot, range(start, end))
             page_tables += pages[: -(-end // PAGE_TOKENS)]
         # The kernels check no bounds.
         if min(page_tables) < 0 or max(page_tables) >= self._pool.pages:
@@ -127,6 +137,24 @@ class CpuOps:
             matrix.groups,
         )
         self._team.run(linear_task, job, -(-matrix.groups // groups_per_item))
+
+    def mix(
+        self,
+        x: Tensor,
+        experts: list[tuple[PackedMatrix, PackedMatrix]],
+        chosen: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        mixed = torch.zeros_like(x)
+        for index in sorted(set(chosen.flatten().tolist()).intersection(range(len(experts)))):
+            gate_up, down = experts[index]
+            rows, choices = (chosen == index).nonzero(as_tuple=True)
+            inputs, gated = x[rows], x.new_empty(len(rows), down.inputs)
+            outputs = torch.empty_like(inputs)
+            self.linear(inputs, gate_up, gated)
+            self.linear(gated, down, outputs)
+            mixed.index_add_(0, rows, outputs * weights[rows, choices, None])
+        return mixed
 
     def rotate_and_store(
         self, qkv: Tensor, plan: CpuPlan, layer: int, head_norms: Tensor | None

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine_core.engine import Engine
-from engine_core.engine import Engine
 from engine_core.model_config import ModelConfig
 from tests.support import oracle, second_stream
 from tests.support.live import live_door

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import engine_core
 from engine_core.batch import PAGE_TOKENS
-from engine_core.kv_pool import KvPool
+from engine_core.kv_pool import HostKvPool
 from engine_core.model_config import ModelConfig
 from engine_core.ops.cpu.backend import CpuOps
 from engine_core.ops.interface import Projection, Segment
@@ -33,7 +33,7 @@ def config(tmp_path_factory):
 @pytest.fixture
 def ops(config):
     torch.manual_seed(0)
-    return CpuOps(config, KvPool(config, PAGES))
+    return CpuOps(config, HostKvPool(config, PAGES))
 
 
 def projection(outputs, inputs, bias=False, gain=1.0):
@@ -123,7 +123,7 @@ def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window
     config = replace(
         config, heads=heads, kv_heads=kv_heads, head_dim=head_dim, windows=(None, window)
     )
-    pool = KvPool(config, PAGES)
+    pool = HostKvPool(config, PAGES)
     pool.tensor.fill_(torch.nan)
     ops = CpuOps(config, pool)
     length = 203

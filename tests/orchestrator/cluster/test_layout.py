@@ -9,8 +9,13 @@ from orchestrator.cluster.layout import GIB, CpuShare, Node, plan_cluster, plan_
 from wire_protocol.errors import StartupError
 from wire_protocol.settings import ServeSettings
 
-SMALL = SimpleNamespace(max_positions=8192, kv_bytes_per_token=23_040, weight_bytes=GIB // 4)
-LARGE = SimpleNamespace(max_positions=131_072, kv_bytes_per_token=131_072, weight_bytes=15 * GIB)
+DENSE = {"heads": 8, "kv_heads": 2, "experts": None}
+SMALL = SimpleNamespace(
+    **DENSE, max_positions=8192, kv_bytes_per_token=23_040, weight_bytes=GIB // 4
+)
+LARGE = SimpleNamespace(
+    **DENSE, max_positions=131_072, kv_bytes_per_token=131_072, weight_bytes=15 * GIB
+)
 
 
 def plan(cores=2, smt=1, memory=64 * GIB, quota=math.inf, config=SMALL, **options):

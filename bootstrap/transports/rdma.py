@@ -1,0 +1,126 @@
+"""NIXL: one-sided reads of the peer's registered pool, over RDMA where the hardware has it."""
+
+import ipaddress
+import os
+import secrets
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from engine_core.kv_pool import KvPool
+from wire_protocol.ranks import SILENCE_SECONDS
+
+POLL_SECONDS = 0.0001  # while a read is under way
+PROGRESS_SECONDS = 0.001  # NIXL's own progress thread would take a whole core
+SLOWEST_BANDWIDTH = 20e6  # bytes a second, below which a read is given up
+
+
+class _Door(msgspec.Struct):
+    metadata: bytes  # compressed, as every heartbeat carries it
+    address: int
+    device: int
+    memory: str
+
+
+class Nixl:
+    def __init__(self, pool: KvPool, host: str) -> None:
+        with suppress(ValueError):
+            if ipaddress.ip_address(host).is_loopback:
+                os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        try:
+            import nixl
+        except ImportError as error:
+            raise OSError("it needs: pip install 'twinpool[nixl]'") from error
+
+        tensor = pool.tensor
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        memory, device = ("VRAM", tensor.device.index) if tensor.is_cuda else ("DRAM", 0)
+        config = nixl.nixl_agent_config(enable_prog_thread=False)
+        with _as_os_error():
+            self._agent = nixl.nixl_agent(secrets.token_hex(8), config)
+            self._agent.register_memory([(tensor.data_ptr(), tensor.nbytes, device, "")], memory)
+            metadata = zlib.compress(self._agent.get_agent_metadata())
+        self.own = _Door(metadata, tensor.data_ptr(), device, memory)
+        self.door = msgspec.json.encode(self.own).decode()
+        self._progress = threading.Thread(target=self._make_progress, name="nixl", daemon=True)
+        self._progress.start()
+
+    @contextmanager
+    def agent(self) -> Iterator[Any]:
+        """For one thread at a time."""
+        with self._lock, _as_os_error():
+            yield self._agent
+
+    def connect(self, door: str) -> "_Reader":
+        return _Reader(self, msgspec.json.decode(door, type=_Door))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._progress.join()
+
+    def _make_progress(self) -> None:
+        """Without RDMA, a peer's read is served only while we call in."""
+        while not self._closed.wait(PROGRESS_SECONDS):
+            with suppress(OSError), self.agent() as agent:
+                agent.get_new_notifs()
+
+
+class _Reader:
+    def __init__(self, nixl: Nixl, door: _Door) -> None:
+        self._nixl = nixl
+        self._door = door
+        self._turn = threading.Lock()
+        with nixl.agent() as agent:
+            self._name = agent.add_remote_agent(zlib.decompress(door.metadata))
+
+    def read(self, sources: list[int], targets: list[int], size: int) -> None:
+        with self._turn:
+            deadline = time.monotonic() + SILENCE_SECONDS + len(sources) * size / SLOWEST_BANDWIDTH
+            with self._nixl.agent() as agent:
+                ours = _pieces(agent, self._nixl.own, targets, size)
+                theirs = _pieces(agent, self._door, sources, size)
+                handle = agent.initialize_xfer("READ", ours, theirs, self._name)
+                state = agent.transfer(handle)
+            while state == "PROC":
+                time.sleep(POLL_SECONDS)
+                if time.monotonic() > deadline and self._cancelled(handle):
+                    raise TimeoutError("the peer does not answer")
+                with self._nixl.agent() as agent:
+                    state = agent.check_xfer_state(handle)
+            with self._nixl.agent() as agent:
+                agent.release_xfer_handle(handle)
+            if state != "DONE":
+                raise OSError("NIXL could not read the pages")
+
+    def close(self) -> None:
+        with self._turn, suppress(OSError), self._nixl.agent() as agent:
+            agent.remove_remote_agent(self._name)
+
+    def _cancelled(self, handle: Any) -> bool:
+        """NIXL refuses to release a read that it cannot stop, and then we must wait on."""
+        with suppress(OSError), self._nixl.agent() as agent:
+            agent.release_xfer_handle(handle)
+            agent.remove_remote_agent(self._name)  # so that no late answer has a way in
+            return True
+        return False
+
+
+def _pieces(agent: Any, door: _Door, offsets: list[int], size: int) -> Any:
+    rows = [(door.address + offset, size, door.device) for offset in offsets]
+    return agent.get_xfer_descs(np.array(rows, np.uint64), door.memory)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's have no common base
+        raise OSError(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,118 @@
+"""Every call into CUDA itself. The rest of this package is torch and Triton on `Gpu.device`."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wire_protocol.errors import StartupError
+
+LEAST_CAPABILITY = (8, 0)  # for bf16
+OUTSIDE_TORCH_BYTES = 3 << 29  # the context, kernels' code and NCCL's buffers
+HEADROOM = 0.04  # of the memory: for graphs, logprobs and fragmentation
+_LAZY_PEER_ACCESS = 1
+
+
+class Gpu:
+    """It becomes the current device of the thread that makes it."""
+
+    dtype = torch.bfloat16
+
+    def __init__(self, index: int) -> None:
+        if index >= torch.cuda.device_count():
+            raise StartupError(
+                f"This rank needs GPU {index}, but torch {torch.__version__} sees "
+                f"{torch.cuda.device_count()}. Install a CUDA build of torch, or use --device cpu."
+            )
+        self.device = torch.device("cuda", index)
+        torch.cuda.set_device(self.device)
+        card = torch.cuda.get_device_properties(self.device)
+        if (card.major, card.minor) < LEAST_CAPABILITY:
+            raise StartupError(
+                f"The {card.name} has no bf16. Use Ampere or later, or --device cpu."
+            )
+        self.uuid = f"GPU-{card.uuid}"
+        self.processors: int = card.multi_processor_count
+        self._graph_memory = torch.cuda.graph_pool_handle()
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        """Waits for nothing. torch reuses the pinned copy only once the stream has read it."""
+        return torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True)
+
+    def pinned_bytes(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
+
+    @contextmanager
+    def beside_compute(self) -> Iterator[None]:
+        """What any thread launches in here has its own stream, and has ended on the way out."""
+        stream = torch.cuda.Stream(self.device, priority=-1)  # from a pool that torch keeps
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            stream.synchronize()  # also gives a new thread the context that the driver needs
+            try:
+                yield
+            finally:
+                stream.synchronize()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns what replays `work`. Graphs share their scratch memory, so never overlap two."""
+        work()  # kernels are compiled and libraries set up outside the graph
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
+        with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def spare_bytes(self, share: float) -> int:
+        """What is left of `share` of the card, if the largest step so far is to fit again."""
+        torch.cuda.synchronize(self.device)
+        peak = torch.cuda.max_memory_allocated(self.device)
+        step = peak - torch.cuda.memory_allocated(self.device)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        ours = torch.cuda.memory_reserved(self.device) + OUTSIDE_TORCH_BYTES
+        return int(min(free, share * total - ours) - step - HEADROOM * share * total)
+
+    def export(self, tensor: Tensor) -> tuple[bytes, int]:
+        """A handle to the allocation that holds `tensor`, and the tensor's offset in it."""
+        address = ctypes.c_uint64(tensor.data_ptr())
+        base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), _IpcHandle()
+        with self.beside_compute():
+            _driver("cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), address)
+            _driver("cuIpcGetMemHandle", ctypes.byref(handle), base)
+        return bytes(handle), address.value - base.value
+
+    def map(self, handle: bytes) -> int:
+        """The address here of another process's allocation, even on a GPU that we cannot see."""
+        base = ctypes.c_uint64()
+        with self.beside_compute():
+            theirs = _IpcHandle.from_buffer_copy(handle)
+            _driver("cuIpcOpenMemHandle_v2", ctypes.byref(base), theirs, _LAZY_PEER_ACCESS)
+        return base.value
+
+    def unmap(self, base: int) -> None:
+        with self.beside_compute():
+            _driver("cuIpcCloseMemHandle", ctypes.c_uint64(base))
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = [("reserved", ctypes.c_ubyte * 64)]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    # torch's own sharing is private, serves one reader for each export, and is made to be pickled.
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _driver(function: str, *arguments: object) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        name = ctypes.c_char_p()
+        _library().cuGetErrorName(status, ctypes.byref(name))
+        raise OSError(f"{function} gave {name.value.decode() if name.value else status}")

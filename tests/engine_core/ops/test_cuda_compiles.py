@@ -1,0 +1,32 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.tiny_models import make_tiny_model
+
+ROOT = Path(__file__).parents[3]
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # the least of any GPU that runs that code
+
+
+def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
+    source = "".join(path.read_text() for path in (ROOT / "engine_core/ops/cuda").glob("*.py"))
+    launched = set(re.findall(r"\b(_[a-z_]+)\[(?:\(|grid)", source))
+    model = make_tiny_model("llama", tmp_path)
+    compilers = {
+        capability: subprocess.Popen(
+            [sys.executable, "-m", "tests.support.compile_kernels", str(capability), model],
+            cwd=ROOT,
+            env=os.environ | {"TRITON_INTERPRET": "0"},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for capability in SHARED_MEMORY
+    }
+    outputs = {capability: each.communicate()[0] for capability, each in compilers.items()}
+    for capability, output in outputs.items():
+        kernels = [line.split() for line in output.splitlines()]
+        assert compilers[capability].returncode == 0
+        assert {name for name, _ in kernels} == launched
+        assert max(int(shared) for _, shared in kernels) <= SHARED_MEMORY[capability]

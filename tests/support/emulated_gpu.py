@@ -1,0 +1,113 @@
+"""Stands in for `Gpu`, so that all the rest of the CUDA path runs on CPU tensors."""
+
+import contextlib
+import threading
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime import interpreter
+
+from engine_core.ops.cuda import backend, device, graphs, pool
+from engine_core.sampling import kernels
+
+aten = torch.ops.aten
+
+
+class _Capturing(TorchDispatchMode):
+    """Refuses what a CUDA graph could not record: reading values, and bringing in new ones."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        refused = (aten._local_scalar_dense, aten.nonzero, aten.lift_fresh, aten.bincount)
+        assert operation.overloadpacket not in refused, f"{operation} in a graph"
+        return operation(*args, **kwargs or {})
+
+
+class EmulatedGpu:
+    dtype = torch.float16  # for tighter comparisons than bf16 allows
+    device = torch.device("cpu")
+    processors = 1
+    memory = 2 << 20
+
+    def __init__(self, index):
+        self.uuid = f"GPU-emulated-{index}"
+        self.replays = 0
+
+    def upload(self, values):
+        return torch.from_numpy(values).clone()
+
+    def pinned_bytes(self, size):
+        return torch.empty(size, dtype=torch.uint8)
+
+    def wait(self):
+        pass
+
+    def beside_compute(self):
+        return contextlib.nullcontext()
+
+    def capture(self, work):
+        with _Capturing():
+            work()
+
+        def replay():
+            self.replays += 1
+            work()
+
+        return replay
+
+    def spare_bytes(self, share):
+        return int(share * self.memory)
+
+    def export(self, tensor):
+        return (tensor.data_ptr() - 512).to_bytes(64, "little"), 512
+
+    def map(self, handle):
+        return int.from_bytes(handle, "little")
+
+    def unmap(self, base):
+        pass
+
+
+def emulate(monkeypatch):
+    monkeypatch.setattr(device, "Gpu", EmulatedGpu)
+    monkeypatch.setattr(kernels, "_on_gpu", lambda logits: True)
+    # The interpreter takes milliseconds for each row.
+    monkeypatch.setattr(backend.CudaOps, "chunk_tokens", 8)
+    monkeypatch.setattr(pool, "SCRATCH_ROWS", 4)
+    monkeypatch.setattr(graphs, "SIZES", (1, 4))
+    _mend_interpreter(monkeypatch)
+    return EmulatedGpu
+
+
+def _mend_interpreter(monkeypatch):
+    patch_tensor, launch = interpreter._patch_lang_tensor, interpreter.GridExecutor.__call__
+    turn = threading.Lock()
+
+    def patch_for_numpy_2_4(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    def launch_alone(*args, **kwargs):  # it keeps the program's id in a global
+        with turn, np.errstate(all="ignore"):
+            launch(*args, **kwargs)
+
+    def call_helper(self, *args, **kwargs):  # it would patch the whole language for each call
+        if not hasattr(self, "rewritten"):
+            self.rewritten = self.rewrite()
+        return self.rewritten(*args, **kwargs)
+
+    def patch_language(function, original=interpreter._patch_lang):
+        return original(_sees_both_modules)
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_for_numpy_2_4)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_language)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_alone)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_helper)
+
+
+core = tl.core
+
+
+def _sees_both_modules():
+    """The interpreter patches the modules that it finds among a function's globals."""

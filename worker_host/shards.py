@@ -1,0 +1,222 @@
+"""Both ends of the sockets between the processes that step together.
+
+A rank's leader makes every decision. Its followers do each step and each copy that it orders, on
+their own slices of the weights and the pool. No other process can reach these sockets.
+"""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+from msgspec.msgpack import Decoder, encode
+
+from bootstrap.transports.choices import open_transports
+from bootstrap.transports.links import Links, slowest
+from engine_core.batch import PAGE_TOKENS
+from engine_core.engine import Engine, Step
+from engine_core.mesh import COLLECTIVE_SECONDS
+from engine_core.model_config import ModelConfig
+from engine_core.model_files import fetch_model
+from engine_core.passes import Crew
+from engine_core.sharding import Shard
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import PROTOCOL_VERSION, Link, RankSettings, Wiring
+from wire_protocol.request import Doors, Peer
+from worker_host.siblings import LANES
+
+
+class _Probe(msgspec.Struct, tag=True):
+    peer: Peer
+
+
+class _Copy(msgspec.Struct, tag=True):
+    peer: Peer
+    sources: list[int]
+    targets: list[int]
+
+
+class _Forget(msgspec.Struct, tag=True):
+    incarnation: str
+
+
+_Order = _Probe | _Copy | _Forget
+
+
+def load_engine(settings: RankSettings) -> Engine:
+    folder = fetch_model(settings.model, weights=not settings.dummy_weights)
+    dp_rank = settings.dp_rank if settings.dp_size > 1 else 0
+    tokens = settings.kv_cache_tokens
+    engine = Engine(
+        folder,
+        ModelConfig.load(folder),
+        tokens and tokens // PAGE_TOKENS,
+        settings.device,
+        shard=Shard(settings.wiring.tp_rank, settings.tp_size, dp_rank, settings.dp_size),
+        meeting=settings.wiring.meeting,
+        dummy=settings.dummy_weights,
+        gpu_share=settings.gpu_share,
+    )
+    if (tokens := engine.pool.pages * PAGE_TOKENS) < settings.least_context:
+        raise StartupError(
+            f"--max-model-len {settings.least_context} does not fit in the {tokens} tokens of KV "
+            "that the GPU has room for. Lower it, or raise --tp-size."
+        )
+    return engine
+
+
+class SocketCrew(Crew):
+    def __init__(self, wiring: Wiring, shard: Shard) -> None:
+        self._shard = shard
+        self._followers = [Connection(fds[0]) for fds in wiring.shards]
+        self._unfinished = 0
+        self._ranks = {rank: Connection(fd) for rank, fd in wiring.ranks.items()}
+        self._calls = {rank: queue.SimpleQueue[tuple[int, bool]]() for rank in self._ranks}
+        self._on_call: Callable[[], object] = lambda: None
+        for rank in self._ranks:
+            threading.Thread(target=self._hear, args=[rank], name="calls", daemon=True).start()
+
+    @property
+    def is_called(self) -> bool:
+        """Whether another rank has begun a step, which needs our experts."""
+        return not all(calls.empty() for calls in self._calls.values())
+
+    def listen(self, on_call: Callable[[], object]) -> None:
+        self._on_call = on_call
+
+    def agree(self, rows: int, decoding: bool) -> list[tuple[int, bool]]:
+        for connection in self._ranks.values():
+            connection.send_bytes(encode((rows, decoding)))
+        brought = {self._shard.dp_rank: (rows, decoding)}
+        for rank, calls in self._calls.items():
+            try:
+                brought[rank] = calls.get(timeout=COLLECTIVE_SECONDS)
+            except queue.Empty:
+                raise TimeoutError(f"rank {rank} did not join the step") from None
+        return [brought[rank] for rank in sorted(brought)]
+
+    def order(self, step: Step) -> None:
+        if self._followers:
+            message = encode(step)
+            for follower in self._followers:
+                follower.send_bytes(message)
+            self._unfinished += not step.ahead
+
+    def wait(self) -> None:
+        for follower in self._followers * self._unfinished:
+            if not follower.poll(COLLECTIVE_SECONDS):
+                raise TimeoutError("a shard did not end the step")
+            follower.recv_bytes()
+        self._unfinished = 0
+
+    def _hear(self, rank: int) -> None:
+        decode = Decoder(tuple[int, bool]).decode
+        with suppress(EOFError, OSError):  # the group is ending
+            while True:
+                self._calls[rank].put(decode(self._ranks[rank].recv_bytes()))
+                self._on_call()
+
+
+class RankLinks:
+    """`Links` for a whole rank: each call ends when every shard has done its part."""
+
+    def __init__(self, engine: Engine, settings: RankSettings, secret: bytes) -> None:
+        self.fingerprint = _fingerprint(engine)
+        self.probe_seed = os.urandom(16)
+        self._own = _links(engine, settings, secret, self.probe_seed)
+        self._lanes: queue.SimpleQueue[list[Connection]] = queue.SimpleQueue()
+        lanes = [[Connection(fds[1 + i]) for fds in settings.wiring.shards] for i in range(LANES)]
+        for follower in lanes[0]:
+            follower.send_bytes(self.probe_seed)
+        self.doors = (self._own.doors, *(_receive(follower, Doors) for follower in lanes[0]))
+        for lane in lanes:
+            self._lanes.put(lane)
+
+    def probe(self, peer: Peer) -> Link:
+        return self._everywhere(_Probe(peer))
+
+    def copy(self, peer: Peer, sources: list[int], targets: list[int]) -> str | None:
+        """Returns the transport that moved the pages, or None if they did not all arrive."""
+        return self._everywhere(_Copy(peer, sources, targets)).transport
+
+    def forget(self, incarnation: str) -> None:
+        self._everywhere(_Forget(incarnation))
+
+    def close(self) -> None:
+        self._own.close()
+
+    def _everywhere(self, order: _Order) -> Link:
+        lane = self._lanes.get()
+        try:
+            for follower in lane:
+                follower.send_bytes(encode(order))
+            links = [_carry_out(self._own, order)]
+            for follower in lane:
+                # It may still be writing, so this must end the rank, and not just the copy.
+                if not follower.poll(COLLECTIVE_SECONDS):
+                    raise TimeoutError("a shard did not end a copy")
+                links.append(_receive(follower, Link))
+            return slowest(links)
+        finally:
+            self._lanes.put(lane)
+
+
+def follow(engine: Engine, settings: RankSettings, secret: bytes, threads: int) -> None:
+    """A follower's whole life. Call it on the thread that made the engine."""
+    ((steps, *lanes),) = ([Connection(fd) for fd in fds] for fds in settings.wiring.shards)
+
+    def serve_links() -> None:
+        links = _links(engine, settings, secret, lanes[0].recv_bytes())
+        lanes[0].send_bytes(encode(links.doors))
+        servers = ThreadPoolExecutor(len(lanes), "copy")
+        serving = [servers.submit(_serve_lane, links, lane) for lane in lanes]
+        wait(serving, return_when=FIRST_COMPLETED).done.pop().result()
+
+    serving = ThreadPoolExecutor(1, "links").submit(serve_links)
+    with suppress(EOFError):  # the leader has ended
+        while not serving.done():
+            if steps.poll(1):
+                follow_step(engine, steps, threads)
+        serving.result()
+
+
+def follow_step(engine: Engine, steps: Connection, threads: int) -> None:
+    step = _receive(steps, Step)
+    engine.follow(step, threads)
+    if not step.ahead:
+        steps.send_bytes(b"")
+
+
+def _serve_lane(links: Links, lane: Connection) -> None:
+    while True:
+        lane.send_bytes(encode(_carry_out(links, _receive(lane, _Order))))
+
+
+def _carry_out(links: Links, order: _Order) -> Link:
+    match order:
+        case _Probe():
+            return links.probe(order.peer)
+        case _Copy():
+            return links.copy(order.peer, order.sources, order.targets)
+        case _Forget():
+            links.forget(order.incarnation)
+            return Link(None)
+
+
+def _links(engine: Engine, settings: RankSettings, secret: bytes, probe_seed: bytes) -> Links:
+    pool, kv_heads = engine.pool, engine.config.kv_heads
+    transports = open_transports(pool, settings.host, secret, settings.transport)
+    return Links(pool, engine.mesh.shard, kv_heads, _fingerprint(engine), probe_seed, transports)
+
+
+def _fingerprint(engine: Engine) -> str:
+    return f"{PROTOCOL_VERSION}:{engine.fingerprint}"
+
+
+def _receive(connection: Connection, kind: Any) -> Any:
+    return msgspec.msgpack.decode(connection.recv_bytes(), type=kind)
