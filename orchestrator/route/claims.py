@@ -64,8 +64,9 @@ class Claims:
                         raise Unfit(f"{worker.url} has been taken over by another router.")
                     problem, was_ours = None, info.router == self._incarnation
             except Unfit as unfit:
-                if problem != (problem := str(unfit)):
-                    log.warning("%s", problem)
+                if str(unfit) != problem:
+                    log.warning("%s", unfit)
+                problem = str(unfit)
             self._ranks[worker] = ranks
             expected = sum(self._ranks.values()) if self.has_a_pair else sys.maxsize
             self._router.expected_ranks = expected
@@ -88,5 +89,5 @@ class Claims:
                 router.resume(worker.id)
                 self._leaving.remove(worker)
         claim = Claim(self._incarnation, router.address, worker.id, worker.role, may_leave)
-        router.claim(info.bootstrap, claim)
+        router.send_claim(info.bootstrap, claim)
         return 0 if is_leaving else info.dp_size

@@ -8,7 +8,7 @@ import pytest
 from engine_core.model_config import ModelConfig
 from orchestrator.cluster.hardware import Machine
 from orchestrator.membership import cluster_secret
-from orchestrator.worker.share import plan_worker
+from orchestrator.worker.share import parse_cores, plan_worker
 from tests.support.standalone import refusal
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import StartupError
@@ -31,13 +31,21 @@ def cores(model, role, **options):
 def test_a_pair_of_workers_shares_a_machine_unless_told(model):
     assert (cores(model, "prefill"), cores(model, "decode")) == ([(0, 1)], [(2, 3)])
     assert cores(model, "decode", cores="all", dp_size=2) == [(0, 1), (2, 3)]
-    assert cores(model, "decode", cores="0-1,4,7") == [(0, 1, 7)]
+    assert parse_cores("0-1, 4,7", set(range(8))) == {0, 1, 4, 7}
+
+
+def test_a_worker_that_needs_the_whole_machine_is_told_how(model):
+    tokens = MACHINE.free_memory * 3 // 4 // ModelConfig.load(model).kv_bytes_per_token
+    with pytest.raises(StartupError, match="--cores all"):
+        cores(model, "decode", kv_cache_tokens=tokens)
+    with pytest.raises(StartupError, match="Not enough memory"):
+        cores(model, "decode", kv_cache_tokens=2 * tokens)
 
 
 @pytest.mark.parametrize("listed", ["3-1", "one", "0,", "0-8"])
-def test_bad_cores_are_refused(model, listed):
+def test_bad_cores_are_refused(listed):
     with pytest.raises(StartupError, match="--cores"):
-        cores(model, "decode", cores=listed)
+        parse_cores(listed, set(range(8)))
 
 
 def test_the_secret_is_made_once_and_kept_private(tmp_path, monkeypatch):
