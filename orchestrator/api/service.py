@@ -41,7 +41,7 @@ class Service:
         self.config = config
         self.model_name = model_name
         self.tokenizer = Tokenizer(folder)
-        self.chat = ChatFormat(folder, takes_pictures=config.vision is not None)
+        self.chat = ChatFormat(folder, config.vision is not None, self.tokenizer.as_plain_text)
         self.sessions = Sessions()
         suggested = read_settings(folder / "generation_config.json")
         # The `SamplingParams` that the model's makers suggest.

@@ -1,7 +1,7 @@
 """Turns a conversation into a prompt, with its tools described in a way the model can follow."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -48,7 +48,10 @@ class Conversation:
 class ChatFormat:
     """How one model lays out a chat."""
 
-    def __init__(self, folder: Path, takes_pictures: bool = False) -> None:
+    def __init__(
+        self, folder: Path, takes_pictures: bool = False, as_plain_text: Callable[[str], str] = str
+    ) -> None:
+        self._as_plain_text = as_plain_text
         self.takes_pictures = takes_pictures
         templates = load_chat_templates(folder)
         self._template = templates.get("default")
@@ -64,7 +67,7 @@ class ChatFormat:
         if not self._template or not self._tool_template:
             problem = "messages cannot be used, as this model has no chat template. Send a prompt."
             raise RequestError(problem, "messages")
-        template, messages = self._template, conversation.messages
+        template, messages = self._template, list(map(self._guarded, conversation.messages))
         variables = conversation.template_variables | {
             "add_generation_prompt": conversation.add_generation_prompt
         }
@@ -77,6 +80,19 @@ class ChatFormat:
         if conversation.continue_final_message:
             return _render_unfinished(template, messages, variables)
         return template.render(messages, **variables)
+
+    def _guarded(self, message: Message) -> Message:
+        """What a user or a tool wrote must not be able to end its turn, or begin another."""
+        if message["role"] not in ("user", "tool"):
+            return message
+        content = message["content"]
+        if isinstance(content, str):
+            return message | {"content": self._as_plain_text(content)}
+        parts = [
+            part | {"text": self._as_plain_text(part["text"])} if "text" in part else part
+            for part in content
+        ]
+        return message | {"content": parts}
 
 
 def _native_format(template: ChatTemplate | None) -> ToolFormat | None:

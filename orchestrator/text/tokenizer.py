@@ -2,17 +2,22 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 import tokenizers
+from tokenizers import normalizers
 
 from wire_protocol.errors import StartupError
 
 # Below this, tokenizing costs about as much as the trip to a thread.
 _INLINE_CHARS = 1024
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+# Noncharacters, which Unicode sets aside for a program's own use. Inside a special token's text
+# they stop it from matching, and the normalizer, which runs next, takes them out again.
+_BREAK = "\ufdef\ufdd0\ufde7"
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -26,6 +31,20 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
+def _any_of(texts: Iterable[str]) -> str:
+    """A regex in the shape of a trie, so that a thousand texts cost no more than a few."""
+    ordered = sorted(texts)
+    if not ordered:
+        return "(?!)"
+    if not ordered[0]:
+        return ""
+    branches = (
+        re.escape(first) + _any_of(text[1:] for text in group)
+        for first, group in groupby(ordered, key=lambda text: text[0])
+    )
+    return f"(?:{'|'.join(branches)})"
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
@@ -34,10 +53,13 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_file(str(path))
         self._backend.no_truncation()
         self._backend.no_padding()
+        steps = [normalizers.Replace(_BREAK, ""), self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
 
         added = self._backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self._special_text = re.compile(_any_of(added[id].content for id in self.special_ids))
         self.longest_token = max(map(len, self._backend.get_vocab()))
 
         decoder = self._backend.decoder
@@ -49,6 +71,10 @@ class Tokenizer:
         if len(text) <= _INLINE_CHARS:
             return self._encode(text, add_special_tokens)
         return await asyncio.to_thread(self._encode, text, add_special_tokens)
+
+    def as_plain_text(self, text: str) -> str:
+        """Marks the text, so that `encode` finds no special token in it wherever it is put."""
+        return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Releases the GIL. Special tokens are shown."""

@@ -8,7 +8,7 @@ import msgspec
 
 from orchestrator.api.fields import Fields
 from orchestrator.api.inputs.model_inputs import text_only
-from orchestrator.api.validation import check_free_form, invalid
+from orchestrator.api.validation import check_free_form, check_size, invalid
 from orchestrator.text.chat import ChatFormat, Conversation, Message, Picture
 from orchestrator.text.tool_formats import Tool, ToolFormat
 from wire_protocol import limits
@@ -16,8 +16,9 @@ from wire_protocol import limits
 _Role = Literal["system", "developer", "user", "assistant", "tool"]
 _ToolName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.-]{1,128}\Z")]
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "self")
-# A chat with no more messages and parts than this is rendered sooner than a thread would start.
+# A chat within these two sizes is rendered sooner than a thread would start.
 _INLINE_ITEMS = 32
+_INLINE_CHARS = 16_384
 
 
 @dataclass
@@ -42,7 +43,10 @@ async def read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
 
 
 def _is_plain(message: Any) -> bool:
-    return isinstance(message, dict) and not any(isinstance(v, list) for v in message.values())
+    return isinstance(message, dict) and not any(
+        isinstance(value, list) or (isinstance(value, str) and len(value) > _INLINE_CHARS)
+        for value in message.values()
+    )
 
 
 def _read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
@@ -53,6 +57,7 @@ def _read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
     ]
     if not messages:
         raise invalid("messages", "must have at least one message")
+    check_size("messages", sum(map(_text_length, messages)), limits.MAX_TEXT_CHARS, "characters")
     if pictures and not chat.takes_pictures:
         raise text_only("messages")
 
@@ -70,6 +75,13 @@ def _read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
     if continues and conversation.add_generation_prompt:
         raise invalid("continue_final_message", "cannot be combined with add_generation_prompt")
     return ChatPrompt(chat.render(conversation), conversation, callable_tools, must_call)
+
+
+def _text_length(message: Message) -> int:
+    content = message["content"]
+    return (
+        len(content) if isinstance(content, str) else sum(len(p.get("text", "")) for p in content)
+    )
 
 
 def _read_message(fields: Fields, format: ToolFormat, pictures: list[Picture]) -> Message:
