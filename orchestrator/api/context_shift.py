@@ -138,7 +138,6 @@ class ShiftingTicket:
         request = self._stretch(window, seed % 2**63)
         request.sampling_params.n, request.logprob_start_len = 1, -1
         request.created_time = self._started
-        request.created_time = 0.0  # or its TTFT would count from the first stretch
         self._seats[choice] = self._pools.submit(request, _Stretch(self, choice)), 0
 
     def _stretch(self, window: _Window, seed: int) -> TokenizedGenerateReqInput:

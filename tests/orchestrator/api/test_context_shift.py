@@ -126,6 +126,13 @@ def test_a_shift_does_not_restart_the_timeout(live, monkeypatch):
     assert live.call("/generate", {"input_ids": PROMPT, "sampling_params": sampling}).status == 504
 
 
+def test_a_shift_within_the_timeout_goes_on(live, monkeypatch):
+    monkeypatch.setattr(live.pools._fleet, "targets", Targets(timeout=3600))
+    sampling = {"tokens_keep": 8, "ignore_eos": True, "max_new_tokens": CONTEXT}
+    answer = live.post("/generate", {"input_ids": PROMPT, "sampling_params": sampling})
+    assert len(answer["output_ids"]) == CONTEXT and len(live.submitted) > 1
+
+
 def test_a_daisi_conversation_outgrows_the_context(live, client):
     chat = Chat(client, initialization_prompt="Be brief.")
     for turn in range(10):
