@@ -87,9 +87,6 @@ class Add:
 
         if params.n != 1:
             raise invalid("n", "must be 1 on the engine wire. Send an ADD for each choice")
-        for name in ("token_ids_logprob", "return_hidden_states"):
-            if getattr(request, name):
-                raise invalid(name, "has no output column on the engine wire. Use /generate")
         if params.seed is None:
             params.seed = zlib.crc32(self.rid.encode())
         if not request.stream:

@@ -5,14 +5,16 @@ from typing import Any
 
 from orchestrator.api.generation import Ending, Generation
 from wire_protocol.errors import RequestError
-from wire_protocol.outputs import Token
-from wire_protocol.request import Message
+from wire_protocol.outputs import PromptReport, Token
+from wire_protocol.request import Message, SamplingParams, TokenizedGenerateReqInput
 
 ENGINE_INDEX = 0
 ENGINE_DEAD = b"ENGINE_CORE_DEAD"
 FINISH_DETAIL_KEYS = ("type", "matched", "length", "message", "status_code", "err_type")
 
 _UNKNOWN_ERROR = 522  # the wire's code for any abort but a failed transfer or a NaN
+_ASKS_NOTHING = TokenizedGenerateReqInput(sampling_params=SamplingParams())
+_NO_PROMPT = PromptReport("", cached_tokens=0)
 
 
 class BatchTokenIDOutSlim(Message, kw_only=True):
@@ -41,6 +43,12 @@ class BatchTokenIDOutSlim(Message, kw_only=True):
     output_top_logprobs_val: list[list[list[float] | None]] = []
     output_top_logprobs_idx: list[list[list[int] | None]] = []
 
+    # Twinpool's own, which a frontend that does not know them skips.
+    input_token_ids_logprobs_val: list[list[list[float] | None]] = []
+    output_token_ids_logprobs_val: list[list[list[float] | None]] = []
+    input_hidden_states: list[list[list[float]]] = []
+    output_hidden_states: list[list[list[float]]] = []
+
 
 class Progress:
     """How far a request has got, and how much of that the frontend has been told."""
@@ -68,22 +76,12 @@ class Progress:
         batch.completion_tokens.append(self._sent_tokens)
         batch.cached_tokens.append(generation.prompt.cached_tokens if generation else 0)
 
-        prompt: list[Token] = []
-        output: list[Token] = []
-        if generation and generation.request.return_logprob:
-            prompt, output = [] if self._sent_prompt else generation.prompt.scored, new
-            self._sent_prompt = True
-        batch.input_token_logprobs_val.append([token.logprob for token in prompt])
-        batch.input_token_logprobs_idx.append([token.id for token in prompt])
-        batch.output_token_logprobs_val.append([token.logprob for token in output])
-        batch.output_token_logprobs_idx.append([token.id for token in output])
-
-        if not (generation and generation.request.top_logprobs_num):
-            prompt = output = []
-        batch.input_top_logprobs_val.append(_top_logprobs(prompt))
-        batch.input_top_logprobs_idx.append(_top_ids(prompt))
-        batch.output_top_logprobs_val.append(_top_logprobs(output))
-        batch.output_top_logprobs_idx.append(_top_ids(output))
+        request = generation.request if generation else _ASKS_NOTHING
+        prompt = generation.prompt if generation and not self._sent_prompt else _NO_PROMPT
+        self._sent_prompt = True
+        _add_logprobs(batch, request, prompt.scored, new)
+        batch.input_hidden_states.append(prompt.hidden)
+        batch.output_hidden_states.append([token.hidden for token in new if token.hidden])
 
     def _finish_detail(self) -> dict[str, Any] | None:
         if self.error:
@@ -93,6 +91,32 @@ class Progress:
             return None
         detail = self.generation.finish_reason(choice)
         return detail | {"err_type": _UNKNOWN_ERROR} if choice.ending is Ending.ABORT else detail
+
+
+def _add_logprobs(
+    batch: BatchTokenIDOutSlim,
+    request: TokenizedGenerateReqInput,
+    prompt: Sequence[Token],
+    output: Sequence[Token],
+) -> None:
+    def sides_if(asked: object) -> tuple[Sequence[Token], Sequence[Token]]:
+        return (prompt, output) if asked else ((), ())
+
+    given, made = sides_if(request.return_logprob)
+    batch.input_token_logprobs_val.append([token.logprob for token in given])
+    batch.input_token_logprobs_idx.append([token.id for token in given])
+    batch.output_token_logprobs_val.append([token.logprob for token in made])
+    batch.output_token_logprobs_idx.append([token.id for token in made])
+
+    given, made = sides_if(request.top_logprobs_num)
+    batch.input_top_logprobs_val.append(_top_logprobs(given))
+    batch.input_top_logprobs_idx.append(_top_ids(given))
+    batch.output_top_logprobs_val.append(_top_logprobs(made))
+    batch.output_top_logprobs_idx.append(_top_ids(made))
+
+    given, made = sides_if(request.token_ids_logprob)
+    batch.input_token_ids_logprobs_val.append([token.probed for token in given])
+    batch.output_token_ids_logprobs_val.append([token.probed for token in made])
 
 
 def _top_logprobs(tokens: Sequence[Token]) -> list[list[float] | None]:

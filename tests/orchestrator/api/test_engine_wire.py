@@ -5,6 +5,7 @@ import random
 import zlib
 
 import msgspec
+import numpy as np
 import pytest
 
 from orchestrator.api.engine_wire import inputs, link
@@ -120,7 +121,7 @@ def test_addresses():
         handshake_address("127.0.0.1:30500")
 
 
-def test_the_captured_add_gets_a_batch_of_23(live, frontend):
+def test_the_captured_add_gets_a_batch(live, frontend):
     assert frontend.registration["max_model_len"] == 2048
     assert frontend.registration["num_gpu_blocks"] == 2 * 2048 // 16
     frontend.send(b"\x00", CAPTURED)
@@ -128,7 +129,8 @@ def test_the_captured_add_gets_a_batch_of_23(live, frontend):
     expected = generate(live, [1, 2, 3], {"temperature": 0, "max_new_tokens": 3})["output_ids"]
     assert first[:4] == ["BatchTokenIDOutSlim", ["r1"], [expected[:1]], [""]]
     assert last[2:12] == [[expected[1:]], ["length"], [3], [3], [0], [[]], [[]], 0, 0, 0]
-    assert (len(last), first[10], last[13]) == (23, 1, 256)
+    assert (len(last), first[10], last[13]) == (27, 1, 256)
+    assert last[15:17] == [[], []] and last[17:] == [[[]]] * 10
     assert last[14] == [{"type": "length", "length": 3}]
 
 
@@ -169,6 +171,25 @@ def test_logprobs_equal_those_of_generate(live, frontend):
         assert all(top[0] > top[1] for top in tops if top) and len(tops) == len(ids)
 
 
+def test_probed_logprobs_and_hidden_states_equal_those_of_generate(live, frontend):
+    prompt, sampling = list(range(60, 80)), {"seed": 3}
+    asked = {"return_logprob": True, "logprob_start_len": 15, "token_ids_logprob": [9, 4]}
+    asked["return_hidden_states"] = True
+    frontend.add("a", prompt, sampling, stream=True, **asked)
+    rows = frontend.rows_until_end("a")
+    meta = generate(live, prompt, sampling, **asked)["meta_info"]
+
+    first, *probed = joined(rows, "input_token_ids_logprobs_val")
+    probed += joined(rows, "output_token_ids_logprobs_val")
+    triples = meta["input_token_ids_logprobs"][1:] + meta["output_token_ids_logprobs"]
+    assert first is None and np.shape(probed) == (4 + 4, 2)
+    assert np.allclose(probed, [[entry[0] for entry in each] for each in triples], atol=0.02)
+
+    of_prompt, *later = meta["hidden_states"]
+    assert np.allclose(joined(rows, "input_hidden_states"), of_prompt, atol=0.02)
+    assert np.allclose(joined(rows, "output_hidden_states"), [of_prompt[-1], *later], atol=0.02)
+
+
 def test_a_stop_string_and_a_session(live, frontend):
     session = live.post("/open_session", {})
     sampling = {"regex": "abcdef", "stop_strs": ["cd"], "max_new_tokens": None}
@@ -188,8 +209,7 @@ def test_a_stop_string_and_a_session(live, frontend):
         ({"sampling": {"n": 2}}, "n must be 1"),
         ({"sampling": {"top_p": "high"}}, "top_p"),
         ({"sampling": {"regex": "("}}, "regex"),
-        ({"return_logprob": True, "token_ids_logprob": [1]}, "token_ids_logprob"),
-        ({"return_hidden_states": True}, "return_hidden_states"),
+        ({"token_ids_logprob": [1]}, "token_ids_logprob"),
         ({"custom_logit_processor": '{"callable": "80"}'}, "custom_logit_processor"),
         ({"session_params": SessionParams(id="none")}, "session_params.id"),
         ({"input_multi_ids": [[1]]}, "input_multi_ids"),
