@@ -1,7 +1,9 @@
 """Frontends for the engine wire: a bare one that a test speaks through, and the stock `smg`."""
 
 import contextlib
+import itertools
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -13,7 +15,7 @@ import zmq
 
 from orchestrator.api.engine_wire.link import handshake_address
 from orchestrator.api.engine_wire.outputs import BatchTokenIDOutSlim
-from tests.support.server import Server, wait_until
+from tests.support.server import START_SECONDS, Server, wait_until
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
@@ -94,9 +96,15 @@ def socket_folder():
         yield Path(folder)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        return held.getsockname()[1]
+def is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
+def quiet_ports():
+    """Free ones below the kernel's own range, which no connection takes while `smg` starts."""
+    return filter(is_free, random.SystemRandom().sample(range(30_000, 32_768), 100))
 
 
 def smg_worker_url(folder):
@@ -104,7 +112,7 @@ def smg_worker_url(folder):
     for number in range(100):
         url = f"ipc://{folder}/e{number}"
         port = int(handshake_address(f"smg+{url}").rpartition(":")[2])
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        if is_free(port):
             return url
     raise AssertionError("no handshake port is free")
 
@@ -117,11 +125,11 @@ def smg(worker_url, model_folder):
 @contextlib.contextmanager
 def run_smg(*options):
     """Yields the stock gateway once its workers have joined it."""
-    port = free_port()
+    port, metrics_port = itertools.islice(quiet_ports(), 2)
     command = [
         *(Path(sys.executable).with_name("smg"), "launch", *options),
         *("--host", "127.0.0.1", "--port", port),
-        *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port),
     ]
     with tempfile.NamedTemporaryFile(prefix="smg-", suffix=".log") as log:
         process = subprocess.Popen(
@@ -139,7 +147,7 @@ def run_smg(*options):
                 return gateway.request("/readiness")[0] == 200
 
         try:
-            wait_until(ready)
+            wait_until(ready, START_SECONDS)
             yield gateway
         finally:
             process.kill()

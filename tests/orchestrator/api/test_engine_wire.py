@@ -10,6 +10,8 @@ import pytest
 
 from orchestrator.api.engine_wire import inputs, link
 from orchestrator.api.engine_wire.link import engine_wire, handshake_address
+from orchestrator.api.engine_wire.outputs import ENGINE_DEAD, BatchTokenIDOutSlim
+from tests.support.cluster import until
 from tests.support.frontend import (
     Frontend,
     decode,
@@ -295,8 +297,22 @@ def test_it_rejoins_a_restarted_frontend_and_announces_its_death(live):
 
 
 def test_smg_takes_batches_that_only_keep_it_waiting(live, model, monkeypatch):
-    monkeypatch.setattr(link, "KEEP_ALIVE_SECONDS", 0.002)
-    sampling = {"max_new_tokens": 200, "ignore_eos": True, "temperature": 0}
+    """The request starts only after such batches, and is compared with what that same run sent."""
+    batches, prepare, send = [], live.service.prepare, link._Link._send
+
+    def record(self, frame):
+        if frame != ENGINE_DEAD:
+            batches.append(decode(frame, type=BatchTokenIDOutSlim))
+        send(self, frame)
+
+    async def prepare_late(request):
+        await until(lambda: len(batches) >= 3)
+        return await prepare(request)
+
+    monkeypatch.setattr(link, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(link._Link, "_send", record)
+    monkeypatch.setattr(live.service, "prepare", prepare_late)
+    sampling = {"max_new_tokens": 8, "ignore_eos": True, "temperature": 0}
     body = {"model": str(model), "input_ids": [5, 6, 7], "sampling_params": sampling}
     with socket_folder() as folder:
         url = smg_worker_url(folder)
@@ -305,4 +321,6 @@ def test_smg_takes_batches_that_only_keep_it_waiting(live, model, monkeypatch):
             smg(url, model) as gateway,
         ):
             (answer,) = gateway.post("/generate", body)
-    assert answer["output_ids"] == live.post("/generate", body)["output_ids"]
+    sent = [id for batch in batches for row in batch.output_ids for id in row]
+    assert not batches[0].rids and len(sent) == 8
+    assert answer["output_ids"] == sent
