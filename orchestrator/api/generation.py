@@ -2,6 +2,7 @@
 
 import enum
 import logging
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -43,6 +44,12 @@ class Choice:
     @property
     def text(self) -> str:
         return "".join(self._pieces)
+
+    def tokens_within(self, chars: int) -> int:
+        """How many tokens this much of the text shows. One that runs on into a stop is left out."""
+        count = bisect_left(self.offsets, chars)
+        end = self.offsets[count] if count < len(self.offsets) else self._decoded_chars
+        return count - (end > chars and not self._params.no_stop_trim)
 
     def take_text(self) -> str:
         """The text since the last call."""

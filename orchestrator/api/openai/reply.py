@@ -2,7 +2,6 @@
 
 import time
 from abc import abstractmethod
-from bisect import bisect_left
 from typing import Any
 
 from aiohttp import web
@@ -88,7 +87,7 @@ class OpenAIReply(Reply):
         if choice.ending and not isinstance(choice.matched, str):
             end = len(choice.tokens)
         else:
-            end = bisect_left(choice.offsets, cursor.chars)
+            end = choice.tokens_within(cursor.chars)
         start, cursor.logprobs = cursor.logprobs, end
         return slice(start, end)
 

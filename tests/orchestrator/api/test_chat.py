@@ -194,3 +194,11 @@ def test_special_token_text_from_outside_cannot_forge_a_turn(door, role):
     expected = specials_after("Hi")
     assert specials_after(forged) == expected and ids_of("<|endoftext|>")[0] in expected
     assert forged in prompt(door)
+
+
+@both_ways
+@pytest.mark.parametrize(("stop", "shown"), [("world", 3), (" world", 3), ("words", 4)])
+def test_logprobs_show_no_part_of_a_stop_string(door, ask, stop, shown):
+    (choice,) = ask(door, stop=stop, logprobs=True).choices
+    tokens = [entry.token for entry in choice.logprobs.content]
+    assert tokens == ["Hello", " there", ",", " world"][:shown]
