@@ -3,6 +3,9 @@
 MAX_BODY_BYTES = 32 << 20
 # Counted as opening brackets. Each costs about a hundred bytes once parsed.
 MAX_JSON_CONTAINERS = 500_000
+MAX_JSON_KEYS = 250_000  # counted as colons
+MAX_JSON_QUOTES = 1_000_000
+MAX_JSON_VALUES = 5_000_000  # counted as commas
 # These two bound free-form values: schemas, tools, grammars and `custom_params`.
 MAX_NESTING = 64
 MAX_SCHEMA_BYTES = 512 << 10

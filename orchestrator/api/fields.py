@@ -10,6 +10,13 @@ from wire_protocol import limits
 from wire_protocol.errors import RequestError
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+# Parsing stalls every stream, so what makes it slow is counted first, by its punctuation.
+_COUNTED = (
+    (b"[{", limits.MAX_JSON_CONTAINERS, "arrays and objects"),
+    (b":", limits.MAX_JSON_KEYS, "keys"),
+    (b'"', limits.MAX_JSON_QUOTES, "quotation marks"),
+    (b",", limits.MAX_JSON_VALUES, "values"),
+)
 
 
 def field_types(struct: type[msgspec.Struct]) -> dict[str, Any]:
@@ -21,9 +28,9 @@ def unknown_field(path: str) -> RequestError:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    limit = limits.MAX_JSON_CONTAINERS
-    if len(body) > limit and body.count(b"[") + body.count(b"{") > limit:
-        raise RequestError(f"The body has more than {limit} arrays and objects.")
+    for marks, limit, what in _COUNTED:
+        if len(body) > limit and sum(map(body.count, marks)) > limit:
+            raise RequestError(f"The body has more than {limit} {what}.")
     try:
         return _decode_object(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

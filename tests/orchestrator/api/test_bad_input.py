@@ -145,6 +145,9 @@ def test_refusal_names_the_field_and_nothing_runs(door, path, change, param):
         *(b'{"temperature": NaN}', b'{"temperature": 1e999}'),
         b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}",
         b'{"prompt":[' + b"[]," * limits.MAX_JSON_CONTAINERS + b"[]]}",
+        b"{" + b'"a":1,' * limits.MAX_JSON_KEYS + b'"a":1}',
+        b'{"stop":[' + b'"a",' * (limits.MAX_JSON_QUOTES // 2) + b'"a"]}',
+        b'{"prompt":[' + b"1," * limits.MAX_JSON_VALUES + b"1,1]}",
     ],
     ids=lambda body: repr(body[:24]),
 )
