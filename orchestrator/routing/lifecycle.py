@@ -339,7 +339,9 @@ class Lifecycle:
             if not attempt or rank not in attempt.ranks:
                 self._send(rank.address, Abort(rid))
         for attempt in self.attempts.on(rank):
-            if attempt.rid in held or rank.beat.roster <= attempt.roster:
+            # A source lets go at the commit. Its reader says how that went, however late we hear.
+            may_be_done = rank is not attempt.ranks[-1] and not attempt.prompt
+            if may_be_done or attempt.rid in held or rank.beat.roster <= attempt.roster:
                 attempt.missing_since.pop(rank, None)
             elif now - attempt.missing_since.setdefault(rank, now) > LOST_MESSAGE_SECONDS:
                 self._restart(attempt, attempt.choices, now, failed=True)

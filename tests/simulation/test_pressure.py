@@ -1,0 +1,19 @@
+"""What must still hold when the router lags, queues are long, or the load never lets up."""
+
+from tests.simulation.faults import FaultyWorld
+from tests.simulation.test_scenarios import ask, settle, start
+
+
+def test_a_handoff_is_not_repeated_because_the_router_hears_of_it_late():
+    class Backlogged(FaultyWorld):
+        lag = 0
+
+        def send(self, sender, to, message):
+            lag = self.lag if (sender.host, to.host) == ("decode-0", "router") else 0
+            self.after(lag, lambda: FaultyWorld.send(self, sender, to, message))
+
+    world = start(Backlogged)
+    world.lag = 2
+    client = ask(world)
+    settle(world, 20)
+    assert client.received == [20] and client.job.attempts_started == 1
