@@ -69,7 +69,8 @@ class Admission:
         if not self._waiting or (not thorough and now - self._last_try < RETRY_SECONDS):
             return
         self._last_try, index = now, 0
-        while index < min(len(self._waiting), LOOKAHEAD if thorough else 1):
+        looks_ahead = thorough and not _is_overdue(self._waiting[0], now)  # or that might starve
+        while index < min(len(self._waiting), LOOKAHEAD if looks_ahead else 1):
             count = len(self._waiting)
             yield self._waiting[index]
             index += len(self._waiting) == count

@@ -1,5 +1,6 @@
 """What must still hold when the router lags, queues are long, or the load never lets up."""
 
+from orchestrator.routing.placement import OVERDUE_SECONDS
 from tests.simulation.faults import FaultyWorld
 from tests.simulation.test_scenarios import ask, settle, start
 
@@ -17,3 +18,17 @@ def test_a_handoff_is_not_repeated_because_the_router_hears_of_it_late():
     client = ask(world)
     settle(world, 20)
     assert client.received == [20] and client.job.attempts_started == 1
+
+
+def test_a_request_that_needs_a_whole_pool_is_not_starved_by_endless_small_ones():
+    world = start()
+
+    def trickle():
+        ask(world, length=5, tokens=30)
+        world.after(0.2, trickle)
+
+    trickle()
+    world.run(until=lambda: world.now > 2)
+    large = ask(world, length=360, tokens=5)
+    world.run(until=lambda: not large.open or world.now > 2 * OVERDUE_SECONDS)
+    assert large.received == [5]
