@@ -36,6 +36,11 @@ class Job:
     prompt_reported: bool = False
     attempts_started: int = 0
 
+    @property
+    def may_be_deferred(self) -> bool:
+        """Not once begun, nor as one leg, which could wait for memory held for its other leg."""
+        return not (self.attempts_started or self.request.output_ids or self.request.pairing)
+
 
 @dataclass(slots=True, eq=False)
 class Attempt:

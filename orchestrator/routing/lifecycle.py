@@ -91,8 +91,7 @@ class Lifecycle:
         placement = self.placer.place(demand, now)
         if not placement:
             self._stranded.append(_Stranded(job, choices, now))
-        # A deferred leg could wait for memory that is held for its own other leg.
-        elif request.output_ids or request.pairing or self.admission.admits(demand, placement, now):
+        elif not job.may_be_deferred or self.admission.admits(demand, placement, now):
             self.attempts.launch(job, choices, placement, now)
         elif refusal := self.admission.refusal(job, placement):
             raise refusal
@@ -171,12 +170,17 @@ class Lifecycle:
         stranded, self._stranded = self._stranded, []
         timeout = self.fleet.targets.timeout
         for entry in stranded:
-            limit = entry.job.accepted + timeout if timeout else entry.since + WORKER_WAIT_SECONDS
-            if now > limit and not all(choice.done for choice in entry.choices):
-                message = "no worker came up to take this request"
-                self.fail(entry.job, RequestError(message, status=503))
+            job, choices = entry.job, entry.choices
+            if all(choice.done for choice in choices):
+                continue
+            if now > (job.accepted + timeout if timeout else entry.since + WORKER_WAIT_SECONDS):
+                self.fail(job, RequestError("no worker came up to take this request", status=503))
+            elif not job.may_be_deferred:
+                self._continue(job, choices, now, since=entry.since)
+            elif self.placer.place(self._demand(job, choices, job.deadline), now):
+                self.admission.defer(job)  # or all that have waited would swamp the first rank up
             else:
-                self._continue(entry.job, entry.choices, now, since=entry.since)
+                self._stranded.append(entry)
 
     def _enforce_timeout(self, now: float) -> None:
         if timeout := self.fleet.targets.timeout:
