@@ -1,9 +1,11 @@
 """Runs the life cycle on real sockets and a real clock, as the `Pools` that dialects use."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
+from collections.abc import Iterator
 from typing import Any, Self
 
 from orchestrator.observability.monitor import Monitor
@@ -25,6 +27,15 @@ log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 4096
 DRAIN_POLL_SECONDS = 0.05
+
+
+@contextlib.contextmanager
+def _surviving_bugs() -> Iterator[None]:
+    """A loop that ended would hang every request. Heartbeats mend what one event left undone."""
+    try:
+        yield
+    except Exception:
+        log.exception("the router could not handle an event")
 
 
 class _Ticket:
@@ -252,6 +263,7 @@ class Router:
     def _send(self, to: Address, message: Message) -> None:
         self._mailbox.send(to, message)
 
+    @_surviving_bugs()
     def _receive(self, message: Message) -> None:
         now = time.monotonic()
         if isinstance(message, StepOutput):
@@ -268,6 +280,7 @@ class Router:
             reader.can_pull(source) for reader, source in self._pairs()
         )
 
+    @_surviving_bugs()
     def _on_hangup(self, address: Address) -> None:
         for rank in self._fleet:
             if rank.address == address and not self.closing:
@@ -275,6 +288,7 @@ class Router:
 
     async def _tick_for_ever(self) -> None:
         while True:
-            self._lifecycle.tick(time.monotonic())
-            self._mailbox.close_idle()
+            with _surviving_bugs():
+                self._lifecycle.tick(time.monotonic())
+                self._mailbox.close_idle()
             await asyncio.sleep(HEARTBEAT_SECONDS)
