@@ -12,10 +12,15 @@ from orchestrator.api.service import Service
 from orchestrator.api.validation import invalid
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
+from wire_protocol.request import BOOTSTRAP_FIELDS
 
 SERVICE = web.AppKey("service", Service)
 
-# Stock routers add these to every request. Only this router chooses a room.
+# SGLang's routers and clients add these to every request. Only this router chooses a room.
+SGLANG_HARMLESS = ("log_metrics", "no_logs", *BOOTSTRAP_FIELDS)
+SGLANG_NEUTRAL: dict[str, Any] = dict.fromkeys(
+    ("background", "return_bytes", "return_entropy", "return_routed_experts"), False
+)
 
 _RANK_HEADER = "X-Data-Parallel-Rank"
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -6,12 +6,11 @@ from typing import Any
 from aiohttp import web
 
 from orchestrator.api.fields import Fields, field_types, unknown_field
-from orchestrator.api.http import encode, take_rank
+from orchestrator.api.http import SGLANG_HARMLESS, SGLANG_NEUTRAL, encode, take_rank
 from orchestrator.api.validation import check_size, invalid
 from orchestrator.text.chat import Picture
 from wire_protocol import limits
 from wire_protocol.request import (
-    BOOTSTRAP_FIELDS,
     ROUTER_FIELDS,
     SamplingParams,
     SessionParams,
@@ -39,9 +38,15 @@ _LIST_DEPTHS = {
     "multimodal_inputs": 3,
     "token_ids_logprob": 1,
 }
-_HARMLESS = ("model", "log_metrics", "no_logs", *BOOTSTRAP_FIELDS)
-_NEUTRAL = {"background": False, "return_bytes": False, "return_entropy": False}
-_BATCH_KEYS = {*_REQUEST_TYPES, *_READ_APART, *_NEUTRAL, "text", "image_data", "routed_dp_rank"}
+_HARMLESS = ("model", *SGLANG_HARMLESS)
+_BATCH_KEYS = {
+    *_REQUEST_TYPES,
+    *_READ_APART,
+    *SGLANG_NEUTRAL,
+    "text",
+    "image_data",
+    "routed_dp_rank",
+}
 
 
 @dataclass
@@ -123,7 +128,7 @@ def _read_request(
         session = body.nested("session_params")
         request.session_params = SessionParams(**session.take_present(_SESSION_TYPES))
         session.finish(neutral={"drop_previous_output": False})
-    body.finish(_HARMLESS, _NEUTRAL)
+    body.finish(_HARMLESS, SGLANG_NEUTRAL)
     return request, [Picture(url) for url in ([urls] if isinstance(urls, str) else urls)]
 
 
@@ -136,5 +141,5 @@ def _read_sampling(fields: Fields, spelling: dict[str, str]) -> SamplingParams:
         max_new_tokens=fields.take("max_new_tokens", int, default_length),
         **fields.take_present(_SAMPLING_TYPES),
     )
-    fields.finish()
+    fields.finish(neutral={"stop_regex": []})
     return params

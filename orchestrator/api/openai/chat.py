@@ -23,7 +23,13 @@ from orchestrator.text.tool_parser import ToolCallParser
 
 routes = web.RouteTableDef()
 
-_NEUTRAL = NEUTRAL | {"stream_reasoning": True, "echo": False, "modalities": ["text"]}
+_NEUTRAL = NEUTRAL | {
+    "stream_reasoning": True,
+    "include_reasoning": True,
+    "echo": False,
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
 
 
 @routes.post("/v1/chat/completions")

@@ -1,17 +1,18 @@
 """Reads the fields that chat and completions share."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from aiohttp import web
 
 from orchestrator.api.fields import Fields, field_types
-from orchestrator.api.http import SERVICE, encode, take_rank
+from orchestrator.api.http import SERVICE, SGLANG_HARMLESS, SGLANG_NEUTRAL, encode, take_rank
 from orchestrator.api.validation import GRAMMAR_FIELDS, check_size, invalid
 from orchestrator.observability import request_ids
 from wire_protocol import limits
-from wire_protocol.request import BOOTSTRAP_FIELDS, SamplingParams, TokenizedGenerateReqInput
+from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 # Our name, then the others that clients use. The first of those is the usual one.
 _ALIASES = {
@@ -29,17 +30,23 @@ _REQUEST_TYPES = {
     "custom_logit_processor": str,
     "disagg_prefill_dp_rank": int,
 }
+_ANY_OBJECT = '{"type":"object"}'
+# vLLM's kinds of grammar, and our field for each.
+_GUIDED_KINDS = {"json": "json_schema", "regex": "regex", "grammar": "ebnf", "choice": "regex"}
+# vLLM's fields that are one of our logit processors, and the parameter that each fills.
+_PROCESSORS = {
+    "bad_words": ("bad_words", "words"),
+    "allowed_token_ids": ("allowed_tokens", "token_ids"),
+}
 
 # These are labels and hints, which no reply depends on.
 HARMLESS = (
     *("user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
-    *("service_tier", "log_metrics", "no_logs", *BOOTSTRAP_FIELDS),
+    *("service_tier", "prediction", *SGLANG_HARMLESS),
 )
-NEUTRAL = {
+NEUTRAL = SGLANG_NEUTRAL | {
     "store": False,
-    "background": False,
-    "return_bytes": False,
-    "return_entropy": False,
+    "return_tokens_as_token_ids": False,
     "return_hidden_states": False,
     "return_text_in_logprobs": False,
     "use_beam_search": False,
@@ -70,12 +77,10 @@ def read_options(body: Fields, http: web.Request, id_prefix: str) -> Options:
         key = spelling[name] = body.spelling(*aliases)
         if key in body:
             sampling[name] = body.take(key, _SAMPLING_TYPES[name])
-    for key, read in (("response_format", _read_format), ("structured_outputs", _read_structured)):
-        if key in body and (grammar := read(body.nested(key))):
-            if other := next((name for name in GRAMMAR_FIELDS if name in sampling), None):
-                raise invalid(key, f"cannot be combined with {spelling.get(other, other)}")
-            name, sampling[name] = grammar
-            spelling[name] = key
+    for key, (name, grammar) in _take_grammars(body):
+        if other := next((name for name in GRAMMAR_FIELDS if name in sampling), None):
+            raise invalid(key, f"cannot be combined with {spelling.get(other, other)}")
+        sampling[name], spelling[name] = grammar, key
 
     spelling["rid"] = body.spelling("request_id", "rid")
     request = TokenizedGenerateReqInput(
@@ -84,6 +89,7 @@ def read_options(body: Fields, http: web.Request, id_prefix: str) -> Options:
         data_parallel_rank=take_rank(body, http, spelling),
         **body.take_present(_REQUEST_TYPES),
     )
+    _read_token_lists(body, request, spelling)
     stream_options = body.nested("stream_options")
     options = Options(
         request,
@@ -96,12 +102,40 @@ def read_options(body: Fields, http: web.Request, id_prefix: str) -> Options:
     return options
 
 
+def _read_token_lists(
+    body: Fields, request: TokenizedGenerateReqInput, spelling: dict[str, str]
+) -> None:
+    for key, (processor, parameter) in _PROCESSORS.items():
+        listed = body.take(key, list)
+        if listed is None or (key == "bad_words" and not listed):
+            continue
+        if request.custom_logit_processor or request.sampling_params.custom_params:
+            other = spelling.get("custom_params", "custom_logit_processor")
+            raise invalid(key, f"cannot be combined with {other}")
+        request.custom_logit_processor = processor
+        request.sampling_params.custom_params = {parameter: listed}
+        spelling["custom_params"] = key
+
+
+def _take_grammars(body: Fields) -> Iterator[tuple[str, tuple[str, str]]]:
+    """Each key that asks for a grammar, with the field that it comes to and its value."""
+    if "response_format" in body and (grammar := _read_format(body.nested("response_format"))):
+        yield "response_format", grammar
+    outputs = body.nested("structured_outputs")
+    if grammar := _take_structured(outputs):
+        yield "structured_outputs", grammar
+    outputs.finish()
+    for kind in _GUIDED_KINDS:
+        if (key := f"guided_{kind}") in body:
+            yield key, _take_kind(body, key, kind)
+
+
 def _read_format(format: Fields) -> tuple[str, str] | None:
     """The grammar field that `response_format` comes to, and its value."""
     kind = format.require("type", Literal["text", "json_object", "json_schema", "structural_tag"])
     grammar = None
     if kind == "json_object":
-        grammar = "json_schema", '{"type":"object"}'
+        grammar = "json_schema", _ANY_OBJECT
     elif kind == "json_schema":
         if "json_schema" not in format:
             raise invalid(format.path("json_schema"), "is required")
@@ -116,25 +150,24 @@ def _read_format(format: Fields) -> tuple[str, str] | None:
     return grammar
 
 
-def _read_structured(outputs: Fields) -> tuple[str, str] | None:
+def _take_structured(outputs: Fields) -> tuple[str, str] | None:
     """The same for vLLM's `structured_outputs`. A second kind is left over, and so refused."""
-    grammar = None
-    if "json" in outputs:
-        is_text = isinstance(outputs.peek("json"), str)
-        schema = outputs.take("json", str) if is_text else _take_schema(outputs, "json")
-        grammar = "json_schema", schema
-    elif outputs.take("json_object", bool):
-        grammar = "json_schema", '{"type":"object"}'
-    elif "regex" in outputs:
-        grammar = "regex", outputs.take("regex", str)
-    elif "grammar" in outputs:
-        grammar = "ebnf", outputs.take("grammar", str)
-    elif choices := outputs.take("choice", list[str]):
-        size = len(choices) + sum(map(len, choices))
-        check_size(outputs.path("choice"), size, limits.MAX_SCHEMA_BYTES, "characters")
-        grammar = "regex", "|".join(map(re.escape, choices))
-    outputs.finish()
-    return grammar
+    if outputs.take("json_object", bool):
+        return "json_schema", _ANY_OBJECT
+    kind = next((kind for kind in _GUIDED_KINDS if kind in outputs), None)
+    return _take_kind(outputs, kind, kind) if kind else None
+
+
+def _take_kind(fields: Fields, key: str, kind: str) -> tuple[str, str]:
+    if kind == "json" and not isinstance(fields.peek(key), str):
+        return "json_schema", _take_schema(fields, key)
+    if kind != "choice":
+        return _GUIDED_KINDS[kind], fields.take(key, str)
+    if not (choices := fields.take(key, list[str])):
+        raise invalid(fields.path(key), "is empty")
+    size = len(choices) + sum(map(len, choices))
+    check_size(fields.path(key), size, limits.MAX_SCHEMA_BYTES, "characters")
+    return "regex", "|".join(map(re.escape, choices))
 
 
 def _take_schema(fields: Fields, key: str) -> str:

@@ -202,3 +202,18 @@ def test_logprobs_show_no_part_of_a_stop_string(door, ask, stop, shown):
     (choice,) = ask(door, stop=stop, logprobs=True).choices
     tokens = [entry.token for entry in choice.logprobs.content]
     assert tokens == ["Hello", " there", ",", " world"][:shown]
+
+
+@pytest.mark.parametrize(
+    ("extra", "field", "expected"),
+    [
+        ({"guided_choice": ["a", "b"]}, "regex", "a|b"),
+        ({"guided_json": '{"type":"array"}'}, "json_schema", '{"type":"array"}'),
+        ({"bad_words": ["no"]}, "custom_params", {"words": ["no"]}),
+        ({"bad_words": [], "allowed_token_ids": [7]}, "custom_params", {"token_ids": [7]}),
+        ({"return_routed_experts": False, "prediction": {"content": "a"}}, "custom_params", None),
+    ],
+)
+def test_extras_that_other_servers_clients_send(door, extra, field, expected):
+    chat(door, extra_body=extra)
+    assert getattr(door.pools.last.sampling_params, field) == expected

@@ -154,3 +154,10 @@ def test_operators_routes(door):
 def test_spaces_between_special_tokens(door, params, text):
     door.say([1, 1, HELLO[0], 1])
     assert door.call("/generate", {"text": "Hi", "sampling_params": params}).json["text"] == text
+
+
+@pytest.mark.parametrize("text", ["Hi", ["Hi", "Ho"]])
+def test_the_flags_of_sglangs_own_benchmark(door, text):
+    flags = {"lora_path": None, "return_routed_experts": False, "logprob_start_len": -1}
+    body = {"text": text, "sampling_params": {"stop_regex": []}} | flags
+    assert door.call("/generate", body).status == 200
