@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import uvloop
 
@@ -34,7 +34,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 COPY_THREADS = 8
+GROUP_STEP_SECONDS = 60.0  # on GPUs, where a collective inside a graph has no deadline of its own
 
 
 def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> None:
@@ -115,8 +118,10 @@ class RankHost:
         self._mailbox = Mailbox(settings.host, secret)
         self._links, self._crew, fingerprint = links, crew, links.fingerprint
         incarnation = secrets.token_hex(8)
+        alone = settings.tp_size == settings.dp_size == 1
+        self._step_limit = None if alone or settings.device == "cpu" else GROUP_STEP_SECONDS
         # Those that the compute thread now has. Processes that step together keep to their own.
-        self._cores = settings.cores if settings.tp_size == settings.dp_size == 1 else ()
+        self._cores = settings.cores if alone else ()
         self._lending = CoreLending(incarnation, self._cores)
         me = Peer(
             incarnation=incarnation,
@@ -162,18 +167,22 @@ class RankHost:
             self._lending.set_busy(batch is not None)
             self._act()
             if batch is None and self._crew.is_called:
-                await self._loop.run_in_executor(self._compute, self._runner.serve_experts)
+                await self._computed(self._runner.serve_experts)
                 continue
             if batch is None:
                 self._has_news.clear()
                 await self._has_news.wait()
                 continue
-            results = await self._loop.run_in_executor(self._compute, self._step, batch, cores)
+            results = await self._computed(partial(self._step, batch, cores))
             self._rank.end_step(batch, results, time.monotonic())
             self._act()
             for span, result in zip(batch.spans, results, strict=True):
                 if result.retry_after:
                     result.retry_after.add_done_callback(partial(self._resume, span.sequence))
+
+    async def _computed(self, work: Callable[[], T]) -> T:
+        async with asyncio.timeout(self._step_limit):
+            return await self._loop.run_in_executor(self._compute, work)
 
     def _step(self, batch: Batch, cores: tuple[int, ...]) -> list[SpanResult]:
         if cores != self._cores:

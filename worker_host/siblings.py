@@ -67,8 +67,8 @@ class Siblings:
     def __enter__(self) -> Self:
         settings = self.own_settings
         if settings.tp_size * settings.dp_size > 1 and not settings.wiring.meeting:
+            # Never closed: a thread that still waits at this path must not find another file there.
             meeting = os.memfd_create("twinpool-meeting")
-            self._undo.callback(os.close, meeting)
             self.own_settings, *others = _divide(settings, path_for_peers(meeting))
             for other in others:
                 self._start(other)

@@ -77,6 +77,7 @@ def emulate(monkeypatch):
     monkeypatch.setattr(pool, "SCRATCH_ROWS", 4)
     monkeypatch.setattr(graphs, "SIZES", (1, 4))
     _mend_interpreter(monkeypatch)
+    _teach_interpreter_bf16(monkeypatch)
     return EmulatedGpu
 
 
@@ -104,6 +105,29 @@ def _mend_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang", patch_language)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_alone)
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_helper)
+
+
+def _teach_interpreter_bf16(monkeypatch):
+    """It keeps bf16 as integers, which it multiplies as they are, and it rounds towards zero."""
+    builder = interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view("f"), tl.float32)
+
+    def rounding_cast(self, source, target):
+        if target.scalar != tl.bfloat16:
+            return cast(self, widened(source), target)
+        bits = np.ascontiguousarray(widened(source).data, np.float32).view(np.uint32)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return interpreter.TensorHandle(nearest.astype(np.uint16), tl.bfloat16)
+
+    monkeypatch.setattr(builder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(
+        builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    )
 
 
 core = tl.core

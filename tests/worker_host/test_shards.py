@@ -6,8 +6,8 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from engine_core.batch import Batch
 from engine_core.engine import Engine
@@ -18,11 +18,10 @@ from tests.support import oracle
 from tests.support.cluster import Answer, cluster, make_request, until
 from tests.support.rig import PAGES, Rig, assert_matches_oracle, prompt_of, tokens_of
 from tests.support.tiny_models import make_tiny_model
-from wire_protocol.errors import RankError, StartupError
+from wire_protocol.errors import RankError
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address
 from worker_host import shards, siblings
-from worker_host.host import run_rank
 
 
 async def check_answers(folder, router, pins):
@@ -91,19 +90,12 @@ def settings_for(folder, **fields):
 
 
 def test_a_fault_that_only_a_follower_finds_stops_the_start(tmp_path):
-    from safetensors.torch import load_file, save_file
-
     path = make_tiny_model("llama", tmp_path) / "model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     weights[name := sorted(weights)[1]].fill_(float("nan"))  # the second shard checks this one
     save_file(weights, path)
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        pytest.raises(StartupError, match=f"{name} has values that do not fit"),
-    ):
-        patch.setattr("engine_core.mesh.LOADING_SECONDS", 30)  # the leader's thread waits on
-        run_rank(settings_for(tmp_path, tp_size=2), b"secret", threading.Event())
-    assert not [p for p in psutil.Process().children() if "worker_host.process" in p.cmdline()]
+    with siblings.start_process(settings_for(tmp_path, tp_size=2), b"secret") as leader:
+        assert f"{name} has values that do not fit" in siblings.why_ended(leader)
 
 
 @contextlib.contextmanager

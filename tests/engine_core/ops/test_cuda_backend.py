@@ -67,6 +67,11 @@ def test_running_ahead_survives_every_change_of_plan(gpu, tmp_path):
         assert_near_oracle(gpu, tmp_path, sequence, tokens)
 
 
+def test_in_bf16_as_on_a_real_gpu(emulated_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(emulated_gpu, "dtype", torch.bfloat16)
+    test_each_family_matches_transformers(emulated_gpu, "qwen3-moe", tmp_path)
+
+
 def test_a_step_that_was_run_ahead_is_not_run_again(emulated_gpu, tmp_path):
     rig = Rig(make_tiny_model("llama", tmp_path), device="cuda")
     sequence = rig.sequence(prompt_of(2))

@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+from benchmarks import gpu
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_gpu_benchmark_prints_its_whole_table(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpu", "--tiny"])
+    assert gpu.main() == 0
+    rows = re.findall(r"^\| (.+?) \| .+ \| (?:yes|NO) \|$", capsys.readouterr().out, re.MULTILINE)
+    assert [row.split()[0] for row in rows] == [
+        "Decode",
+        "Decode",
+        "Prefill",
+        "`handoff_ms`",
+        "Served",
+    ]
+
+
+def test_it_runs_every_test_that_needs_a_gpu():
+    needs_gpu = re.compile(r"def test_\w+\(\s*gpu\b|mark\.gpu\b")
+    tests = ROOT.glob("tests/**/test_*.py")
+    found = {str(path.relative_to(ROOT)) for path in tests if needs_gpu.search(path.read_text())}
+    assert found == set(gpu.GPU_TESTS)
