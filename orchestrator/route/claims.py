@@ -17,6 +17,7 @@ from wire_protocol.ranks import Claim, Role
 log = logging.getLogger(__name__)
 
 CLAIM_SECONDS = 0.5
+IGNORED_CLAIMS = 2  # this many in a row may only be on their way
 
 
 def check_own(worker: Listed, found: Found, secret: bytes, model: WorkerInfo | None) -> WorkerInfo:
@@ -53,16 +54,17 @@ class Claims:
 
     async def keep(self, worker: Listed) -> None:
         """For ever. The worker may be down, restart, or be taken by another router meanwhile."""
-        problem, was_ours = None, False
+        problem, ignored = None, 0
         while True:
             ranks = 0
             try:
                 if found := await identify(self._session, worker):
                     info = check_own(worker, found, self._secret, self._model)
                     ranks = self._claim(worker, info)
-                    if was_ours and info.router not in (None, self._incarnation):
+                    ignored = 0 if info.router in (None, self._incarnation) else ignored + 1
+                    if ignored > IGNORED_CLAIMS:
                         raise Unfit(f"{worker.url} has been taken over by another router.")
-                    problem, was_ours = None, info.router == self._incarnation
+                    problem = None
             except Unfit as unfit:
                 if str(unfit) != problem:
                     log.warning("%s", unfit)

@@ -55,7 +55,7 @@ class Keeper(Router):
         self.legs = Legs(self._rooms, leg, bootstrap, settings.peer)
         self.claim = self._own_claim = Claim(self.incarnation, bootstrap, self._role, self._role)
         self._claimed, self._may_leave = 0.0, False
-        self._deposed: set[str] = set()
+        self._routers_seen: set[str] = set()
         self._neighbours: dict[Address, tuple[list[Peer], float]] = {}
 
     @property
@@ -119,12 +119,12 @@ class Keeper(Router):
 
     def _on_claim(self, claim: Claim, now: float) -> None:
         """The newest router wins. One that it has replaced gets its turn if that falls silent."""
-        if claim.incarnation in self._deposed:
-            return
-        self._claimed, self._may_leave = now, claim.may_leave
         if claim.incarnation != self.claim.incarnation:
-            self._deposed.add(self.claim.incarnation)
+            if self.is_claimed and claim.incarnation in self._routers_seen:
+                return
+            self._routers_seen.add(claim.incarnation)
             self._obey(claim)
+        self._claimed, self._may_leave = now, claim.may_leave
         self._send(claim.router, Greeting(self.bootstrap, []))  # so that its hang-up is heard
 
     def _on_hangup(self, address: Address) -> None:
@@ -134,7 +134,6 @@ class Keeper(Router):
 
     def _release(self) -> None:
         log.warning("the router at %s has gone", self.claim.router)
-        self._deposed.clear()
         self._obey(self._own_claim)
 
     def _obey(self, claim: Claim) -> None:
