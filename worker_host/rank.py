@@ -323,7 +323,7 @@ class Rank:
 
     def _fork(self, prompt: Sequence, first_tokens: list[TokenReport]) -> None:
         work = self._work[_rid(prompt)]
-        for first in first_tokens:
+        for first in {first.choice: first for first in first_tokens}.values():
             if first.token and not first.finish and first.choice not in work.stopped:
                 work.choices[first.choice] = self._decode.fork(prompt, first.choice, first.token.id)
         work.prompt = None

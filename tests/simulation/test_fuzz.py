@@ -7,11 +7,12 @@ import pytest
 
 from engine_core.batch import SpanResult
 from tests.simulation.faults import FaultyWorld, Layout
+from tests.simulation.test_scenarios import ask, settle, start
 from tests.support.cluster import make_request
 from wire_protocol.mailbox import decode, encode
 from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput
-from wire_protocol.rooms import RoomMessage
+from wire_protocol.rooms import Commit, RoomMessage
 
 ODD_VALUES = [None, 0, -1, 1, 2, 999, 2**63, 1e300, "", [], [0], [-1], [999] * 500, True]
 
@@ -71,3 +72,16 @@ def test_ranks_survive_damaged_messages(seed, caplog):
     world.noisy = False
     world.run(until=lambda: world.settled() or world.now > 120)
     assert world.settled() and world.seen["damaged"]
+
+
+def test_a_commit_that_names_a_choice_twice_starts_it_once():
+    class Stuttering(FaultyWorld):
+        def send(self, sender, to, message):
+            if isinstance(message, Commit):
+                message = msgspec.structs.replace(message, first_tokens=message.first_tokens * 2)
+            super().send(sender, to, message)
+
+    world = start(Stuttering)
+    client = ask(world)
+    settle(world, 2)
+    assert client.received == [20]
