@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.pictures import data_url, make_tiny_idefics3, noise
 from tests.support.server import serve, wait_until
 from tests.support.streams import Stream
-from tests.support.tiny_models import make_tiny_model
 
 ENDLESS = 15_000  # tokens; each test ends its streams long before
+SESSION, FIRST_TURN = "a story", "its opening"
 VARIANTS = [
     {"ignore_eos": True},
     {"ignore_eos": True, "n": 3, "frequency_penalty": 0.1, "top_p": 0.9},
@@ -20,8 +21,10 @@ VARIANTS = [
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    model = make_tiny_model("llama", tmp_path_factory.mktemp("m"), max_position_embeddings=16384)
+    model = make_tiny_idefics3(tmp_path_factory.mktemp("m"), max_position_embeddings=16384)
     with serve(model, "--disaggregate", "always", "--gap-target", 1) as server:
+        server.post("/open_session", {"session_id": SESSION})
+        generate(server, "Tell me a story.", 40, rid=FIRST_TURN, session_params={"id": SESSION})
         yield server
 
 
@@ -46,8 +49,12 @@ def worker(server, name):
 
 
 def open_streams(server, text="Once upon a time, " * 3):
+    """One of each variant, one about a picture, and the second turn of a session."""
     common = {"max_new_tokens": ENDLESS, "sampling_seed": 7, "stream_interval": 10}
-    return [Stream(server.url, {"text": text, "sampling_params": common | v}) for v in VARIANTS]
+    bodies = [{"text": text, "sampling_params": common | variant} for variant in VARIANTS]
+    bodies.append(bodies[0] | {"text": f"<image>{text}", "image_data": data_url(noise(90, 50))})
+    bodies.append(bodies[0] | {"session_params": {"id": SESSION, "rid": FIRST_TURN}})
+    return [Stream(server.url, body) for body in bodies]
 
 
 def advance(streams):
@@ -62,7 +69,7 @@ def finish_and_compare(server, streams):
         server.post("/abort_request", {"rid": stream.rid})
     for stream in streams:
         stream.join()
-        again = Stream(server.url, stream.body)
+        again = Stream(server.url, stream.body | {"cache_salt": stream.rid})  # shares no page
         again.wait_for(max(map(len, stream.ids)))
         again.hang_up()
         for got, expected in zip(stream.ids, again.ids, strict=True):

@@ -41,7 +41,7 @@ def data_url(picture):
     return "data:image/png;base64," + base64.b64encode(content).decode()
 
 
-def make_tiny_idefics3(folder):
+def make_tiny_idefics3(folder, **overrides):
     make_tiny_model("llama", folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(MARKERS)
@@ -58,6 +58,7 @@ def make_tiny_idefics3(folder):
     tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     tower |= {"num_attention_heads": 2, "image_size": EDGE, "patch_size": 4}
     text = BASE_CONFIG | {"model_type": "llama", "vocab_size": VOCAB_SIZE + len(MARKERS)}
+    text |= overrides
     config = transformers.Idefics3Config(
         vision_config=tower, text_config=text, image_token_id=IMAGE_TOKEN_ID, scale_factor=2
     )
