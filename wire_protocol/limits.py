@@ -23,6 +23,9 @@ MAX_STOP_CHARS = 256
 MAX_TOP_LOGPROBS = 128
 MAX_SHIFTED_TOKENS = 1 << 17  # new tokens with `tokens_keep`, unless the context is longer
 MAX_LISTED_TOKENS = 4096  # in `logit_bias`, `stop_token_ids` or `token_ids_logprob`
+# Of the prompts in one reply. A few bytes can ask for these, and each choice repeats them.
+MAX_PROMPT_LOGPROBS = 1 << 22
+MAX_PROMPT_HIDDEN_VALUES = 1 << 25
 
 # A stream is cancelled once this much waits for a client that has stopped reading.
 MAX_UNREAD_BYTES = 8 << 20

@@ -128,6 +128,7 @@ class Service:
 
         Special tokens among `shown_markers` appear in the text despite `skip_special_tokens`.
         """
+        validation.check_reply_size(batch, self.config.hidden_size)
         shown_ids = map(self.tokenizer.added_ids.get, shown_markers)
         special_ids = self.tokenizer.special_ids.difference(shown_ids)
         generations: list[Generation] = []

@@ -155,6 +155,20 @@ def fit_to_context(request: TokenizedGenerateReqInput, context_length: int, clam
         raise invalid("logprob_start_len", f"must be from -1 to {prompt_length - 1}")
 
 
+def check_reply_size(batch: Sequence[TokenizedGenerateReqInput], hidden_size: int) -> None:
+    logprobs = hidden = 0
+    for request in batch:
+        length, n = len(request.input_ids or ()), request.sampling_params.n
+        if request.return_logprob and request.logprob_start_len >= 0:
+            each = 1 + request.top_logprobs_num + len(request.token_ids_logprob or ())
+            logprobs += n * (length - request.logprob_start_len) * each
+        if request.return_hidden_states:
+            hidden += n * length * hidden_size
+    unit = "to report over all prompts and choices"
+    check_size("logprob_start_len", logprobs, limits.MAX_PROMPT_LOGPROBS, f"logprobs {unit}")
+    check_size("return_hidden_states", hidden, limits.MAX_PROMPT_HIDDEN_VALUES, f"values {unit}")
+
+
 def digest_embeds(embeds: Sequence[Sequence[float]], hidden_size: int) -> bytes:
     digest = hashlib.blake2b(digest_size=32)
     for row in embeds:

@@ -41,6 +41,7 @@ async def completions(http: web.Request) -> web.StreamResponse:
         params.max_new_tokens = max(_DEFAULT_NEW_TOKENS, params.min_new_tokens)
         options.spelling["max_new_tokens"] = "min_tokens"
     options.spelling |= {"input_ids": "prompt", "top_logprobs_num": "logprobs"}
+    options.spelling["logprob_start_len"] = "echo"
     raw = [
         replace(request, input_text=prompt)
         if isinstance(prompt, str)

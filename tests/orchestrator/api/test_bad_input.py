@@ -23,6 +23,8 @@ MINIMAL = {
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 OTHER_TOOL = {"type": "function", "function": {"name": "g"}}
 HUGE_SCHEMA = {"enum": ["a" * limits.MAX_SCHEMA_BYTES]}
+LONG = {"text": None, "input_ids": [5] * 8000}
+ALL_SCORED = {"return_logprob": True, "logprob_start_len": 0}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 
 
@@ -124,6 +126,9 @@ REFUSALS = [
     (GENERATE, sampling(stop_regex="a"), "sampling_params.stop_regex"),
     (GENERATE, sampling(json_schema="{"), "sampling_params.json_schema"),
     (GENERATE, {"return_logprob": True, "logprob_start_len": 1}, "logprob_start_len"),
+    (GENERATE, LONG | ALL_SCORED | {"token_ids_logprob": [1] * 4096}, "logprob_start_len"),
+    (GENERATE, LONG | sampling(n=128) | {"return_hidden_states": True}, "return_hidden_states"),
+    (COMPLETIONS, {"prompt": [5] * 8000, "echo": True, "logprobs": 128, "n": 8}, "echo"),
     (GENERATE, {"top_logprobs_num": 1}, "top_logprobs_num"),
     (GENERATE, {"output_ids": [1]}, "output_ids"),
     (GENERATE, {"leg": 2}, "leg"),
