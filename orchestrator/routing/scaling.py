@@ -109,11 +109,11 @@ class Scaler:
 
         if now - max(capacity.coping, capacity.changed) >= SETTLE_SECONDS:
             self._grow(capacity, max(1, math.ceil(demand / AIM) - ranks), changes)
-        elif now - capacity.short >= min(CANCEL_SECONDS, self._shrink_seconds):
+        if now - capacity.short >= CANCEL_SECONDS:
             self._cancel(capacity)
-            settled = now - capacity.changed >= min(SETTLE_SECONDS, self._shrink_seconds)
-            if surplus and settled and now - capacity.needed >= self._shrink_seconds:
-                self._retire(surplus.id)
+        settled = now - capacity.changed >= min(SETTLE_SECONDS, self._shrink_seconds)
+        if surplus and settled and now - capacity.needed >= self._shrink_seconds:
+            self._retire(surplus.id)
 
     def _measure(self, now: float) -> None:
         """A rank that reads prompts is wholly in use, since it does so whenever it can."""

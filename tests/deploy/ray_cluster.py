@@ -1,4 +1,4 @@
-"""A Ray head and further nodes, each with a loopback address of its own."""
+"""A Ray head and further nodes, all at 127.0.0.1: at any other address, Ray binds every one."""
 
 import contextlib
 import os
@@ -19,12 +19,12 @@ import sys, threading
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-head, host, pool, store = sys.argv[1:]
+head, folder, pool, store = sys.argv[1:]
 Node(
     RayParams(
-        gcs_address=head, node_ip_address=host, labels={"pool": pool}, num_cpus=1, num_gpus=0,
-        object_store_memory=int(store), dashboard_agent_listen_port=0, min_worker_port=0,
-        max_worker_port=0,
+        gcs_address=head, node_ip_address="127.0.0.1", temp_dir=folder, labels={"pool": pool},
+        num_cpus=1, num_gpus=0, object_store_memory=int(store), dashboard_agent_listen_port=0,
+        min_worker_port=0, max_worker_port=0,
     ),
     head=False,
 )
@@ -44,6 +44,8 @@ class RayCluster:
             "HOME": str(folder),
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "PYTHONUSERBASE": site.getuserbase(),
+            "PYTHONPATH": str(Path(__file__).with_name("node_path")),
+            "NUMBA_CACHE_LOCATOR_CLASSES": "kernel_cache.CheckoutLocator",
             "RAY_TMPDIR": str(folder),
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
@@ -54,11 +56,12 @@ class RayCluster:
             --port {gcs} --dashboard-port {dashboard} --dashboard-agent-listen-port {agent}
             --ray-client-server-port {client} --min-worker-port 0 --max-worker-port 0
             --object-store-memory {OBJECT_STORE_BYTES} --no-monitor"""
-        self._start("head", head.split(), "Ray runtime started")
+        self.head = self._start("head", head.split(), "Ray runtime started")
 
-    def add_node(self, host, pool):
-        command = [sys.executable, "-c", JOIN, self._gcs, host, pool, OBJECT_STORE_BYTES]
-        return self._start(host, command, "joined")
+    def add_node(self, name, pool):
+        folder = self._folder / name  # or it would unpack the job's code over another node's
+        command = [sys.executable, "-c", JOIN, self._gcs, folder, pool, OBJECT_STORE_BYTES]
+        return self._start(name, command, "joined")
 
     def run(self, command):
         result = subprocess.run(

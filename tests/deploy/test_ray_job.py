@@ -6,6 +6,8 @@ import shlex
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from tests.deploy.processes import ROOT, note_family
 from tests.deploy.ray_cluster import ray_cluster
 from tests.support.server import START_SECONDS, Server, wait_until
@@ -59,36 +61,44 @@ def traffic(url, clients, body, refusals=False):
 def test_a_job_spans_nodes_follows_load_outlives_a_node_and_drains(tmp_path):
     model = make_tiny_model("llama", tmp_path)
     with ray_cluster() as cluster:
-        nodes = {"127.0.0.2": cluster.add_node("127.0.0.2", "decode")}
+        nodes = {"a": cluster.add_node("a", "decode")}
         cluster.run([*documented("submit"), str(model), *OPTIONS.split()])
 
         def said(pattern):
             return wait_until(lambda: re.search(pattern, cluster.job_log()), START_SECONDS)
 
+        def node_of(rank):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                parents = {parent.pid for parent in psutil.Process(rank["pid"]).parents()}
+                everyone = nodes | {"head": cluster.head}
+                return next((name for name, node in everyone.items() if node.pid in parents), None)
+
         def decoders():
             ranks = [rank for rank in router.workers() if rank["role"] == "decode"]
-            return {rank["host"]: rank["state"] for rank in ranks}
+            return {node_of(rank): rank["state"] for rank in ranks}
 
         router = Server(None, None)
         router.url = said(r"Ready at (\S+)|\ntwinpool: |Traceback")[1]
+        assert router.url, "the job has failed"
         route = router.post("/generate", request(40, 8))["meta_info"]["route"]
         assert (route["transport"], route["transferred_tokens"]) == ("tcp", 40)
-        hosts = {rank["id"]: rank["host"] for rank in router.workers()}
-        assert hosts == {route["prefill_worker"]: "127.0.0.1", route["decode_worker"]: "127.0.0.2"}
+        hosts = {rank["id"]: node_of(rank) for rank in router.workers()}
+        assert hosts == {route["prefill_worker"]: "head", route["decode_worker"]: "a"}
 
         # The test stands in for the autoscaler, which adds a node for a group that is pending.
         with traffic(router.url, 4, request(POOL_TOKENS // 3, POOL_TOKENS // 3)):
             said("Asked Ray for decode-1")
-            nodes["127.0.0.3"] = cluster.add_node("127.0.0.3", "decode")
+            nodes["b"] = cluster.add_node("b", "decode")
             wait_until(lambda: decoders() == dict.fromkeys(nodes, "ready"), 120, decoders)
 
         wait_until(lambda: len(decoders()) == 1, explain=decoders)
 
-        with traffic(router.url, 1, request(8, POOL_TOKENS // 4)):
+        with traffic(router.url, 2, request(8, POOL_TOKENS // 4)):
             evicted = nodes.pop(*decoders())
             note_family(evicted)
             evicted.terminate()  # as when its pod is deleted
-            wait_until(lambda: decoders() == dict.fromkeys(nodes, "ready"), 120, decoders)
+            said("(?s)Gave.*Gave")
+        assert cluster.job_log().count("Asked Ray for") >= 2
 
         with traffic(router.url, 2, request(8, POOL_TOKENS // 3), refusals=True):
             assert "was stopped" in cluster.run(documented("stop"))

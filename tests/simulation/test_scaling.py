@@ -16,7 +16,7 @@ FIRST = {"prefill-0", "decode-0"}
 
 
 class ElasticWorld(FaultyWorld):
-    def __init__(self, mode, most, dp_size=1, start_seconds=3, shrink_seconds=SHRINK_SECONDS):
+    def __init__(self, mode, most, dp_size=1, start_seconds=3):
         layout = Layout(mode, dp_sizes=(dp_size, dp_size), targets=Targets(gap=0.2))
         super().__init__(0, layout)
         self.run(until=lambda: self.now > 1)
@@ -24,7 +24,7 @@ class ElasticWorld(FaultyWorld):
             Pool(role, tuple(f"{role}-{n}" for n in range(count)), 1, dp_size)
             for role, count in zip(Role, most, strict=True)
         ]
-        self.scaler = Scaler(self.lifecycle, self.begin_drain, pools, shrink_seconds, self.now)
+        self.scaler = Scaler(self.lifecycle, self.begin_drain, pools, SHRINK_SECONDS, self.now)
         self.start_seconds = start_seconds
         self.asked, self.evicted, self.history = set(FIRST), set(), []
         self.scale()
@@ -102,7 +102,7 @@ def test_a_burst_changes_nothing_and_a_steady_load_settles():
 
 
 def test_a_group_that_is_slow_to_come_is_asked_for_once_and_then_cancelled():
-    world = ElasticWorld("always", most=(1, 4), start_seconds=1000, shrink_seconds=1000)
+    world = ElasticWorld("always", most=(1, 4), start_seconds=1000)
     world.serve(20, clients=8)
     world.serve(CANCEL_SECONDS + 10, clients=0)
     assert world.history == ["+decode-1", "-decode-1"]

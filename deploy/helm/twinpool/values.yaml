@@ -62,7 +62,7 @@ head:
 idlePodSeconds: 60
 # How often a cluster that has failed is replaced, over the life of one release.
 restarts: 1000
-# How long the first start may take, downloads included.
+# How long a start may take, downloads included. One that has failed is retried after this long.
 startSeconds: 3600
 
 shmSize: 2Gi  # of /dev/shm; what is used counts as the pod's memory
