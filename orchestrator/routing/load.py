@@ -74,6 +74,7 @@ class Load:
                 finish = (work + prompt.seconds) / share
             else:
                 ahead, finish = work, work / share
-            makes_late |= work / old_share <= queued.deadline - now < finish
+            if queued.due[0] <= prompt.due[0]:  # one of lower priority has to give way
+                makes_late |= work / old_share <= queued.deadline - now < finish
         own = prompt.seconds / share
         return Forecast(step / 2 + ahead / share + own, passed * own, makes_late)

@@ -24,7 +24,7 @@ BRIEF_OUTPUT = 20  # tokens, so few that one slow gap would be their 95th percen
 OVERDUE_SECONDS = 60.0  # a late prompt yields to those in time, until it is this old
 CHEAP_MIXING = 0.15  # the share of a rank's time that cutting its steps to the gap target may cost
 LONG_QUEUE = 0.25  # of the TTFT target for a short prompt
-HALF_FULL = 0.5
+HALF_FULL = 0.5  # beyond this, streams are served sooner if they spread over every rank
 
 
 @dataclass(slots=True, frozen=True)
@@ -216,7 +216,7 @@ class _Search:
             return False
         if not load.prompts:
             return True
-        nothing = Prompt(load.prompts[-1].due)
+        nothing = Prompt((demand.request.priority, math.inf))
         return not load.forecast(costs, rank.step_budget, nothing, self._now, added).makes_late
 
     def _can_hold(self, rank: RankView, tokens: int, limit: float) -> bool:

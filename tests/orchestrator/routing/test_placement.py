@@ -111,6 +111,16 @@ def test_a_long_prompt_is_kept_out_of_steps_that_it_would_make_late():
     assert all(talker.met for talker in talkers) and world.sent == 7
 
 
+@pytest.mark.parametrize(("priority", "fits"), [(0, False), (-1, True)])
+def test_only_a_higher_priority_may_make_another_prompt_late(priority, fits):
+    fleet = linked_fleet(2, 1)
+    next(iter(fleet)).load.add_prompt(Prompt((0, 5.0), seconds=4.5, deadline=5.0))
+    params = SamplingParams(max_new_tokens=50)
+    request = TokenizedGenerateReqInput(sampling_params=params, priority=priority)
+    placer = Placer(fleet, "always", random.Random(0))
+    assert placer.place(Demand(request, 128, [], 1, 0, 1.5), 0).fits == fits
+
+
 def test_the_index_follows_evictions_and_deaths():
     index, keys = PrefixIndex(), [b"a", b"b", b"c"]
     index.update("one", dict.fromkeys(keys, True))
