@@ -123,7 +123,7 @@ def kubernetes(folder):
         rayjobs = gzip.decompress((ROOT / "tests/deploy/data/ray.io_rayjobs.yaml.gz").read_bytes())
         for crd in (POD_MONITOR_CRD, rayjobs):
             cluster.call(CRDS, yaml.load(crd, yaml.CSafeLoader))
-        for kind in ("podmonitors", "rayjobs"):
-            wait_until(lambda kind=kind: cluster.answers(f"/{GROUPS[kind]}/{kind}"))
-        wait_until(lambda: b"ray.io" in cluster.call("/apis"))
+        # A kind is served before Helm can discover it.
+        trial = "install", "trial", CHART, "--dry-run=server", "--set=podMonitor.enabled=true"
+        wait_until(lambda: "no matches for kind" not in cluster.helm(*trial).stderr)
         yield cluster
