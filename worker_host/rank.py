@@ -18,6 +18,7 @@ from engine_core.inputs.tiles import has_tile
 from engine_core.pages import PageTable
 from prefill_worker.scheduler import PrefillScheduler
 from wire_protocol import rooms
+from wire_protocol.errors import RankError
 from wire_protocol.outputs import (
     AnyEvent,
     Cause,
@@ -132,7 +133,7 @@ class Rank:
         self._cost_model.refit()
         costs, stepped = self._cost_model.costs, now - self._step_began if self._step else 0.0
         if self._step and stepped > STUCK_SECONDS + STUCK_SLOWDOWN * costs.of(work_of(self._step)):
-            return  # silence makes the router continue these requests elsewhere
+            raise RankError(f"A step has been stuck for {stepped:.0f} s.")
         beat = self._presence.heartbeat(
             self.pages, costs, self.running, waiting, stepped, [*self._work]
         )

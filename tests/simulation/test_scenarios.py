@@ -8,6 +8,7 @@ from orchestrator.routing.lifecycle import MAX_FRUITLESS_ATTEMPTS
 from orchestrator.routing.targets import Targets
 from tests.simulation.faults import Client, FaultyWorld, Layout
 from tests.support.cluster import make_request
+from wire_protocol.errors import RankError
 from wire_protocol.ranks import SILENCE_SECONDS, Role
 from wire_protocol.request import Leg, TokenizedGenerateReqInput
 from wire_protocol.rooms import Commit
@@ -98,7 +99,7 @@ def test_nothing_is_decoded_without_a_commit():
     assert client.received == [20] and not world.seen["HandoffReport"]
 
 
-def test_a_long_step_is_not_taken_for_death_but_a_stuck_one_is():
+def test_a_long_step_is_not_taken_for_death_but_a_stuck_one_restarts_its_rank():
     class Slow(FaultyWorld):
         seconds = 0
 
@@ -106,11 +107,19 @@ def test_a_long_step_is_not_taken_for_death_but_a_stuck_one_is():
             delay = self.seconds if node.identity.settings.role == Role.DECODE else 0
             self.after(delay, lambda: FaultyWorld.compute(self, node, batch))
 
+        def visit(self, node, action):
+            try:
+                super().visit(node, action)
+            except RankError:
+                self.seconds = 0  # its successor is well
+                self.crash(node)
+
     for seconds, attempts in [(10 * SILENCE_SECONDS, 1), (500, 2)]:
         world = start(Slow)
         world.seconds = seconds
-        client = ask(world, tokens=3)
+        client, node = ask(world, tokens=3), node_of(world, Role.DECODE)
         settle(world, 600)
+        assert (node.address in world.nodes) == (attempts == 1)
         assert client.received == [3] and client.job.choices[0].route.attempts == attempts
 
 
