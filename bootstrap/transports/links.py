@@ -85,13 +85,15 @@ class Links:
     def copy(self, peer: Peer, sources: list[int], targets: list[int]) -> Link:
         """Its transport is None if the pages did not all arrive."""
         for _ in range(COPY_TRIES):
+            routes = None
             try:
                 routes = self._routes_to(peer)
                 for route in routes:
                     self._read(route.reader, route.slice, sources, targets)
             except OSError as error:
                 log.warning("could not read KV from %s: %s", peer.address, error)
-                self.forget(peer.incarnation)
+                if self._routes.get(peer.incarnation) is routes:  # not yet renewed by another copy
+                    self.forget(peer.incarnation)
                 if isinstance(error, BlockingIOError | TimeoutError):
                     break  # the router can recover sooner than a silent peer will
             else:

@@ -124,3 +124,18 @@ def test_a_flipped_bit_is_retried_and_never_accepted(make_side, monkeypatch, fli
     monkeypatch.setattr(tcp, "_receive_into", noisy)
     assert reader.copy(source.peer, [4], [1]) == {outcome}
     assert torch.equal(pool.tensor[1].view(torch.int16), page_of("0", 4)) == bool(outcome)
+
+
+def test_a_copy_that_fails_late_leaves_a_renewed_link_open(make_side, monkeypatch):
+    source, (links,) = make_side("tcp"), make_side("tcp").links
+    links.probe(source.peer)
+    (old,), renewed = links._routes["0"], []
+
+    def fail_after_another_thread_has_reconnected(*_):
+        links.probe(source.peer)
+        renewed.append(links._routes["0"])
+        raise ConnectionResetError
+
+    monkeypatch.setattr(old.reader, "read", fail_after_another_thread_has_reconnected)
+    assert links.copy(source.peer, [4], [1]).transport == "tcp"
+    assert links._routes["0"] is renewed[0]
