@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import threading
+import time
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
@@ -22,6 +23,7 @@ _HEADER = struct.Struct("<II")  # how many pieces, and their size
 _OFFSET = struct.Struct("<Q")
 _MAX_PIECES = 1 << 20
 _CHECKSUM_BYTES = 8
+_ACCEPT_PAUSE_SECONDS = 0.1
 
 
 class Tcp:
@@ -49,10 +51,12 @@ class Tcp:
         self._listener.close()
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while self._listener.fileno() >= 0:
+            try:
                 link, _ = self._listener.accept()
                 threading.Thread(target=self._serve, args=[link], daemon=True).start()
+            except (OSError, RuntimeError):  # closed, or out of files or threads for now
+                time.sleep(_ACCEPT_PAUSE_SECONDS)
 
     def _serve(self, link: socket.socket) -> None:
         with link, contextlib.suppress(OSError):

@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from bootstrap.transports import tcp
 from engine_core.sharding import part
 from tests.support.pools import HEADS, PAGES, Side, page_of
+from tests.support.server import wait_until
 from wire_protocol.errors import StartupError
 from wire_protocol.request import Peer
 
@@ -139,3 +141,17 @@ def test_a_copy_that_fails_late_leaves_a_renewed_link_open(make_side, monkeypatc
     monkeypatch.setattr(old.reader, "read", fail_after_another_thread_has_reconnected)
     assert links.copy(source.peer, [4], [1]).transport == "tcp"
     assert links._routes["0"] is renewed[0]
+
+
+def test_the_listener_outlives_a_failed_accept(make_side, monkeypatch):
+    accept, errors = socket.socket.accept, [OSError("too many open files")]
+
+    def flaky(listener):
+        if errors:
+            raise errors.pop()
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", flaky)
+    source = make_side("tcp")
+    wait_until(lambda: not errors)
+    assert make_side("tcp").links[0].probe(source.peer).transport == "tcp"
