@@ -4,9 +4,16 @@ from unittest.mock import Mock
 from orchestrator.routing.lifecycle import Lifecycle
 from orchestrator.routing.router import Router
 from orchestrator.routing.targets import Targets
+from tests.simulation.faults import FaultyWorld
+from tests.simulation.test_scenarios import start
 from tests.support.cluster import SECRET, until
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.outputs import StepOutput
+
+
+def make_router():
+    sizes = {"context_length": 16, "expected_ranks": 2}
+    return Router(host="127.0.0.1", secret=SECRET, disaggregate="auto", targets=Targets(), **sizes)
 
 
 def test_a_bug_is_logged_and_ends_neither_of_the_routers_loops(monkeypatch, caplog):
@@ -15,10 +22,7 @@ def test_a_bug_is_logged_and_ends_neither_of_the_routers_loops(monkeypatch, capl
         monkeypatch.setattr(Lifecycle, name, method)
 
     async def run():
-        sizes = {"context_length": 16, "expected_ranks": 1}
-        async with Router(
-            host="127.0.0.1", secret=SECRET, disaggregate="auto", targets=Targets(), **sizes
-        ) as router:
+        async with make_router() as router:
             rank = Mailbox("127.0.0.1", SECRET)
             try:
                 for _ in range(2):
@@ -29,3 +33,15 @@ def test_a_bug_is_logged_and_ends_neither_of_the_routers_loops(monkeypatch, capl
 
     asyncio.run(run())
     assert all(f"KeyError: '{name}'" in caplog.text for name in broken)
+
+
+def test_a_broken_link_is_named_and_keeps_the_router_from_being_ready():
+    class Unlinked(FaultyWorld):
+        def can_read(self, node, peer):
+            return False
+
+    router = make_router()
+    for view in start(Unlinked).lifecycle.fleet:
+        router._receive(view.beat)
+    assert router.problem == "decode-0 rank 0 cannot read KV from prefill-0 rank 0: out of reach"
+    assert not router.ready
