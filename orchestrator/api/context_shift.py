@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from engine_core.sampling.grammars import grammar_fields
 from engine_core.sampling.guide import PROMPT_TAIL
-from orchestrator.api.validation import GRAMMAR_FIELDS, invalid
+from orchestrator.api.validation import invalid
 from orchestrator.routing.contract import Listener, Pools, Route, Ticket
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
@@ -82,9 +83,7 @@ class ShiftingTicket:
         self._limit = params.max_new_tokens or 0
         self._step = max((pools.context_length - self._keep) // 2, 1)
         # A worker rebuilds these from the whole output, so none of it may be forgotten.
-        self._needs_output = any(
-            getattr(params, field) is not None for field in (*GRAMMAR_FIELDS, "thinking_budget")
-        )
+        self._needs_output = bool(grammar_fields(params)) or params.thinking_budget is not None
 
         first = _Window(request.input_ids or [], [])
         if (excess := len(first.prompt) + 1 - pools.context_length) > 0:

@@ -13,11 +13,10 @@ from typing import Any
 
 import msgspec
 
+from engine_core.sampling.grammars import grammar_fields
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
-
-GRAMMAR_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 _INT32 = 2**31 - 1
 _TINY = 1e-6
@@ -99,7 +98,7 @@ def normalize_sampling(params: SamplingParams, vocab_size: int) -> None:
     if params.custom_params is not None:
         check_free_form("custom_params", params.custom_params)
 
-    grammars = [field for field in GRAMMAR_FIELDS if getattr(params, field) is not None]
+    grammars = grammar_fields(params)
     if len(grammars) > 1:
         raise invalid(grammars[0], f"cannot be combined with {grammars[1]}")
     for field in grammars:
@@ -194,14 +193,19 @@ def _check_listed_tokens(field: str, ids: Collection[int], vocab_size: int) -> N
 
 
 def _normalize_stops(params: SamplingParams) -> None:
-    given = params.stop or params.stop_strs or []
-    stops = [given] if isinstance(given, str) else given
+    stops, more = (_as_list(given) for given in (params.stop, params.stop_strs))
+    if more != stops:  # A frontend that has normalized them sends the same in both.
+        stops = stops + more
     check_size("stop", len(stops), limits.MAX_STOP_STRINGS, "strings")
     if "" in stops:
         raise invalid("stop", "has an empty string")
     params.stop_str_max_len = max(map(len, stops), default=0)
     check_size("stop", params.stop_str_max_len, limits.MAX_STOP_CHARS, "characters in one string")
     params.stop = params.stop_strs = stops
+
+
+def _as_list(given: str | list[str] | None) -> list[str]:
+    return [given] if given and isinstance(given, str) else list(given or ())
 
 
 def _normalized_bias(bias: dict[str, float], vocab_size: int) -> dict[str, float]:

@@ -126,10 +126,7 @@ async def read_turn(
 
     raw = TokenizedGenerateReqInput(input_text=prompt, sampling_params=params, stream=True)
     request = await service.prepare(raw, add_special_tokens=False)
-    opener = chat.thinking_tags.opener
-    # A grammar waits for the reasoning only where its tags are tokens.
-    can_think = opener in service.tokenizer.added_ids or not (params.ebnf or params.json_schema)
-    is_thinking = can_think and prompt.rstrip().endswith(opener)
+    is_thinking = service.begins_thinking(prompt, params)
     return Turn(request, question, question_tokens, tools, is_thinking)
 
 

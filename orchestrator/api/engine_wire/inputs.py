@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from orchestrator.api.inputs.payload import RAW_BYTES
 from orchestrator.api.validation import invalid
 from wire_protocol.request import (
     MultimodalInputs,
@@ -18,7 +19,6 @@ from wire_protocol.request import (
 ADD, ABORT, CONTROL = b"\x00", b"\x01", b"\x02"
 UNSTREAMED_INTERVAL = 50
 
-_RAW_BYTES = 3  # the msgpack extension type of a tensor's data
 _DECODE_ERRORS = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
 
 
@@ -100,7 +100,7 @@ class Add:
         if isinstance(tensor.data, int):
             if not 0 < tensor.data < len(self._frames):
                 raise invalid("multimodal_inputs", f"names frame {tensor.data}, which was not sent")
-            tensor.data = msgspec.msgpack.Ext(_RAW_BYTES, self._frames[tensor.data])
+            tensor.data = msgspec.msgpack.Ext(RAW_BYTES, self._frames[tensor.data])
 
 
 def _tensors(inputs: MultimodalInputs) -> Iterator[WireTensor]:

@@ -23,7 +23,7 @@ from wire_protocol.request import (
 
 FIELD = "multimodal_inputs"
 _PICTURE_MODALITY = 1
-_RAW_BYTES = 3  # the msgpack extension type of a tensor's data
+RAW_BYTES = 3  # the msgpack extension type of a tensor's data
 _ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 _LARGEST_VALUE = 1000  # normalized pixels are near 1, and huge ones would overflow the tower
 _UNHONOURED = ("mrope_positions", "mrope_position_delta", "mrope_position_delta_scalar")
@@ -90,7 +90,7 @@ def _split(item: MultimodalItem, config: VisionConfig, prompt_length: int) -> li
 
     values = _read_values(item.feature).reshape(count, -1)
     return [
-        Tile(start, start + size, WireTensor(dtype, tile_shape, Ext(_RAW_BYTES, row.tobytes())))
+        Tile(start, start + size, WireTensor(dtype, tile_shape, Ext(RAW_BYTES, row.tobytes())))
         for start, row in zip(starts, values, strict=True)
     ]
 
@@ -115,7 +115,7 @@ def _read_values(tensor: WireTensor) -> np.ndarray:
 
 
 def _read_bytes(data: Any) -> bytes | bytearray | memoryview:
-    if isinstance(data, Ext) and data.code == _RAW_BYTES:
+    if isinstance(data, Ext) and data.code == RAW_BYTES:
         return memoryview(data.data)
     if isinstance(data, bytes | bytearray | memoryview):
         return data

@@ -49,9 +49,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     if prompt.callable_tools:
         _constrain_calls(service, options, prompt, parallel)
     tags, tool_format = service.chat.thinking_tags, service.chat.tool_format
-    is_thinking = prompt.text.rstrip().endswith(tags.opener)
-    if options.grammar_field and tags.opener not in service.tokenizer.added_ids:
-        is_thinking = False  # A grammar waits for the reasoning only where its tags are tokens.
+    is_thinking = service.begins_thinking(prompt.text, options.request.sampling_params)
     options.request.input_text = prompt.text
     names = {tool.name for tool in prompt.callable_tools}
 

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from aiohttp import web
 
+from engine_core.sampling.grammars import grammar_fields
 from orchestrator.api.fields import Fields, field_types
 from orchestrator.api.http import SERVICE, SGLANG_HARMLESS, SGLANG_NEUTRAL, encode, take_rank
-from orchestrator.api.validation import GRAMMAR_FIELDS, check_size, invalid
+from orchestrator.api.validation import check_size, invalid
 from orchestrator.observability import request_ids
 from wire_protocol import limits
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
@@ -64,8 +65,7 @@ class Options:
 
     @property
     def grammar_field(self) -> str | None:
-        params = self.request.sampling_params
-        return next((name for name in GRAMMAR_FIELDS if getattr(params, name) is not None), None)
+        return next(iter(grammar_fields(self.request.sampling_params)), None)
 
 
 def read_options(body: Fields, http: web.Request, id_prefix: str) -> Options:
@@ -78,8 +78,8 @@ def read_options(body: Fields, http: web.Request, id_prefix: str) -> Options:
         if key in body:
             sampling[name] = body.take(key, _SAMPLING_TYPES[name])
     for key, (name, grammar) in _take_grammars(body):
-        if other := next((name for name in GRAMMAR_FIELDS if name in sampling), None):
-            raise invalid(key, f"cannot be combined with {spelling.get(other, other)}")
+        if others := grammar_fields(SamplingParams(**sampling)):
+            raise invalid(key, f"cannot be combined with {spelling.get(others[0], others[0])}")
         sampling[name], spelling[name] = grammar, key
 
     spelling["rid"] = body.spelling("request_id", "rid")

@@ -161,3 +161,9 @@ def test_the_flags_of_sglangs_own_benchmark(door, text):
     flags = {"lora_path": None, "return_routed_experts": False, "logprob_start_len": -1}
     body = {"text": text, "sampling_params": {"stop_regex": []}} | flags
     assert door.call("/generate", body).status == 200
+
+
+def test_stop_and_stop_strs_both_count(door):
+    sampling = {"stop": "never", "stop_strs": [","]}
+    answer = door.call("/generate", {"text": "Hi", "sampling_params": sampling})
+    assert answer.json["text"] == "Hello there"
