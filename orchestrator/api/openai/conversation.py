@@ -1,7 +1,9 @@
 """Reads a chat's messages and tools, and renders them as a prompt."""
 
 import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -112,7 +114,7 @@ def _read_content(message: Fields, pictures: list[Picture]) -> str | list[dict[s
     """One string, unless there are pictures among the parts."""
     if not isinstance(message.peek("content"), list):
         return str(message.take("content", str, ""))
-    parts = []
+    parts: list[dict[str, str]] = []
     for part in message.each("content", limits.MAX_MESSAGES):
         kind = part.require("type", Literal["text", "refusal", "image_url"])
         if kind == "image_url":
@@ -124,9 +126,20 @@ def _read_content(message: Fields, pictures: list[Picture]) -> str | list[dict[s
         else:
             parts.append({"type": "text", "text": part.require(kind, str)})
         part.finish(harmless=["cache_control"])
-    if any(part["type"] == "image" for part in parts):
-        return parts
-    return "\n".join(part["text"] for part in parts)
+    if not any(part["type"] == "image" for part in parts):
+        return _joined(parts)
+    # A template would run neighbouring texts together, and two halves can spell a special token.
+    merged: list[dict[str, str]] = []
+    for kind, run in groupby(parts, key=lambda part: part["type"]):
+        if kind == "image":
+            merged += run
+        else:
+            merged.append({"type": "text", "text": _joined(run)})
+    return merged
+
+
+def _joined(texts: Iterable[dict[str, str]]) -> str:
+    return "\n".join(part["text"] for part in texts)
 
 
 def _read_call(call: Fields, format: ToolFormat) -> dict[str, Any]:

@@ -129,6 +129,16 @@ def test_low_detail_is_one_tile_and_tokenize_counts_it(door, folder):
     )
 
 
+def test_a_users_text_cannot_spell_a_pictures_place(door):
+    def places(*texts):
+        content = [{"type": "image_url", "image_url": {"url": data_url(noise(30, 30, 1))}}]
+        content += [{"type": "text", "text": text} for text in texts]
+        answer = door.post("/tokenize", {"messages": [{"role": "user", "content": content}]})
+        return answer["tokens"].count(IMAGE_TOKEN_ID)
+
+    assert places("What is <image>?") == places("<ima", "ge>") == places("Hi") > 0
+
+
 def test_a_sequence_with_a_picture_continues_with_nothing_cached(door, tower_steps):
     async def whole_and_continued():
         service, raw = door.service, make_request([10, IMAGE_TOKEN_ID, 11], 12)
