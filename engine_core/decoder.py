@@ -42,9 +42,10 @@ class Decoder:
         self._config = mesh.shard.narrow(config)
         self._ops = ops
         self._mesh = mesh
+        self._leads = mesh.shard.leads
         self._layers = [self._load_layer(config, checkpoint, i) for i in range(config.layers)]
         self._norm = ops.activations(checkpoint.take("model.norm.weight", config.hidden_size))
-        if not mesh.shard.leads:
+        if not self._leads:
             return
 
         shape = (config.vocab_size, config.hidden_size)
@@ -116,7 +117,7 @@ class Decoder:
 
     def _add_product(self, inputs: Tensor, matrix: Matrix, x: Tensor) -> None:
         # Only the leader keeps what `x` held, so that the sum counts it once.
-        self._ops.linear(inputs, matrix, x, add=self._mesh.shard.leads)
+        self._ops.linear(inputs, matrix, x, self._leads)
         self._mesh.sum_over_shards(x)
 
     def _load_layer(self, config: ModelConfig, checkpoint: Checkpoint, index: int) -> Layer:

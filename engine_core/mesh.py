@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import FileStore, PrefixStore  # type: ignore[attr-defined]
 
 from engine_core.sharding import Shard
 
@@ -24,7 +25,7 @@ class Mesh:
         self._shards = self._ranks = None
         if shard.count == 1:
             return
-        self._store = dist.FileStore(meeting)
+        self._store = FileStore(meeting)
         self._store.set_timeout(timedelta(seconds=LOADING_SECONDS))
         self.compare("started", 0)
         if shard.tp_size > 1:
@@ -63,4 +64,4 @@ class Mesh:
             options = backend._Options()
             options._devices = [backend.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=COLLECTIVE_SECONDS)
-        return backend(dist.PrefixStore(name, self._store), index, size, options)
+        return backend(PrefixStore(name, self._store), index, size, options)

@@ -87,8 +87,10 @@ class Runner:
             embedded = self._engine.embedder.embed(spans, results, self.threads)
             hidden, _ = self._forward(embedded, spans, [1] * len(spans), copies)
         with self._lookahead.drawing(spans, results):
-            self._draw(hidden, [spans[i] for i in found], [results[i] for i in found])
-            self._passes.wait()
+            try:
+                self._draw(hidden, [spans[i] for i in found], [results[i] for i in found])
+            finally:
+                self._passes.wait()
 
     def _forward(
         self, embedded: Tensor, spans: list[Span], wanted: list[int], copies: list[tuple[int, int]]

@@ -48,7 +48,7 @@ class FileCheckpoint(Checkpoint):
         self._files: dict[str, tuple[Any, str]] = {}
         for path in weight_files(folder):
             try:
-                file = safe_open(path, framework="pt")
+                file: Any = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"Cannot read the weights in {path}: {error}") from error
             for stored in file.keys():  # noqa: SIM118 (not a dict)

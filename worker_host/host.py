@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
 
 import uvloop
 
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 COPY_THREADS = 8
+COPIES_PER_PEER = 2  # at a time, so that a frozen peer cannot take every thread
 GROUP_STEP_SECONDS = 60.0  # on GPUs, where a collective inside a graph has no deadline of its own
 
 
@@ -115,6 +117,7 @@ class RankHost:
         self._compute = compute
         self._loop = asyncio.get_running_loop()
         self._copiers = ThreadPoolExecutor(COPY_THREADS, "copy")
+        self._turns = WeakValueDictionary[str, asyncio.Semaphore]()
         self._mailbox = Mailbox(settings.host, secret)
         self._links, self._crew, fingerprint = links, crew, links.fingerprint
         incarnation = secrets.token_hex(8)
@@ -214,9 +217,11 @@ class RankHost:
         self._has_news.set()
 
     async def _copy(self, copy: Copy) -> None:
-        transport = await self._loop.run_in_executor(
-            self._copiers, self._links.copy, copy.peer, copy.sources, copy.targets
-        )
+        turn = self._turns.setdefault(copy.peer.incarnation, asyncio.Semaphore(COPIES_PER_PEER))
+        async with turn:
+            transport = await self._loop.run_in_executor(
+                self._copiers, self._links.copy, copy.peer, copy.sources, copy.targets
+            )
         self._rank.end_copy(copy, transport, time.monotonic())
         self._act()
 

@@ -68,6 +68,7 @@ async def until_idle(router):
 @contextlib.asynccontextmanager
 async def cluster(folder, *, disaggregate="always", kv_cache_tokens=2048, pools=None, **settings):
     """`pools` has further settings by role."""
+    settings["kv_cache_tokens"] = kv_cache_tokens
     pools = {role: settings | (pools or {}).get(role, {}) for role in Role}
     stop = threading.Event()
     router = Router(
@@ -88,7 +89,6 @@ async def cluster(folder, *, disaggregate="always", kv_cache_tokens=2048, pools=
                     group=f"{role}-0",
                     role=role,
                     router=router.address,
-                    kv_cache_tokens=kv_cache_tokens,
                     **pools[role],
                 ),
                 SECRET,

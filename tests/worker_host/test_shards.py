@@ -5,6 +5,7 @@ import contextlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -79,6 +80,25 @@ def test_experts_are_shared_between_busy_and_idle_ranks(tmp_path):
         async with cluster(folder, pools=pools) as router:
             await check_answers(folder, router, [(0, 2)])
             await check_answers(folder, router, [(0, 1), (0, 0), (0, 1)])
+
+    asyncio.run(check())
+
+
+def test_both_pools_on_the_cuda_path(emulated_gpu, tmp_path, monkeypatch):
+    folder = make_tiny_model("llama", tmp_path, num_hidden_layers=1)
+    page_bytes, sampling = 2048, 4 * 4 * 259 * 4
+    monkeypatch.setattr(emulated_gpu, "memory", sampling + 4 * page_bytes)
+
+    async def check():
+        measured = {role: {"kv_cache_tokens": None} for role in Role}
+        async with cluster(folder, pools=measured, device="cuda", transport="cuda-ipc") as router:
+            assert router.context_length == 64
+            prompts = [prompt_of(14), prompt_of(3)]
+            answers = [Answer(router, make_request(p, 6, return_logprob=True)) for p in prompts]
+            for prompt, answer in zip(prompts, answers, strict=True):
+                assert (await answer).route.transport == "cuda-ipc"
+                whole = SimpleNamespace(tokens=prompt + answer.ids())
+                assert_matches_oracle(folder, whole, answer.tokens[0], tolerance=0.05)
 
     asyncio.run(check())
 
