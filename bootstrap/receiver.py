@@ -151,7 +151,7 @@ class Receiver:
             if is_loan and room.copying:
                 continue  # its pages must not be computed into while the transport may write them
             if since is not None and now - since > (QUIET_SECONDS if is_loan else SILENCE_SECONDS):
-                if room.holder:
+                if room.holder and not is_loan:  # a lender may just be slow
                     self._owner.on_unreachable(room.holder)
                 self._give_up(room)
             elif now - room.heard > quiet:

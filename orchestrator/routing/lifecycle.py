@@ -63,7 +63,8 @@ class Lifecycle:
         self.roles = RoleBalancer(self.fleet)
         self.attempts = Attempts(self.fleet, send, rng)
         self.admission = Admission(refuses=targets.ttft is not None)
-        self.jobs: dict[Job, None] = {}
+        self.jobs: dict[Job, int] = {}  # to the length of each prompt
+        self.prompt_tokens = 0  # of them all
         self._send = send
         self._rng = rng
         self._stranded: list[_Stranded] = []
@@ -97,7 +98,8 @@ class Lifecycle:
             raise refusal
         else:
             self.admission.defer(job)
-        self.jobs[job] = None
+        self.jobs[job] = len(prompt)
+        self.prompt_tokens += len(prompt)
         return job
 
     def stop(self, job: Job, choices: Iterable[Choice]) -> None:
@@ -274,6 +276,10 @@ class Lifecycle:
     def _move(self, attempt: Attempt, choice: Choice, now: float) -> None:
         if len(choice.tokens) == len(attempt.request.output_ids):
             return
+        # One choice goes ahead, so that the others find their shared prompt cached there.
+        moves = [c.attempt for c in attempt.job.choices if c.attempt and c.attempt.request.adopt]
+        if moves and not any(move.handed_off for move in moves):
+            return
         source = attempt.decode
         target = self.placer.place_decode(self._demand(attempt.job, [choice], now), now)
         if target and target.can_pull(source):
@@ -332,7 +338,7 @@ class Lifecycle:
 
     def _retire(self, job: Job) -> None:
         if all(choice.done for choice in job.choices):
-            self.jobs.pop(job, None)
+            self.prompt_tokens -= self.jobs.pop(job, 0)
             self.admission.discard(job)
 
     def _reconcile(self, rank: RankView, now: float) -> None:

@@ -26,6 +26,7 @@ from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 4096
+MAX_OPEN_PROMPT_TOKENS = 32 << 20  # about a gigabyte of lists
 DRAIN_POLL_SECONDS = 0.05
 
 
@@ -168,6 +169,8 @@ class Router:
         self._lifecycle.placer.check_pins(request)
         if len(self._lifecycle.jobs) >= MAX_OPEN_REQUESTS:
             raise self.monitor.refuse(f"{MAX_OPEN_REQUESTS} requests are open already", 429)
+        if self._lifecycle.prompt_tokens >= MAX_OPEN_PROMPT_TOKENS:
+            raise self.monitor.refuse("too many prompt tokens are open already", 429)
         try:
             encode(without_prompt_payloads(request))
         except OverflowError:

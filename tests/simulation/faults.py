@@ -277,6 +277,7 @@ def simulate(seed):
     world.run(until=lambda: world.settled() or world.now > end + SETTLING_SECONDS)
     assert world.settled(), "work or pages are left after the faults stopped"
     assert not any(client.open for client in world.clients), "a request never ended"
+    assert not world.lifecycle.prompt_tokens
     assert not world.lifecycle.attempts.by_rid and not world.lifecycle.admission
     for view in world.lifecycle.fleet:
         assert view.load == Load(held_pages=view.load.held_pages), "the router's accounts are off"

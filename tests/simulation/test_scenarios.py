@@ -168,6 +168,18 @@ def test_a_drain_recomputes_no_prompt():
     assert world.computed <= 70 + 29 + 1  # the row that was in flight is done again
 
 
+def test_a_drain_moves_a_shared_prompt_once():
+    world = start()
+    client = ask(world, length=64, tokens=100, n=3)
+    world.run(until=lambda: min(client.received) >= 3)
+    world.flush(node_of(world, Role.PREFILL))
+    world.lifecycle.fleet.set_draining(world.lifecycle.fleet.groups["decode-0"], True)
+    settle(world, 10)
+    routes = [choice.route for choice in client.job.choices]
+    assert {route.decode_worker for route in routes} == {"prefill-0"}
+    assert sum(route.transferred_tokens >= 64 for route in routes) == 1
+
+
 def test_a_pinned_request_waits_for_its_rank_and_then_gets_503():
     world = start(dp_sizes=(1, 2), targets=Targets(timeout=20))
     del world.nodes[next(a for a, n in world.nodes.items() if n.identity.settings.dp_rank == 1)]
