@@ -4,6 +4,8 @@ import pytest
 
 from orchestrator.cluster.hardware import detect_gpus
 
+pytest.register_assert_rewrite("tests.support.rig")
+
 HAS_GPU = bool(detect_gpus())
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which torch may do
