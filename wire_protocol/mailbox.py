@@ -98,9 +98,10 @@ class Mailbox:
     async def deliver(self, receive: Callable[[Any], None]) -> None:
         """Hands each incoming message to `receive`, until cancelled."""
         while True:
-            frame = await self._inlet.recv()
             try:
-                message = decode(frame)
+                message = decode(await self._inlet.recv())
+            except zmq.Again:
+                pass  # ZeroMQ said that one was waiting, as it may after this process has stalled
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 log.warning("dropped a malformed message: %s", error)
             else:

@@ -133,6 +133,8 @@ class Router:
             asyncio.create_task(self._mailbox.deliver(self._receive)),
             asyncio.create_task(self._tick_for_ever()),
         ]
+        for task in self._loops:
+            task.add_done_callback(_report_end)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -295,3 +297,8 @@ class Router:
                 self._lifecycle.tick(time.monotonic())
                 self._mailbox.close_idle()
             await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+def _report_end(loop: asyncio.Task[None]) -> None:
+    if not loop.cancelled():
+        log.error("the router has stopped working", exc_info=loop.exception())

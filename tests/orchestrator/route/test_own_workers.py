@@ -70,7 +70,9 @@ def test_a_second_router_takes_over_and_the_first_returns_when_it_dies(pair, rou
     expected = router.post("/generate", body())["output_ids"]
     stream = Stream(router.url, body(1900, n=2))
     stream.wait_for(2)
+    seen = len(pair.decode.output)
     router.process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: "has gone" in pair.decode.output[seen:])  # its connections have timed out
     with route([pair.prefill], [pair.decode], *ALWAYS) as second:
         wait_ready(second)
         second.wait_idle()
