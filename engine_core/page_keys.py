@@ -1,4 +1,4 @@
-"""Names for full pages, equal exactly when their KV is interchangeable."""
+"""Names for pages, equal exactly when their KV is interchangeable."""
 
 import struct
 from hashlib import blake2b
@@ -22,13 +22,20 @@ def extend_keys(
     for index in range(len(keys), len(tokens) // page_tokens):
         parent = keys[-1] if keys else _root(request, fingerprint)
         start = index * page_tokens
-        key = blake2b(parent, digest_size=KEY_BYTES)
-        key.update(struct.pack(f"{page_tokens}q", *tokens[start : start + page_tokens]))
-        for position, digest in request.input_digests:
-            if position // page_tokens == index:
-                key.update(position.to_bytes(8) + digest)
-        keys.append(key.digest())
+        keys.append(page_key(parent, tokens[start : start + page_tokens], start, request))
     return keys
+
+
+def page_key(
+    parent: bytes, tokens: list[int], start: int, request: TokenizedGenerateReqInput
+) -> bytes:
+    """For a page, full or not, that holds `tokens` from position `start` on."""
+    key = blake2b(parent, digest_size=KEY_BYTES)
+    key.update(struct.pack(f"{len(tokens) + 1}q", len(tokens), *tokens))
+    for position, digest in request.input_digests:
+        if start <= position < start + len(tokens):
+            key.update(position.to_bytes(8) + digest)
+    return key.digest()
 
 
 def reuse_limit(request: TokenizedGenerateReqInput, tokens: int, generated: int) -> int:

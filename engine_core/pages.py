@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from engine_core.batch import PAGE_TOKENS, Sequence
-from engine_core.page_keys import extend_keys
+from engine_core.page_keys import extend_keys, page_key
 from wire_protocol.ranks import PageCounts
 
 
@@ -105,18 +105,32 @@ class PageTable:
         return True
 
     def take_copies(self) -> list[tuple[int, int]]:
-        """The copies that `grow` has promised. Release both pages of each once it has run."""
+        """The copies that have been promised. Release both pages of each once it has run."""
         copies, self._copies = self._copies, []
         return copies
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Records that the KV up to `computed` is right, and opens its full pages to reuse."""
         for index in range(sequence.computed // self.page_tokens, computed // self.page_tokens):
-            key, page = self.keys(sequence)[index], sequence.pages[index]
-            if key not in self._page_of:
-                self._page_of[key], self._key_of[page] = page, key
-                self._cache_changes[key] = True
+            self._publish(sequence.pages[index], self.keys(sequence)[index])
         sequence.computed = computed
+
+    def keep_tail(self, sequence: Sequence) -> None:
+        """Opens a finished sequence's last, partly filled page to the turn that continues it."""
+        index, filled = divmod(sequence.computed, self.page_tokens)
+        if index and 0 < filled < PAGE_TOKENS and self._is_private(page := sequence.pages[index]):
+            self._publish(page, self._tail_key(sequence, index, filled))
+
+    def reuse_tail(self, sequence: Sequence, reuse_limit: int) -> None:
+        """Starts a sequence that was just admitted on a copy of such a page, if there is one."""
+        index = sequence.computed // self.page_tokens
+        most = min(PAGE_TOKENS - 1, reuse_limit - sequence.computed) if index else 0
+        for filled in range(most, 0, -1):
+            if (tail := self._page_of.get(self._tail_key(sequence, index, filled))) is not None:
+                self.hold([tail, sequence.pages[index]])
+                self._copies.append((tail, sequence.pages[index]))
+                sequence.computed += filled
+                return
 
     def hold(self, pages: list[int]) -> None:
         for page in pages:
@@ -140,6 +154,16 @@ class PageTable:
         self._cached.clear()
         for page in list(self._key_of):
             self._forget(page)
+
+    def _tail_key(self, sequence: Sequence, index: int, filled: int) -> bytes:
+        start = index * self.page_tokens
+        tokens = sequence.tokens[start : start + filled]
+        return page_key(self.keys(sequence)[index - 1], tokens, start, sequence.request)
+
+    def _publish(self, page: int, key: bytes) -> None:
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+            self._cache_changes[key] = True
 
     def _is_private(self, page: int) -> bool:
         return self._references[page] == 1 and page not in self._key_of

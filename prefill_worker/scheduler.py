@@ -119,6 +119,8 @@ class PrefillScheduler:
         limit = reuse_limit(sequence.request, len(sequence.tokens), sequence.generated)
         if not self._pages.admit(sequence, limit, spare):
             return False
+        if not sequence.request.loan:  # which would pull into the same page
+            self._pages.reuse_tail(sequence, limit)
         self._admitted[sequence] = _Progress()
         self._on_admitted(sequence)
         return True

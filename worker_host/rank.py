@@ -308,6 +308,7 @@ class Rank:
         self._events.append(report)
         sequence.tokens.append(token.id)
         if report.finish:
+            self.pages.keep_tail(sequence)
             self._abort(report.rid, sequence.choice)
 
     def _report(self, sequence: Sequence, choice: int, token: Token | None) -> TokenReport:

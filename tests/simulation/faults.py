@@ -43,6 +43,7 @@ class Client:
     def on_prompt(self, report):
         self.prompts += 1
         assert self.prompts == 1 and self.open
+        self.world.seen["reused a tail"] += report.cached_tokens % PAGE_TOKENS > 0
         assert report.cached_tokens < len(self.request.input_ids)
 
     def on_token(self, choice, token, finish):
@@ -198,6 +199,11 @@ class FaultyWorld(World):
         rng, capacity = self.rng, min(self.page_count * PAGE_TOKENS, 128)
         length = rng.choice([1, 15, 16, 17, 32, 33, rng.randrange(1, capacity)])
         prompt = (rng.choice(self.openings)[: rng.randrange(65)] + self.random_tokens(128))[:length]
+        if self.clients and rng.random() < 0.3:  # the next turn of a conversation
+            earlier = rng.choice(self.clients)
+            history = earlier.request.input_ids + earlier.expected[0][0]
+            prompt = (history + self.random_tokens(5))[: capacity - 1]
+            length = len(prompt)
         params = SamplingParams(
             max_new_tokens=min(capacity - length, rng.choice([0, 1, 2, 5, 20, 40, 60])),
             n=rng.choice([1, 1, 1, 2, 3]),

@@ -23,7 +23,7 @@ def quiet(caplog):
 
 def test_every_promise_holds_under_faults():
     seen = simulate_many(0, SEEDS)
-    assert all(seen[cause] for cause in [*Cause, "LoanCommit"]), (
+    assert all(seen[cause] for cause in [*Cause, "LoanCommit", "reused a tail"]), (
         "the faults no longer reach every path"
     )
     assert seen["gave up"] < seen["finished"] / 1000

@@ -79,6 +79,19 @@ def test_forks_share_one_prefill_and_equal_separate_requests(tiny):
     asyncio.run(check())
 
 
+def test_a_later_turn_computes_only_its_new_tokens(tiny):
+    async def check():
+        async with cluster(tiny, disaggregate="never") as router:
+            opening = random_prompt(30)
+            first = await Answer(router, make_request(opening, 12))
+            prompt = opening + first.ids() + random_prompt(9)
+            later = await Answer(router, make_request(prompt, return_logprob=True))
+            assert later.prompt.cached_tokens == 41
+            assert_matches_oracle(tiny, prompt, later)
+
+    asyncio.run(check())
+
+
 @pytest.mark.parametrize("disaggregate", ["always", "never"])
 def test_a_pool_too_small_for_the_load_still_gives_every_token(tiny, disaggregate):
     async def check():

@@ -72,7 +72,7 @@ def test_a_later_turn_goes_to_its_history_or_pulls_it(disaggregate):
     finish(world)
     later = world.submit(opening + first.job.choices[0].tokens + fresh(20), 8)
     finish(world)
-    assert later.job.record.cached_tokens == 512  # more than any prefill rank has computed
+    assert later.job.record.cached_tokens >= 512  # more than any prefill rank has computed
 
 
 def test_a_later_turn_passes_a_new_conversation():
