@@ -36,7 +36,7 @@ VARIANTS = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1},
     ),
-    "mixtral": ("mixtral", {"seed": 1}),  # in which no two experts tie to within rounding
+    "mixtral": ("mixtral", {"seed": 9}),  # in which no two experts tie to within rounding
     "qwen3-moe": ("qwen3_moe", {"norm_topk_prob": True}),
     "qwen3-moe-dense-layer": ("qwen3_moe", {"mlp_only_layers": [1]}),
     "qwen3": ("qwen3", {}),
