@@ -33,6 +33,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[dev]"
+	@# A CUDA build of torch brings the Triton that it needs, so that one must not be pinned.
+	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/python -m pip install triton==3.6.0
 	@# The `nixl` extra would bring a build for every CUDA version. The tests use host memory.
 	$(BIN)/python -m pip install --constraint constraints.txt --no-deps nixl nixl-cu12
 	@touch $@ $(VENV)/.installed

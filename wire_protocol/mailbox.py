@@ -129,7 +129,7 @@ class Mailbox:
 
     def _dial(self, to: Address) -> _Outlet:
         blocking: Any = zmq.Socket  # a send that cannot wait needs no future
-        socket: zmq.Socket[bytes] = self._context.socket(zmq.PUSH, socket_class=blocking)
+        socket: Any = self._context.socket(zmq.PUSH, socket_class=blocking)
         socket.curve_secretkey = self._key.private
         socket.curve_publickey = socket.curve_serverkey = self._key.public
         socket.sndhwm = QUEUED_MESSAGES
