@@ -120,9 +120,10 @@ class _Search:
         return placement
 
     def apart(self, colocate: bool) -> Placement | None:
-        decode = self.decoder
-        placement = decode and self._best_reader(self._readers(decode, colocate), by_role=True)
-        if decode and placement and not self._stays(placement.prefill, decode):
+        if not (decode := self.decoder):
+            return None
+        placement = self._best_reader(self._readers(decode, colocate), by_role=True)
+        if placement and not self._stays(placement.prefill, decode):
             placement.decode = decode
             placement.fits &= self._can_decode(decode)
         return placement
