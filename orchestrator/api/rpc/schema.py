@@ -1,7 +1,8 @@
 """Compiles a dialect's .proto file at start-up, so that there is no generated code to go stale."""
 
+import subprocess
+import sys
 import tempfile
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from google.protobuf.unknown_fields import UnknownFieldSet
-from grpc_tools import protoc
 
 from wire_protocol import limits
 from wire_protocol.errors import RequestError, StartupError
@@ -23,9 +23,10 @@ class Schema:
         self._pool = DescriptorPool()
         with tempfile.TemporaryDirectory() as folder:
             compiled = Path(folder, "descriptors")
-            includes = (proto.parent, resources.files("grpc_tools") / "_proto")
+            # In a process of its own, as its static copy of protobuf clashes with NIXL's.
+            protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{proto.parent}"]
             arguments = [f"--descriptor_set_out={compiled}", "--include_imports", proto.name]
-            if protoc.main(["protoc", *(f"-I{path}" for path in includes), *arguments]):
+            if subprocess.run([*protoc, *arguments]).returncode:
                 raise StartupError(f"{proto} does not compile.")
             for file in FileDescriptorSet.FromString(compiled.read_bytes()).file:
                 self._pool.Add(file)
