@@ -23,9 +23,9 @@ from wire_protocol.settings import (
     flag,
     is_repeatable,
     is_required,
-    load_settings,
     options_of,
 )
+from wire_protocol.settings_sources import load_settings
 
 Command = Callable[..., None]
 ConfigFile = Annotated[

@@ -1,7 +1,7 @@
 import pytest
 
 from wire_protocol.errors import StartupError
-from wire_protocol.settings import load_settings
+from wire_protocol.settings_sources import load_settings
 
 
 @pytest.fixture

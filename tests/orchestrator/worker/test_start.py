@@ -12,7 +12,8 @@ from orchestrator.worker.share import parse_cores, plan_worker
 from tests.support.standalone import refusal
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import StartupError
-from wire_protocol.settings import ClusterOptions, RouteSettings, WorkerSettings, load_settings
+from wire_protocol.settings import ClusterOptions, RouteSettings, WorkerSettings
+from wire_protocol.settings_sources import load_settings
 
 MACHINE = Machine(tuple((cpu, cpu + 4) for cpu in range(4)), 16 << 30)
 

@@ -1,0 +1,139 @@
+"""Reads settings from flags, variables and a config file, and names the source of a bad one."""
+
+import difflib
+import tomllib
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from wire_protocol.errors import StartupError
+from wire_protocol.settings import (
+    ENV_PREFIX,
+    Option,
+    Options,
+    RouteSettings,
+    ServeSettings,
+    WorkerSettings,
+    flag,
+    is_repeatable,
+    is_required,
+    options_of,
+)
+
+Settings = TypeVar("Settings", bound=Options)
+Given = tuple[str, Any, str]  # an option, its value, and how an error refers to its source
+
+_EXAMPLES: dict[type[Options], str] = {
+    ServeSettings: "serve HuggingFaceTB/SmolLM2-135M-Instruct",
+    WorkerSettings: "worker HuggingFaceTB/SmolLM2-135M-Instruct --role prefill",
+    RouteSettings: "route --prefill http://127.0.0.1:8001 --decode http://127.0.0.1:8002",
+}
+
+
+def load_settings(
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    config: Path | None = None,
+    kind: type[Settings] = ServeSettings,  # type: ignore[assignment]
+) -> Settings:
+    """Flags win over the environment, which wins over the config file. None means not given."""
+    options = options_of(kind)
+    given = [
+        *(_from_file(config, options) if config else ()),
+        *_from_environment(environment, options),
+        *((option, value, flag(option)) for option, value in flags.items()),
+    ]
+    values = {
+        option: _convert(options[option], value, source)
+        for option, value, source in given
+        if value not in (None, [], ())
+    }
+    for name, option in options.items():
+        if is_required(option) and name not in values:
+            wanted = "Name a model" if name == "model" else f"Give {flag(name)}"
+            raise StartupError(f"{wanted}, as in: twinpool {_EXAMPLES[kind]}")
+    return kind(**values)
+
+
+def _convert(option: Option, value: Any, source: str) -> Any:
+    if isinstance(value, str) and is_repeatable(option):
+        value = value.replace(",", " ").split() or [""]
+    try:
+        return msgspec.convert(value, option.type, strict=False)
+    except msgspec.ValidationError as error:
+        choices = msgspec.json.schema(option.type).get("enum")
+        reason = f"Choose from {', '.join(choices)}" if choices else str(error)
+        reason = reason.replace(" | null", "").removesuffix(", got `str`")
+        raise StartupError(f"Bad value for {source}. {reason}.") from error
+
+
+def _nearest(name: str, options: Iterable[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name, options, n=1, cutoff=cutoff)), None)
+
+
+def _from_environment(environment: Mapping[str, str], options: Container[str]) -> Iterator[Given]:
+    """One environment may serve several commands, so each passes over the others' variables."""
+    known = {name for kind in _EXAMPLES for name in options_of(kind)}
+    for variable, value in environment.items():
+        # Kubernetes sets TWINPOOL_PORT=tcp://... in every pod beside a Service of that name.
+        if not variable.startswith(ENV_PREFIX) or not value or value.startswith("tcp://"):
+            continue
+        option = variable.removeprefix(ENV_PREFIX).lower()
+        if option in options:
+            yield option, value, variable
+        elif option not in known and (meant := _nearest(option, known, cutoff=0.8)):
+            raise StartupError(
+                f"Unknown variable {variable}. Did you mean {ENV_PREFIX}{meant.upper()}?"
+            )
+
+
+def _from_file(path: Path, options: Collection[str]) -> Iterator[Given]:
+    seen = set()
+    for key, value in _read_entries(path):
+        option = key.replace("-", "_")
+        if option not in options:
+            meant = _nearest(option.lower(), options, cutoff=0.6)
+            hint = f"Did you mean {flag(meant)[2:]!r}?" if meant else "See --help."
+            raise StartupError(f"Unknown key {key!r} in {path}. {hint}")
+        if option in seen:
+            raise StartupError(f"The key {key!r} appears twice in {path}.")
+        seen.add(option)
+        yield option, value, f"{key!r} in {path}"
+
+
+def _read_entries(path: Path) -> Iterable[tuple[str, Any]]:
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
+        raise StartupError(f"The config file {path} must end in .yaml, .yml or .toml.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text).items() if suffix == ".toml" else _yaml_entries(text)
+    except OSError as error:
+        raise StartupError(f"Cannot read the config file {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise StartupError(f"Cannot read the config file {path}: {error}.") from error
+
+
+def _yaml_entries(text: str) -> list[tuple[str, Any]]:
+    """Keeps values as they were typed: YAML's own guesses would turn a key of 0123 into 83."""
+    import yaml
+
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        # The library's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError("bad YAML" + (f" at line {mark.line + 1}" if mark else "")) from error
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError("it must map options to values")
+
+    def typed(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            return [item.value for item in node.value]
+        return None if node.tag.endswith(":null") else node.value
+
+    return [(str(key.value), typed(value)) for key, value in root.value]
