@@ -36,6 +36,7 @@ ConfigFile = Annotated[
 ]
 
 DEFAULT_CONCURRENCY = 8
+_METAVARS = {"integer": "N", "number": "S", "string": "TEXT"}  # every fraction is of seconds
 
 app = typer.Typer(
     help="Serve an LLM from a prefill pool and a decode pool.",
@@ -63,8 +64,8 @@ def _parameter(option: Option) -> inspect.Parameter:
     else:
         if option.default is not None and not is_required(option):
             described += f"  [default: {option.default}]"
-        is_number = schema.get("anyOf", [schema])[0].get("type") == "integer"
-        metavar = "|".join(schema.get("enum", ["N" if is_number else "TEXT"]))
+        value = schema.get("anyOf", [schema])[0]
+        metavar = "|".join(value["enum"]) if "enum" in value else _METAVARS[value["type"]]
         default = typer.Option(None, flag(option.name), help=described, metavar=metavar)
     return inspect.Parameter(
         option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind

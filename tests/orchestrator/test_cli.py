@@ -26,6 +26,7 @@ def refusal(*words):
 def test_help_lists_every_option_and_imports_nothing_slow():
     result = twinpool("serve", "--help", python=["-X", "importtime"])
     assert all(flag(name) in result.stdout for name in options_of(ServeSettings).keys() - {"model"})
+    assert "--ttft-target S " in result.stdout and "--port N " in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"aiohttp", "huggingface_hub", "numpy", "ray", "torch"}
