@@ -10,7 +10,7 @@ from orchestrator.observability.monitor import Monitor
 from orchestrator.observability.record import RequestRecord
 from wire_protocol.errors import StartupError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("twinpool.requests")
 
 ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 FLUSH_SECONDS = 2.0  # so that a collector which is down cannot hold up the exit

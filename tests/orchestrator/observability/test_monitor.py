@@ -118,6 +118,7 @@ def test_logs_name_failures_and_never_quote_a_bad_request(caplog):
         monitor.close(monitor.open("bad"), RequestError("cannot parse 'my secret'"))
         monitor.close(monitor.open("forged\nline"), RequestError("it broke", status=500))
     assert "request fine completed: 40 tokens in (16 cached), 3 out; queue 0.125 s" in caplog.text
+    assert caplog.records[0].name == "twinpool.requests"
     assert "request forged_line failed with 500: it broke" in caplog.text
     assert "secret" not in caplog.text
 
