@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import secrets
 import threading
@@ -19,7 +20,7 @@ from engine_core.batch import PAGE_TOKENS, Batch, Sequence, SpanResult
 from engine_core.cost_model import CostModel
 from engine_core.model_config import ModelConfig
 from engine_core.pages import PageTable
-from wire_protocol.errors import RankError, RequestError
+from wire_protocol.errors import RankError, RequestError, StartupError
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.ranks import HEARTBEAT_SECONDS, RankSettings
 from wire_protocol.request import Message, Peer
@@ -39,6 +40,7 @@ T = TypeVar("T")
 
 COPY_THREADS = 8
 COPIES_PER_PEER = 2  # at a time, so that a frozen peer cannot take every thread
+ANSWER_SECONDS = 60.0  # for the router's first message, once the model has loaded
 GROUP_STEP_SECONDS = 60.0  # on GPUs, where a collective inside a graph has no deadline of its own
 
 
@@ -138,6 +140,8 @@ class RankHost:
         )
         identity = Identity(settings, me, os.getpid(), time.time())
         self._rank = Rank(identity, PageTable(runner.pool.pages, fingerprint), cost_model, eos)
+        self._router = settings.router
+        self._answer_due = time.monotonic() + ANSWER_SECONDS
         self._has_news = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         crew.listen(partial(self._loop.call_soon_threadsafe, self._has_news.set))
@@ -149,7 +153,7 @@ class RankHost:
                     self._tasks.create_task(self._mailbox.deliver(self._receive)),
                     self._tasks.create_task(self._step_for_ever()),
                 ]
-                while not stop.is_set():
+                while not stop.is_set() and time.monotonic() < self._answer_due:
                     check()
                     self._rank.tick(time.monotonic())
                     self._act()
@@ -161,6 +165,11 @@ class RankHost:
             self._links.close()
             self._copiers.shutdown()
             self._mailbox.close()
+        if not stop.is_set():
+            raise StartupError(
+                f"The router at {self._router} has not answered it at {self._mailbox.address}. "
+                "Check that each can reach the other, and that both run one version of Twinpool."
+            )
 
     async def _step_for_ever(self) -> None:
         while True:
@@ -198,6 +207,7 @@ class RankHost:
         self._loop.call_soon_threadsafe(self._has_news.set)
 
     def _receive(self, message: Message) -> None:
+        self._answer_due = math.inf
         self._rank.receive(message, time.monotonic())
         self._act()
 
