@@ -154,6 +154,9 @@ class ServeSettings(RouterOptions, EngineOptions):
     pool_label: Annotated[
         Text | None, _doc("In a Ray job, use only nodes where this label is prefill or decode.")
     ] = None
+    resource_timeout: Annotated[
+        Seconds | None, _doc("In a Ray job, seconds to wait for CPUs and GPUs. By default, 300.")
+    ] = None
     cluster_secret: Annotated[
         Text | None, _doc("What the router and its ranks share. By default, new at each start.")
     ] = None
@@ -185,8 +188,18 @@ class WorkerSettings(ClusterOptions, HttpOptions, EngineOptions):
         tuple[Text, ...], _doc("A host that another router may give as bootstrap_host. Repeatable.")
     ] = ()
     leg_timeout: Annotated[
-        Seconds, _doc("Seconds that a request from another router waits for its other half.")
-    ] = 30.0
+        Seconds | None,
+        _doc("Seconds that a leg from another router waits for the other. By default, 30."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.peer and self.role != "decode":
+            raise StartupError("--peer applies only to decode workers, which do the dialling.")
+        if self.leg_timeout and self.role != "prefill":
+            raise StartupError(
+                "--leg-timeout applies only to prefill workers, which time both legs."
+            )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

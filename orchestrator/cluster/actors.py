@@ -15,8 +15,6 @@ from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address
 from worker_host.actor import RankActor
 
-PLACEMENT_SECONDS = 300.0  # long enough for an autoscaler to add a node
-
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
@@ -38,9 +36,7 @@ class Launch:
 class RankActors:
     """Ray restarts a rank that dies, and the rank then rejoins the router by itself."""
 
-    def __init__(
-        self, layout: Layout, launch: Launch, placement_seconds: float = PLACEMENT_SECONDS
-    ) -> None:
+    def __init__(self, layout: Layout, launch: Launch, placement_seconds: float) -> None:
         self._layout = layout
         self._launch = launch
         self._placement_seconds = placement_seconds

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+RESOURCE_SECONDS = 300.0  # long enough for an autoscaler to add a node
+
 
 class Deployment:
     """Call `plan`, `start`, and then `check_start` until the router has heard from every rank.
@@ -45,7 +47,7 @@ class Deployment:
     def __init__(self, settings: ServeSettings) -> None:
         self.host = LOOPBACK  # where ranks reach this process
         self.private = not submitted_as_job()
-        for option in ("prefill_cpus", "decode_cpus", "pool_label"):
+        for option in ("prefill_cpus", "decode_cpus", "pool_label", "resource_timeout"):
             if self.private and getattr(settings, option):
                 raise StartupError(f"{flag(option)} applies only under `ray job submit`.")
         self._settings = settings
@@ -104,7 +106,9 @@ class Deployment:
             reserve_threads=not self.private,
             selectors=self._selectors,
         )
-        self._actors = RankActors(self.layout, launch)
+        self._actors = RankActors(
+            self.layout, launch, self._settings.resource_timeout or RESOURCE_SECONDS
+        )
         self._undo.callback(self._actors.close)
 
     def _call(self, function: Callable[[], T]) -> asyncio.Future[T]:

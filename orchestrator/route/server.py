@@ -24,15 +24,15 @@ from orchestrator.route.discovery import (
 from orchestrator.server import POLL_SECONDS, RouterServer
 from wire_protocol.errors import RequestError, StartupError
 from wire_protocol.ranks import Role
-from wire_protocol.settings import ClusterOptions, HttpOptions, RouteSettings, flag, options_of
+from wire_protocol.settings import HttpOptions, RouteSettings, flag, options_of
 
 SEARCH_SECONDS = 0.2
 LINK_SECONDS = 20.0  # for ranks that are up to reach this router and each other
 
 _FOR_ANY_ENGINE = {
     *options_of(HttpOptions).keys() - {"served_model_name", "image_hosts"},
-    *options_of(ClusterOptions),
     *("prefill", "decode", "worker_key"),
+    "cluster_secret",  # unused, but a host's environment may hold it for other commands
 }
 
 

@@ -24,6 +24,8 @@ from worker_host.presence import ORPHAN_SECONDS
 
 log = logging.getLogger(__name__)
 
+LEG_SECONDS = 30.0
+
 
 class Keeper(Router):
     def __init__(
@@ -50,7 +52,7 @@ class Keeper(Router):
         self.incarnation = secrets.token_hex(8)
         self.bootstrap = bootstrap
         self._role = Role(settings.role)
-        self._rooms = Rooms(self._send, settings.leg_timeout)
+        self._rooms = Rooms(self._send, settings.leg_timeout or LEG_SECONDS)
         leg = Leg.PREFILL if self._role is Role.PREFILL else Leg.DECODE
         self.legs = Legs(self._rooms, leg, bootstrap, settings.peer)
         self.claim = self._own_claim = Claim(self.incarnation, bootstrap, self._role, self._role)

@@ -62,7 +62,8 @@ head:
 idlePodSeconds: 60
 # How often a cluster that has failed is replaced, over the life of one release.
 restarts: 1000
-# How long a start may take, downloads included. One that has failed is retried after this long.
+# How long a start may take, with new nodes, images and downloads. One that has failed is retried
+# only after this long.
 startSeconds: 3600
 
 shmSize: 2Gi  # of /dev/shm; what is used counts as the pod's memory

@@ -62,6 +62,7 @@ def test_groups_that_may_come_later_have_cores_of_their_own(config):
         ({"decode": 3, "max_decode": 2}, "--max-decode 2 is less than --decode 3"),
         ({"scale_down_delay": 5}, "--scale-down-delay needs"),
         ({"pool_label": "pool"}, "--pool-label applies only under"),
+        ({"resource_timeout": 5}, "--resource-timeout applies only under"),
     ],
 )
 def test_options_that_would_have_no_effect_are_refused(options, named):

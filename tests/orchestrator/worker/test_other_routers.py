@@ -36,8 +36,8 @@ def room():
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
     model = make_tiny_model("llama", tmp_path_factory.mktemp("model"))
-    shared = ("--served-model-name", "tiny", "--leg-timeout", LEG_TIMEOUT)
-    apart = ("--host", PREFILL_HOST, "--dp-size", 2)
+    shared = ("--served-model-name", "tiny")
+    apart = ("--host", PREFILL_HOST, "--dp-size", 2, "--leg-timeout", LEG_TIMEOUT)
     with (
         worker(model, "decode", *shared, "--peer", PREFILL_HOST) as decode,
         worker(model, "prefill", *shared, *apart, bootstrap_port=None) as prefill,

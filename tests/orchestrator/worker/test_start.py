@@ -49,6 +49,13 @@ def test_bad_cores_are_refused(listed):
         parse_cores(listed, set(range(8)))
 
 
+def test_an_option_of_the_other_role_is_refused():
+    with pytest.raises(StartupError, match="--peer applies only to decode"):
+        WorkerSettings(model="m", role="prefill", peer=("p1",))
+    with pytest.raises(StartupError, match="--leg-timeout applies only to prefill"):
+        WorkerSettings(model="m", role="decode", leg_timeout=5)
+
+
 def test_the_secret_is_made_once_and_kept_private(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     secret = cluster_secret(ClusterOptions())

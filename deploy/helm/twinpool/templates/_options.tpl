@@ -1,6 +1,8 @@
 {{/* What the head mounts at /etc/twinpool. Options go in a file, where no shell reads them. */}}
 {{- define "twinpool.files" -}}
 {{- $own := dict "model" .Values.model "device" .Values.device "host" "0.0.0.0" "port" 8000 }}
+{{- /* The job is submitted before the worker pods have nodes or images. */}}
+{{- $_ := set $own "resource-timeout" (int .Values.startSeconds) }}
 {{- if not .Values.sharedPod.enabled }}
   {{- $_ := set $own "pool-label" "pool" }}
 {{- end }}
