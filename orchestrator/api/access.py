@@ -1,11 +1,11 @@
 """Decides who may call a route."""
 
 import hmac
-import ipaddress
 from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from orchestrator.membership import is_loopback
 from orchestrator.observability.routes import PAGE_FILES
 from wire_protocol.errors import RequestError
 
@@ -47,7 +47,7 @@ class Access:
         if origin is not None and origin.lower().partition("://")[2] != host:
             raise RequestError("Requests from another site's page are refused.", status=403)
         # A page can also point its own name at 127.0.0.1, and so become the same origin.
-        if self.loopback_only and host and not _is_loopback(host):
+        if self.loopback_only and host and not is_loopback(_name_in(host)):
             problem = "Without --api-key, the Host header must be localhost or a loopback address."
             raise RequestError(problem, status=403)
 
@@ -62,9 +62,5 @@ def _offered_key(http: web.Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else http.headers.get("X-Goog-Api-Key", "")
 
 
-def _is_loopback(host: str) -> bool:
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    try:
-        return name == "localhost" or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return False
+def _name_in(host: str) -> str:
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]

@@ -1,10 +1,7 @@
 """The real HTTP app over real ranks in this process, for clients that block."""
 
-import asyncio
 import contextlib
-import threading
 
-import uvloop
 from aiohttp import web
 
 from engine_core.model_config import ModelConfig
@@ -12,6 +9,7 @@ from orchestrator.api.app import build_app
 from orchestrator.api.service import Service
 from orchestrator.observability.routes import observe
 from tests.support.cluster import cluster
+from tests.support.loops import background_loop, blocking, run_threadsafe
 from tests.support.scripted_pools import FrontDoor
 
 MODEL_NAME = "tiny"
@@ -27,7 +25,7 @@ class LiveDoor(FrontDoor):
 
     def run(self, coroutine):
         """Runs it on the server's loop."""
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+        return run_threadsafe(self._loop, coroutine)
 
     def enter(self, context):
         """An asynchronous context manager, such as a gRPC server, as a blocking one."""
@@ -64,25 +62,3 @@ async def _site(service):
         yield runner.addresses[0][1]
     finally:
         await runner.cleanup()
-
-
-@contextlib.contextmanager
-def background_loop():
-    loop = uvloop.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    try:
-        yield loop
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
-
-
-@contextlib.contextmanager
-def blocking(context, loop):
-    entered = asyncio.run_coroutine_threadsafe(context.__aenter__(), loop).result()
-    try:
-        yield entered
-    finally:
-        asyncio.run_coroutine_threadsafe(context.__aexit__(None, None, None), loop).result()

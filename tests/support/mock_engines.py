@@ -4,33 +4,16 @@ A request's `mock` field, such as `{"prefill": "refuse"}`, makes one leg misbeha
 """
 
 import asyncio
-import contextlib
 import itertools
 import json
-import threading
 import time
 
 from aiohttp import web
 
+from tests.support.loops import run_threadsafe
+
 KEY = "the workers' key"
 BOOTSTRAP_PORT = 9123  # only ever named, never dialled
-
-
-def run_threadsafe(loop, coroutine):
-    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-
-
-@contextlib.contextmanager
-def background_loop():
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    try:
-        yield loop
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
 
 
 class MockWorker:

@@ -8,7 +8,7 @@ from daisi import DaisiClient
 
 from orchestrator.api.daisi.protocol import SCHEMA
 from orchestrator.api.rpc.server import serve_grpc
-from tests.support.live import background_loop, blocking
+from tests.support.loops import background_loop, blocking
 from wire_protocol.request import Address
 from wire_protocol.settings import ServeSettings
 

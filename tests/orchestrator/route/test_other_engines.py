@@ -11,7 +11,8 @@ import pytest
 from orchestrator.gateway import fleet
 from orchestrator.gateway.upstream import Unreachable, Upstream
 from orchestrator.route.discovery import Engine, Found, Listed
-from tests.support.mock_engines import KEY, MockSglang, MockVllm, background_loop
+from tests.support.loops import background_loop
+from tests.support.mock_engines import KEY, MockSglang, MockVllm
 from tests.support.server import wait_until
 from tests.support.standalone import events, open_stream, pool_flags, refusal, route, wait_ready
 from wire_protocol.limits import MAX_N
@@ -243,7 +244,7 @@ def test_workers_that_cannot_pair_are_refused_in_one_line(sglang, vllm):
         (sglang.prefill, vllm.decode, KEYS, "is a vLLM worker among SGLang workers"),
         (sglang.decode, sglang.prefill, KEYS, "not started with --disaggregation-mode prefill"),
         (vllm.prefill, vllm.decode, (), "Check --worker-key"),
-        (vllm.prefill, vllm.decode, (*KEYS, "--ttft-target", 1), "needs Twinpool workers"),
+        (vllm.prefill, vllm.decode, (*KEYS, "--advertise-host", "::1"), "needs Twinpool workers"),
         (vllm.prefill, vllm.prefill, KEYS, "is listed twice"),
     ):
         assert message in refusal("route", *pool_flags(prefill, decode), *options)
