@@ -1,6 +1,10 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from wire_protocol.errors import StartupError
+from wire_protocol.settings import RouteSettings, ServeSettings, WorkerSettings, flag, options_of
 from wire_protocol.settings_sources import load_settings
 
 
@@ -67,7 +71,7 @@ def test_a_bad_file_is_explained(load_file, name, text, message):
         ({"port": "70000"}, {}, "--port.*65535"),
         ({"dp_size": "0"}, {}, "--dp-size.*>= 1"),
         ({"api_key": ""}, {}, "--api-key"),
-        ({"transport": "udp"}, {}, "--transport. Choose from auto, shm, tcp"),
+        ({"transport": "udp"}, {}, "--transport. Choose from auto, cuda-ipc, nixl, shm, tcp"),
         ({"api_key": "k", "no_auth": True}, {}, "contradict"),
         ({}, {"TWINPOOL_DECODE": "two"}, "TWINPOOL_DECODE. Expected `int`"),
         ({}, {"TWINPOOL_APIKEY": "k"}, "Did you mean TWINPOOL_API_KEY"),
@@ -93,3 +97,10 @@ def test_a_key_is_never_printed(load_file):
     with pytest.raises(StartupError, match="line 2") as caught:
         load_file("a.yaml", "model: m\napi-key: sesame: x")
     assert "sesame" not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", [ServeSettings, WorkerSettings, RouteSettings])
+def test_every_option_is_in_the_manual(kind):
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "configuration.md").read_text() + (docs / "without-ray.md").read_text()
+    assert {flag(name) for name in options_of(kind)} <= set(re.findall(r"`(--[a-z-]+)", manual))
