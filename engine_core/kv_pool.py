@@ -55,6 +55,10 @@ class KvPool(ABC):
         self.tensor[target] = self.tensor[source]
 
     @abstractmethod
+    def adopt_thread(self) -> None:
+        """Lets a library reach the pool by its address, from the calling thread."""
+
+    @abstractmethod
     def window(self) -> Window: ...
 
     @abstractmethod
@@ -65,6 +69,9 @@ class HostKvPool(KvPool):
     """Peers on the same host can map it through `fd`."""
 
     order = "keys[dim,token]"
+
+    def adopt_thread(self) -> None:
+        pass
 
     def window(self) -> Window:
         return self

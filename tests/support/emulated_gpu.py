@@ -34,6 +34,9 @@ class EmulatedGpu:
         self.uuid = f"GPU-emulated-{index}"
         self.replays = 0
 
+    def adopt_thread(self):
+        pass
+
     def upload(self, values):
         return torch.from_numpy(values).clone()
 

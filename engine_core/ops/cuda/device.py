@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -29,7 +30,14 @@ class Gpu:
                 f"{torch.cuda.device_count()}. Install a CUDA build of torch, or use --device cpu."
             )
         self.device = torch.device("cuda", index)
-        torch.cuda.set_device(self.device)
+        try:
+            torch.cuda.set_device(self.device)
+        except RuntimeError as error:  # counting GPUs works even with a driver that is too old
+            cause = str(error).partition("\n")[0]
+            raise StartupError(
+                f"torch {torch.__version__} cannot use GPU {index}. Install the build of torch "
+                f"that suits the driver, or use --device cpu. The cause: {cause}"
+            ) from error
         card = torch.cuda.get_device_properties(self.device)
         if (card.major, card.minor) < LEAST_CAPABILITY:
             raise StartupError(
@@ -38,6 +46,13 @@ class Gpu:
         self.uuid = f"GPU-{card.uuid}"
         self.processors: int = card.multi_processor_count
         self._graph_memory = torch.cuda.graph_pool_handle()
+        # Only one, since torch's allocator starts each stream with no memory of its own.
+        self._copies = torch.cuda.Stream(self.device, priority=-1)
+
+    def adopt_thread(self) -> None:
+        """A new thread has no CUDA context, which the driver and UCX both expect."""
+        torch.cuda.set_device(self.device)
+        self._copies.query()
 
     def upload(self, values: np.ndarray) -> Tensor:
         """Waits for nothing. torch reuses the pinned copy only once the stream has read it."""
@@ -51,22 +66,25 @@ class Gpu:
 
     @contextmanager
     def beside_compute(self) -> Iterator[None]:
-        """What any thread launches in here has its own stream, and has ended on the way out."""
-        stream = torch.cuda.Stream(self.device, priority=-1)  # from a pool that torch keeps
-        with torch.cuda.device(self.device), torch.cuda.stream(stream):
-            stream.synchronize()  # also gives a new thread the context that the driver needs
+        """What any thread launches in here is on the copy stream, and ends before the way out."""
+        self.adopt_thread()
+        with torch.cuda.stream(self._copies):
             try:
                 yield
             finally:
-                stream.synchronize()
+                self._copies.synchronize()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns what replays `work`. Graphs share their scratch memory, so never overlap two."""
         work()  # kernels are compiled and libraries set up outside the graph
         graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
-        with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
-            work()
+        gc.disable()  # collecting an old graph or kernel would spoil the capture
+        try:
+            # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
+            with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
+                work()
+        finally:
+            gc.enable()
         return graph.replay
 
     def spare_bytes(self, share: float) -> int:
@@ -74,6 +92,8 @@ class Gpu:
         torch.cuda.synchronize(self.device)
         peak = torch.cuda.max_memory_allocated(self.device)
         step = peak - torch.cuda.memory_allocated(self.device)
+        # An earlier engine's graphs must go before ours are made: they free cuBLAS's workspace.
+        gc.collect()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         ours = torch.cuda.memory_reserved(self.device) + OUTSIDE_TORCH_BYTES

@@ -44,6 +44,9 @@ class GpuKvPool(KvPool):
             grid = (len(sources), triton.cdiv(size // 4, COPY_WORDS))
             _copy_pieces[grid](words, pieces, size // 4, COPY_WORDS)
 
+    def adopt_thread(self) -> None:
+        self.gpu.adopt_thread()
+
     def window(self) -> "_PinnedWindow":
         return _PinnedWindow(self)
 
