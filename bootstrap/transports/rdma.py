@@ -8,10 +8,12 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+import psutil
 
 from engine_core.kv_pool import KvPool
 from wire_protocol.ranks import SILENCE_SECONDS
@@ -19,6 +21,7 @@ from wire_protocol.ranks import SILENCE_SECONDS
 POLL_SECONDS = 0.0001  # while a read is under way
 PROGRESS_SECONDS = 0.001  # NIXL's own progress thread would take a whole core
 SLOWEST_BANDWIDTH = 20e6  # bytes a second, below which a read is given up
+RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
 class _Door(msgspec.Struct):
@@ -30,21 +33,21 @@ class _Door(msgspec.Struct):
 
 class Nixl:
     def __init__(self, pool: KvPool, host: str) -> None:
-        with suppress(ValueError):
-            if ipaddress.ip_address(host).is_loopback:
-                os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        if devices := network_devices(host):
+            os.environ.setdefault("UCX_NET_DEVICES", ",".join(devices))
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         try:
             import nixl
         except ImportError as error:
             raise OSError("it needs: pip install 'twinpool[nixl]'") from error
 
-        tensor = pool.tensor
+        self._pool, tensor = pool, pool.tensor
         self._lock = threading.Lock()
         self._closed = threading.Event()
         memory, device = ("VRAM", tensor.device.index) if tensor.is_cuda else ("DRAM", 0)
         config = nixl.nixl_agent_config(enable_prog_thread=False)
         with _as_os_error():
+            pool.adopt_thread()
             self._agent = nixl.nixl_agent(secrets.token_hex(8), config)
             self._agent.register_memory([(tensor.data_ptr(), tensor.nbytes, device, "")], memory)
             metadata = zlib.compress(self._agent.get_agent_metadata())
@@ -57,6 +60,7 @@ class Nixl:
     def agent(self) -> Iterator[Any]:
         """For one thread at a time."""
         with self._lock, _as_os_error():
+            self._pool.adopt_thread()
             yield self._agent
 
     def connect(self, door: str) -> "_Reader":
@@ -111,6 +115,18 @@ class _Reader:
             agent.remove_remote_agent(self._name)  # so that no late answer has a way in
             return True
         return False
+
+
+def network_devices(host: str) -> list[str]:
+    """The interface that has the address `host`, and the RDMA ports. UCX would listen on all."""
+    with suppress(ValueError):
+        if ipaddress.ip_address(host).is_loopback:
+            return ["lo"]
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            ports = sorted(RDMA_DEVICES.glob("*/ports/*"))
+            return [interface, *(f"{port.parents[1].name}:{port.name}" for port in ports)]
+    return []
 
 
 def _pieces(agent: Any, door: _Door, offsets: list[int], size: int) -> Any:

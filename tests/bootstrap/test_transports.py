@@ -1,14 +1,17 @@
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 import torch
 from msgspec.structs import replace
 
-from bootstrap.transports import tcp
+from bootstrap.transports import rdma, tcp
+from engine_core.kv_pool import HostKvPool
 from engine_core.sharding import part
 from tests.support.pools import HEADS, PAGES, Side, page_of
 from tests.support.server import wait_until
@@ -92,6 +95,25 @@ def test_pages_move_between_two_processes(make_side, transport, device):
         child.wait()
         if transport == "nixl":
             assert reader.copy(source, [1], [1]) == {None}
+
+
+def test_every_thread_that_calls_nixl_is_given_the_pools_device(make_side, monkeypatch):
+    threads = set()
+    monkeypatch.setattr(
+        HostKvPool, "adopt_thread", lambda _: threads.add(threading.current_thread().name)
+    )
+    make_side("nixl")
+    wait_until(lambda: threads == {threading.current_thread().name, "nixl"})
+
+
+def test_nixl_listens_only_where_the_rank_does(monkeypatch, tmp_path):
+    addresses = {"eth0": "192.0.2.1", "eth1": "198.51.100.1"}
+    found = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
+    monkeypatch.setattr(rdma.psutil, "net_if_addrs", lambda: found)
+    monkeypatch.setattr(rdma, "RDMA_DEVICES", tmp_path)
+    (tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
+    assert rdma.network_devices("198.51.100.1") == ["eth1", "mlx5_0:1"]
+    assert rdma.network_devices("127.0.0.1") == ["lo"]
 
 
 def test_a_transport_for_another_device_is_refused(make_side):
