@@ -56,7 +56,9 @@ class Mesh:
         # Made directly, since `init_process_group` would listen on the host's outward address.
         options: Any
         if on_gpu:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            # NCCL checks no secret, and GPU images often name an outward interface here.
+            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+            os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # a status service on a fixed port
             backend: Any = dist.ProcessGroupNCCL
             options = backend.Options()
         else:
