@@ -47,9 +47,26 @@ class Passes:
 
     def wait(self) -> None:
         """Until every shard's pages are written, so that they may be offered or freed."""
-        with self._together():
+        try:
             self._engine.ops.wait()
+        except RuntimeError as error:
+            raise RankError(f"Its device has failed: {error!r}") from error
+        with self._together():
             self._crew.wait()
+
+    @contextmanager
+    def settling(self) -> Iterator[None]:
+        """After an error, waits for what was launched. That also shows if the device has failed.
+
+        A GPU reports a kernel's fault at any later call, and then fails every call for good.
+        """
+        try:
+            yield
+        except RankError:
+            raise
+        except Exception:
+            self.wait()
+            raise
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -58,8 +75,4 @@ class Passes:
         except Exception as error:
             if self._engine.mesh.shard.count > 1:
                 raise RankError(f"Its group fell out of step: {error!r}") from error
-            try:
-                self._engine.ops.wait()  # for the part of the step that was launched
-            except RuntimeError:
-                raise RankError(f"Its device has failed: {error!r}") from error
             raise

@@ -45,6 +45,17 @@ class Runner:
     @torch.inference_mode()
     def run(self, batch: Batch) -> list[SpanResult]:
         """When it returns, nothing is still writing to a page."""
+        with self._passes.settling():
+            return self._run(batch)
+
+    @torch.inference_mode()
+    def serve_experts(self) -> None:
+        """Joins the step of the other ranks of its group, with an empty batch."""
+        with self._ops.step(self.threads):
+            self._passes.begin(Step())(self._ops.empty(0, self._engine.config.hidden_size))
+        self._passes.wait()
+
+    def _run(self, batch: Batch) -> list[SpanResult]:
         results = [SpanResult() for _ in batch.spans]
         work = list(zip(batch.spans, results, strict=True))
         drawing = [(span, result) for span, result in work if span.draws]
@@ -65,13 +76,6 @@ class Runner:
             with self._ops.step(self.threads):
                 self._compute(embedded, spans, outcomes, batch.copies)
         return results
-
-    @torch.inference_mode()
-    def serve_experts(self) -> None:
-        """Joins the step of the other ranks of its group, with an empty batch."""
-        with self._ops.step(self.threads):
-            self._passes.begin(Step())(self._ops.empty(0, self._engine.config.hidden_size))
-        self._passes.wait()
 
     def _decode_ahead(
         self, spans: list[Span], results: list[SpanResult], copies: list[tuple[int, int]]

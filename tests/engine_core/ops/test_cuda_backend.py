@@ -9,7 +9,7 @@ from engine_core.model_config import ModelConfig
 from tests.support import oracle
 from tests.support.rig import EVERYTHING, VARIANTS, Rig, prompt_of, tokens_of
 from tests.support.tiny_models import make_tiny_model
-from wire_protocol.errors import StartupError
+from wire_protocol.errors import RankError, StartupError
 
 
 def assert_near_oracle(gpu, folder, sequence, tokens):
@@ -78,6 +78,20 @@ def test_a_step_that_was_run_ahead_is_not_run_again(emulated_gpu, tmp_path):
     sequence.request.sampling_params.max_new_tokens = 5
     rig.finish([sequence], new_tokens=5)
     assert rig.runner.pool.gpu.replays == 4
+
+
+def test_a_fault_that_surfaces_between_passes_ends_the_rank(emulated_gpu, tmp_path, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    rig = Rig(make_tiny_model("llama", tmp_path, num_hidden_layers=1), device="cuda")
+    batch = Batch([rig.span(rig.sequence(prompt_of(2)), 2)])
+    monkeypatch.setattr(emulated_gpu, "upload", fail)
+    with pytest.raises(RuntimeError):  # the device still answers, so only the request fails
+        rig.runner.run(batch)
+    monkeypatch.setattr(emulated_gpu, "wait", fail)
+    with pytest.raises(RankError, match="device has failed"):
+        rig.runner.run(batch)
 
 
 def test_the_pool_takes_what_its_share_of_the_gpu_has_left(emulated_gpu, tmp_path):
