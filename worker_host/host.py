@@ -78,8 +78,11 @@ def _warm_up(runner: "Runner", config: ModelConfig) -> CostModel:
     runner.warm_up()
     pool = runner.pool
     limit = min(config.max_positions, pool.pages * PAGE_TOKENS)
-    landing = pool.pages + 1
-    return calibrate(runner.run, limit, runner.chunk_tokens, partial(pool.copy_page, 0, landing))
+    copy_page = partial(pool.copy_page, 0, pool.pages + 1)
+    measure = partial(calibrate, runner.run, limit, runner.chunk_tokens, copy_page)
+    if pool.tensor.is_cuda:
+        measure()  # a shape's first step loads kernels, which can take many times the step
+    return measure()
 
 
 def run_isolated(runner: "Runner", batch: Batch) -> list[SpanResult]:
