@@ -1,5 +1,6 @@
 """Estimates a GPU worker's costs from the model's shapes and the maker's peak figures."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from engine_core.model_config import ModelConfig
@@ -48,7 +49,10 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
     # A weight is two bytes, and two operations for each row.
     head = 2 * config.hidden_size * config.vocab_size
     layers = config.weight_bytes - head * (1 if config.tied_embeddings else 2)
-    step, token = LAUNCH_SECONDS + (layers + head) / bandwidth, layers / (flops * MATMUL)
+    # A batch reads every expert, but a row is multiplied only by those that it chose.
+    step = LAUNCH_SECONDS + (layers + head) / bandwidth
+    token = (layers - _unchosen_bytes(config)) / (flops * MATMUL)
+    dense_token = layers / (flops * MATMUL)  # experts do not make a rank's chunks longer
     costs = Costs(
         step=step,
         token=token,
@@ -56,6 +60,13 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
         pair=4 * config.layers * config.heads * config.head_dim / (flops * ATTENTION),
         context=kv_bytes / bandwidth,
         copy=kv_bytes / (gpu.network * NETWORK * tp_size),
-        chunk_tokens=1 << int(CHUNK_STEPS * step / token).bit_length(),
+        chunk_tokens=1 << int(CHUNK_STEPS * step / dense_token).bit_length(),
     )
     return Profile(costs=costs, kv_cache_tokens=pool)
+
+
+def _unchosen_bytes(config: ModelConfig) -> int:
+    if not (experts := config.experts):
+        return 0
+    active = replace(config, experts=replace(experts, count=experts.chosen))
+    return config.weight_bytes - active.weight_bytes

@@ -87,6 +87,17 @@ def test_the_roofline_follows_the_shapes(files):
     assert estimate(load_config(str(files)), "h100", tp_size=2).kv_cache_tokens > 50_000
 
 
+def test_a_token_computes_only_the_experts_that_it_chose(files):
+    def costs(experts):
+        mixtral = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+        mixtral |= {"num_local_experts": experts, "num_experts_per_tok": 2}
+        (files / "config.json").write_text(json.dumps(LLAMA_8B | mixtral))
+        return estimate(load_config(str(files)), "h200").costs
+
+    assert costs(8).token == pytest.approx(2 * 12.6e9 / (0.6 * 989e12), rel=0.01)
+    assert costs(8).step > 3 * costs(2).step
+
+
 def test_a_running_server_gives_a_profile(tmp_path):
     with live_door(make_tiny_model("llama", tmp_path / "model")) as door:
         (tmp_path / "profile.json").write_bytes(door.call("/profile").body)
