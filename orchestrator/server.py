@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
@@ -54,6 +55,7 @@ class Server(ABC, Generic[HttpSettings]):
 
     def run(self) -> None:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+        logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
         with contextlib.suppress(asyncio.CancelledError):
             uvloop.run(self._run())
 
@@ -187,6 +189,12 @@ class RouterServer(Server[RouterSettings]):
         async with serve_grpc(service, self._settings, address):
             self._progress.say(f"gRPC at {address}")
             yield
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """The error for malformed HTTP holds the bytes at fault, which may be a key or a prompt."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 def has_chat(folder: Path) -> bool:

@@ -14,7 +14,15 @@ from orchestrator.route.discovery import Engine, Found, Listed
 from tests.support.loops import background_loop
 from tests.support.mock_engines import KEY, MockSglang, MockVllm
 from tests.support.server import wait_until
-from tests.support.standalone import events, open_stream, pool_flags, refusal, route, wait_ready
+from tests.support.standalone import (
+    events,
+    open_stream,
+    pool_flags,
+    port_of,
+    refusal,
+    route,
+    wait_ready,
+)
 from wire_protocol.limits import MAX_N
 from wire_protocol.ranks import Role
 
@@ -125,6 +133,18 @@ def test_keys_limits_and_metrics_are_the_routers_own(pools):
     seen = router.get("/overview")["requests"][0]
     assert (seen["outcome"], seen["output_tokens"]) == ("completed", 3)
     assert 'twinpool_rank_state{dp_rank="0",role="decode",state="ready"' in router.get("/metrics")
+
+
+def test_malformed_http_is_not_quoted_in_the_log(vllm):
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer the clients' key"
+    for rest in (
+        "\0\r\n\r\n",
+        "\r\nTransfer-Encoding: chunked\r\n\r\na private prompt\r\n",
+    ):
+        with socket.create_connection(("127.0.0.1", port_of(vllm.router)), timeout=60) as client:
+            client.sendall((head + rest).encode())
+            assert b" 400 " in client.recv(100)
+    assert "clients' key" not in vllm.router.output and "private" not in vllm.router.output
 
 
 def test_sglang_ranks_follow_the_pins(sglang):
