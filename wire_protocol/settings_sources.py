@@ -58,8 +58,10 @@ def load_settings(
 
 
 def _convert(option: Option, value: Any, source: str) -> Any:
-    if isinstance(value, str) and is_repeatable(option):
-        value = value.replace(",", " ").split() or [""]
+    if isinstance(value, str):
+        value = value.strip()  # a Secret that was made from a file ends in a newline
+        if is_repeatable(option):
+            value = value.replace(",", " ").split() or [""]
     try:
         return msgspec.convert(value, option.type, strict=False)
     except msgspec.ValidationError as error:

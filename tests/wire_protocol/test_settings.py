@@ -92,6 +92,12 @@ def test_variables_that_kubernetes_adds_are_not_options():
     assert load_settings({"model": "m"}, environment) == load_settings({"model": "m"}, {})
 
 
+def test_a_key_loses_the_newline_that_no_header_could_carry():
+    assert load_settings({"model": "m"}, {"TWINPOOL_API_KEY": "sesame\n"}).api_key == "sesame"
+    with pytest.raises(StartupError, match="TWINPOOL_API_KEY"):
+        load_settings({"model": "m"}, {"TWINPOOL_API_KEY": "\n"})
+
+
 def test_a_key_is_never_printed(load_file):
     assert "sesame" not in repr(load_settings({"model": "m", "api_key": "sesame"}, {}))
     with pytest.raises(StartupError, match="line 2") as caught:
