@@ -16,6 +16,7 @@ from wire_protocol.settings import ClusterOptions, ServeSettings
 log = logging.getLogger(__name__)
 
 SCALING_SECONDS = 0.5
+RETRY_SECONDS = 10.0
 
 
 class RayServer(RouterServer[ServeSettings]):
@@ -45,18 +46,20 @@ class RayServer(RouterServer[ServeSettings]):
         """Runs with fixed pools too, to replace the groups of a node that is being shut down."""
         delay = self._settings.scale_down_delay or SHRINK_SECONDS
         scaler = router.scaler(deployment.bounds.pools, delay)
-        try:
-            while not router.closing:
+        while not router.closing:
+            try:
                 evicted = await deployment.evicted()
                 changes = scaler.decide(time.monotonic(), evicted)
                 await deployment.apply(changes)
-                for name in changes.stop:
-                    self._progress.say(f"Gave {name} back to Ray")
-                for name in changes.start:
-                    self._progress.say(f"Asked Ray for {name}")
-                await asyncio.sleep(SCALING_SECONDS)
-        except Exception:
-            log.exception("the pools will keep their present size")
+            except Exception:
+                log.exception("could not resize the pools, and will try again")
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            for name in changes.stop:
+                self._progress.say(f"Gave {name} back to Ray")
+            for name in changes.start:
+                self._progress.say(f"Asked Ray for {name}")
+            await asyncio.sleep(SCALING_SECONDS)
 
     async def _wait_until_ready(self, deployment: Deployment, router: Router) -> None:
         ranks = deployment.layout.ranks
