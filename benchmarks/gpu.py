@@ -177,7 +177,16 @@ def main() -> int:
             parser.error("torch sees no GPU")
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
         if not args.skip_tests:
-            command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS]
+            command = [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "--timeout=120",
+                "-m",
+                "gpu",
+                *GPU_TESTS,
+            ]
             status = subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
     with tempfile.TemporaryDirectory() as folder:
         config = LLAMA_8B | (TINY_WIDTHS if args.tiny else {})

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks import gpu
@@ -17,6 +19,12 @@ def test_the_gpu_benchmark_prints_its_whole_table(monkeypatch, capsys):
         "`handoff_ms`",
         "Served",
     ]
+
+
+def test_neither_it_nor_its_ranks_import_ray():
+    modules = "benchmarks.gpu, worker_host.shards, tests.conftest, tests.support.server"
+    code = f"import sys, {modules}; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
 def test_it_runs_every_test_that_needs_a_gpu():
