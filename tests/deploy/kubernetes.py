@@ -14,7 +14,8 @@ import pytest
 import trustme
 import yaml
 
-from tests.deploy.processes import ROOT, free_ports, running
+from tests.deploy.processes import ROOT, running
+from tests.support.ports import free_ports
 from tests.support.server import wait_until
 
 CHART = ROOT / "deploy/helm/twinpool"

@@ -1,7 +1,6 @@
 """Servers that a test starts on loopback, and ends with all their children."""
 
 import contextlib
-import socket
 import subprocess
 from pathlib import Path
 
@@ -10,12 +9,6 @@ import psutil
 from orchestrator.cluster.janitor import end_processes
 
 ROOT = Path(__file__).parents[2]
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [sock.getsockname()[1] for sock in sockets]
 
 
 @contextlib.contextmanager

@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 from orchestrator.cluster.connection import OBJECT_STORE_BYTES, PRIVATE_ENVIRONMENT
-from tests.deploy.processes import ROOT, free_ports, running
+from tests.deploy.processes import ROOT, running
+from tests.support.ports import free_ports
 from tests.support.server import wait_until
 
 # `ray start --address` refuses to join a cluster that is kept on loopback.
@@ -94,4 +95,5 @@ def ray_cluster():
         try:
             yield cluster
         finally:
-            print(cluster.job_log())  # pytest shows this if the test has failed
+            # pytest shows these if the test has failed.
+            print(Path(folder, "head.log").read_text(), cluster.job_log())

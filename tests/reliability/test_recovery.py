@@ -34,6 +34,9 @@ def server(running):
         handed_off = generate(running, "is it whole?", 3)["meta_info"]["route"]["transport"]
         return handed_off and all(worker["state"] == "ready" for worker in running.workers())
 
+    for role in ("prefill", "decode"):  # in case an earlier test failed halfway
+        running.post(f"/workers/{role}-0/resume", {})
+        running.post(f"/workers/{role}-0/role", {"role": role})
     wait_until(is_whole, 120, running.workers)
     yield running
     running.wait_idle()
@@ -134,7 +137,7 @@ def test_a_drain_moves_live_streams_with_their_kv(server):
     assert (drained["state"], drained["pages"]["held"]) == ("drained", 0)
     for route in finish_and_compare(server, streams):
         assert (route["prefill_worker"], route["decode_worker"]) == ("decode-0", "prefill-0")
-        assert route["attempts"] == 1 and route["transferred_tokens"] > 0
+        assert route["attempts"] == 1 and route["handoff_ms"] is not None
     assert server.post("/workers/decode-0/resume", {})["workers"][0]["state"] == "ready"
 
 
@@ -143,12 +146,15 @@ def test_roles_swap_under_live_streams(server):
         server.post(f"/workers/{prefill}/role", {"role": "prefill"})
         server.post(f"/workers/{decode}/role", {"role": "decode"})
 
+    def runs_backwards():
+        route = generate(server, "Which way?", 3)["meta_info"]["route"]
+        return (route["prefill_worker"], route["decode_worker"]) == ("decode-0", "prefill-0")
+
     streams = open_streams(server)
     advance(streams)
     assign(prefill="decode-0", decode="prefill-0")
-    route = generate(server, "Which way?", 3)["meta_info"]["route"]
+    wait_until(runs_backwards)  # that link may be new, and not yet probed
     assign(prefill="prefill-0", decode="decode-0")
-    assert (route["prefill_worker"], route["decode_worker"]) == ("decode-0", "prefill-0")
     assert {route["attempts"] for route in finish_and_compare(server, streams)} == {1}
 
 

@@ -1,10 +1,7 @@
 """Frontends for the engine wire: a bare one that a test speaks through, and the stock `smg`."""
 
 import contextlib
-import itertools
 import os
-import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +12,7 @@ import zmq
 
 from orchestrator.api.engine_wire.link import handshake_address
 from orchestrator.api.engine_wire.outputs import BatchTokenIDOutSlim
+from tests.support.ports import free_ports, is_free
 from tests.support.server import START_SECONDS, Server, wait_until
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
@@ -96,17 +94,6 @@ def socket_folder():
         yield Path(folder)
 
 
-def is_free(port):
-    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-        return True
-    return False
-
-
-def quiet_ports():
-    """Free ones below the kernel's own range, which no connection takes while `smg` starts."""
-    return filter(is_free, random.SystemRandom().sample(range(30_000, 32_768), 100))
-
-
 def smg_worker_url(folder):
     """A URL in `folder` whose handshake port, which `smg` derives from it, is free."""
     for number in range(100):
@@ -125,10 +112,12 @@ def smg(worker_url, model_folder):
 @contextlib.contextmanager
 def run_smg(*options):
     """Yields the stock gateway once its workers have joined it."""
-    port, metrics_port = itertools.islice(quiet_ports(), 2)
+    port, metrics_port = free_ports(2)
     command = [
         *(Path(sys.executable).with_name("smg"), "launch", *options),
         *("--host", "127.0.0.1", "--port", port),
+        # An engine that misses its first check would wait a minute for the next.
+        *("--health-check-interval-secs", 1, "--worker-startup-check-interval", 1),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port),
     ]
     with tempfile.NamedTemporaryFile(prefix="smg-", suffix=".log") as log:
