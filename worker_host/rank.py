@@ -137,6 +137,7 @@ class Rank:
         beat = self._presence.heartbeat(
             self.pages, costs, self.running, waiting, stepped, [*self._work]
         )
+        self._reported_held = max(self._reported_held, beat.pages.held)
         for listener in self._presence.listeners:
             self._send(listener, beat)
 

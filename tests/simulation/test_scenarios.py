@@ -75,6 +75,18 @@ def test_an_abort_at_any_step_frees_both_legs_within_the_step_in_progress():
         settle(world, 0.05)
 
 
+def test_the_router_hears_of_freed_pages_without_waiting_for_a_heartbeat():
+    world = start(chunk=2)
+    client = ask(world, length=300)
+    world.run(until=lambda: all(view.load.held_pages for view in world.lifecycle.fleet))
+    world.lifecycle.stop(client.job, client.job.choices)
+    settle(world, 0.05)
+    arrived = []
+    world.after(0.002, lambda: arrived.append(True))
+    world.run(until=lambda: arrived)
+    assert not any(view.load.held_pages for view in world.lifecycle.fleet)
+
+
 def test_the_commit_carries_first_tokens_that_prefill_never_delivered():
     class MutePrefill(FaultyWorld):
         def send(self, sender, to, message):
