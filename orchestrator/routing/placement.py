@@ -149,10 +149,20 @@ class _Search:
             ranks = self._sample(Role.PREFILL, None)
             # A picture's steps cannot be cut short, so they would stall a decode rank's streams.
             if self._placer.is_flexible and not self._demand.request.multimodal_inputs:
-                ranks = ranks + self._sample(Role.DECODE, None)
+                ranks = ranks + self._rivals(ranks, decode)
         ranks = [rank for rank in ranks if rank is decode or decode.can_pull(rank)]
         # With the other pool gone, one rank does both phases.
         return ranks or ([decode] if pin is None else [])
+
+    def _rivals(self, readers: list[RankView], decode: RankView) -> list[RankView]:
+        """The decode ranks that may be weighed against `readers`.
+
+        Only a cached prefix beats an idle reader. One whose warm-up was slow by chance would
+        otherwise get no prompt from which to learn better.
+        """
+        idle = [r for r in readers if not (r.load.prompts or r.load.streams) and decode.can_pull(r)]
+        to_beat = max(map(self._cached, idle), default=-1)
+        return [rank for rank in self._sample(Role.DECODE, None) if self._cached(rank) > to_beat]
 
     def _best_reader(self, ranks: list[RankView], by_role: bool) -> Placement | None:
         options = [self._weigh(rank, by_role) for rank in ranks]

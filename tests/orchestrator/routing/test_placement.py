@@ -57,6 +57,15 @@ def test_a_lone_request_is_handed_off(prompt, output):
     assert client.met and route(client).transferred_tokens == prompt
 
 
+def test_an_idle_prefill_rank_gets_the_prompt_however_slow_it_once_seemed():
+    fleet = linked_fleet(2, 1)
+    (reader,) = fleet.pool(Role.PREFILL, None)
+    reader.beat.costs = replace(reader.beat.costs, token=5 * reader.beat.costs.token)
+    request = TokenizedGenerateReqInput(sampling_params=SamplingParams(max_new_tokens=100))
+    placement = Placer(fleet, "auto", random.Random(0)).place(Demand(request, 60, [], 1, 0, 9), 0)
+    assert placement.prefill is reader and placement.decode is not reader
+
+
 @pytest.mark.parametrize(("disaggregate", "handoffs"), [("always", 24), ("never", 0)])
 def test_the_fixed_modes_hold_under_load(disaggregate, handoffs):
     world = deployment(disaggregate)
