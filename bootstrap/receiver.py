@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from bootstrap.service import Send, room_of
+from bootstrap.service import room_of
 from engine_core.batch import Sequence
 from engine_core.pages import PageTable
 from wire_protocol.ranks import SILENCE_SECONDS
-from wire_protocol.request import Address, Loan, Peer
+from wire_protocol.request import Address, Loan, Peer, Send
 from wire_protocol.rooms import (
     AskCommit,
     AskLoanCommit,

@@ -1,12 +1,8 @@
 """The rendezvous: tells a receiver which rank holds a room, whichever of them comes first."""
 
-from collections.abc import Callable
-
 from wire_protocol.ranks import SILENCE_SECONDS
-from wire_protocol.request import Address, Message, Peer, TokenizedGenerateReqInput
+from wire_protocol.request import Address, Peer, Send, TokenizedGenerateReqInput
 from wire_protocol.rooms import FindRoom, OpenRoom, RoomFound
-
-Send = Callable[[Address, Message], None]
 
 
 def room_of(request: TokenizedGenerateReqInput) -> tuple[int, Address]:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from bootstrap.service import Send, room_of
+from bootstrap.service import room_of
 from engine_core.batch import Sequence
 from wire_protocol.outputs import PromptReport, TokenReport
-from wire_protocol.request import Address, Peer
+from wire_protocol.request import Address, Peer, Send
 from wire_protocol.rooms import AskCommit, Commit, CommitRefused, Offer, OpenRoom, Watch
 
 UNCLAIMED_SECONDS = 60.0

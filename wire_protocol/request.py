@@ -5,6 +5,7 @@ appended. Twinpool's own follow that wire's.
 """
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -23,6 +24,9 @@ class Address(msgspec.Struct, array_like=True, frozen=True):
 
 
 Doors = tuple[tuple[str, str], ...]  # (transport, where it finds a shard's pool), fastest first
+
+
+Send = Callable[[Address, Message], None]
 
 
 class Peer(msgspec.Struct, array_like=True, frozen=True):

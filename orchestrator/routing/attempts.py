@@ -1,7 +1,6 @@
 """The attempts that are under way: starts them on the ranks, ends them, and keeps the accounts."""
 
 import random
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -10,9 +9,7 @@ from orchestrator.routing.fleet import Fleet, RankView
 from orchestrator.routing.job import Attempt, Choice, Job, continuation
 from orchestrator.routing.placement import Placement
 from wire_protocol.ranks import Abort
-from wire_protocol.request import Address, Loan, Message
-
-Send = Callable[[Address, Message], None]
+from wire_protocol.request import Loan, Send
 
 
 class Attempts:

@@ -13,7 +13,7 @@ from itertools import takewhile
 from engine_core.page_keys import extend_keys, reuse_limit
 from orchestrator.observability.record import Handoff, RequestRecord
 from orchestrator.routing.admission import Admission
-from orchestrator.routing.attempts import Attempts, Send
+from orchestrator.routing.attempts import Attempts
 from orchestrator.routing.contract import Listener
 from orchestrator.routing.fleet import Fleet, Group, RankView, State
 from orchestrator.routing.job import Attempt, Choice, Job
@@ -34,7 +34,7 @@ from wire_protocol.outputs import (
     TokenReport,
 )
 from wire_protocol.ranks import Abort, Heartbeat
-from wire_protocol.request import Leg, TokenizedGenerateReqInput
+from wire_protocol.request import Leg, Send, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
 

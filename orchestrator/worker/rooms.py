@@ -8,9 +8,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bootstrap.service import BootstrapService, Send
+from bootstrap.service import BootstrapService
 from wire_protocol.errors import RequestError
-from wire_protocol.request import Address
+from wire_protocol.request import Address, Send
 from wire_protocol.rooms import CommitRefused, FindRoom, Offer, OpenRoom
 
 TOMBSTONES = 65_536
