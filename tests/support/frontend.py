@@ -104,9 +104,9 @@ def smg_worker_url(folder):
     raise AssertionError("no handshake port is free")
 
 
-def smg(worker_url, model_folder):
+def smg(worker_url, model_folder, *more):
     options = ("--backend", "tokenspeed", "--worker-urls", worker_url, "--model-path", model_folder)
-    return run_smg(*options)
+    return run_smg(*options, *more)
 
 
 @contextlib.contextmanager
