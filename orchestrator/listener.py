@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import os
+import resource
 import socket
 import ssl
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ def listen(settings: HttpOptions, grpc_port: int | None = None) -> HttpListener:
             f"--host {host} lets other machines in. Set --api-key, or --no-auth to admit anyone."
         )
     tls = _load_tls(settings)
+    allow_many_connections()
     sock = bind(family, address, Address(host, port), "--port")
     grpc_sock = None
     if grpc_port is not None:
@@ -49,6 +51,12 @@ def listen(settings: HttpOptions, grpc_port: int | None = None) -> HttpListener:
     local = loopback if ip.is_unspecified else host if tls else str(ip)
     url = f"{'https' if tls else 'http'}://{Address(local, sock.getsockname()[1])}"
     return HttpListener(sock, ip.is_loopback, url, tls, grpc_sock)
+
+
+def allow_many_connections() -> None:
+    """Each is an open file, and shells usually allow 1,024 of those until a program asks."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def bind(family: int, address: tuple[Any, ...], shown: Address, option: str) -> socket.socket:
