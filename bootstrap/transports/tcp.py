@@ -1,6 +1,7 @@
 """TCP: the reader lists pieces of pages, and the source sends each with a checksum.
 
-Host memory is sent and filled in place. A GPU's goes through a pinned buffer at each end.
+The kernel sends host memory without copying it, and fills it in place. A GPU's goes through a
+pinned buffer at each end.
 """
 
 import contextlib
@@ -8,14 +9,13 @@ import os
 import socket
 import struct
 import threading
-import time
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
 import xxhash
 
 from bootstrap.transports.contract import check_inside
-from engine_core.kv_pool import KvPool, Window
+from engine_core.kv_pool import HostKvPool, KvPool, Window
 from wire_protocol.ranks import SILENCE_SECONDS
 from wire_protocol.request import Address
 
@@ -33,7 +33,9 @@ class Tcp:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
         self.door = str(Address(host, self._listener.getsockname()[1]))
-        threading.Thread(target=self._accept, name="kv-listener", daemon=True).start()
+        self._closed = threading.Event()
+        self._accepting = threading.Thread(target=self._accept, name="kv-listener", daemon=True)
+        self._accepting.start()
 
     def connect(self, door: str) -> "_Reader":
         host, _, port = door.rpartition(":")
@@ -46,23 +48,26 @@ class Tcp:
         return _Reader(link, self._pool.window())
 
     def close(self) -> None:
+        self._closed.set()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes `accept`
         self._listener.close()
+        self._accepting.join()  # torch aborts if a thread frees the pool while Python is exiting
 
     def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
+        while not self._closed.is_set():
             try:
                 link, _ = self._listener.accept()
                 threading.Thread(target=self._serve, args=[link], daemon=True).start()
             except (OSError, RuntimeError):  # closed, or out of files or threads for now
-                time.sleep(_ACCEPT_PAUSE_SECONDS)
+                self._closed.wait(_ACCEPT_PAUSE_SECONDS)
 
     def _serve(self, link: socket.socket) -> None:
         with link, contextlib.suppress(OSError):
             _authenticate(link, self._secret, dialled=False)
             _set_timeout(link, socket.SO_RCVTIMEO, 0)  # a reader may be idle for any time
             window = self._pool.window()
+            file = self._pool.fd if isinstance(self._pool, HostKvPool) else None
             while True:
                 count, size = _HEADER.unpack(_receive(link, _HEADER.size))
                 if count > _MAX_PIECES or size > self._pool.page_bytes:
@@ -70,7 +75,10 @@ class Tcp:
                 for (offset,) in _OFFSET.iter_unpack(_receive(link, count * _OFFSET.size)):
                     check_inside([offset], size, self._pool.tensor.nbytes)
                     view = window.read(offset, size)
-                    link.sendall(view)
+                    if file is None:
+                        link.sendall(view)
+                    else:
+                        _send_file(link, file, offset, size)
                     link.sendall(xxhash.xxh3_64_digest(view))
 
 
@@ -120,6 +128,13 @@ def _authenticate(link: socket.socket, secret: bytes, dialled: bool) -> None:
 def _set_timeout(link: socket.socket, option: int, seconds: float) -> None:
     # The kernel's timeouts, unlike Python's, also cover the challenge and work with MSG_WAITALL.
     link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), 0))
+
+
+def _send_file(link: socket.socket, file: int, offset: int, size: int) -> None:
+    """Unlike `socket.sendfile`, this gives up when the kernel's timeout passes."""
+    end = offset + size
+    while offset < end:
+        offset += os.sendfile(link.fileno(), file, offset, end - offset)
 
 
 def _receive_into(link: socket.socket, target: memoryview) -> None:
