@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Token
@@ -36,7 +36,15 @@ class Sequence:
         return self.request.priority, self.deadline
 
 
-@dataclass(slots=True)
+class Ask(NamedTuple):
+    """Of the draft model: compute positions `start:end`, then guess so many tokens."""
+
+    start: int
+    end: int
+    tokens: int
+
+
+@dataclass(slots=True, eq=False)
 class Span:
     """Compute the KV of `sequence.tokens[start:end]`, then draw the next token `draws` times.
 
@@ -47,6 +55,13 @@ class Span:
     start: int
     end: int
     draws: int
+    # Guesses at a stream's next tokens, which are computed too. The runner may drop them.
+    draft: list[int] = field(default_factory=list)
+    ask: Ask | None = None
+
+    @property
+    def reach(self) -> int:
+        return self.end + len(self.draft)
 
 
 @dataclass(slots=True)
@@ -58,6 +73,7 @@ class Batch:
 
 @dataclass(slots=True)
 class SpanResult:
+    # One for each draw, and then the token that follows each guess that was right.
     drawn: list[Token] = field(default_factory=list)
     # With `return_logprob` and a `logprob_start_len` of 0 or more: the prompt tokens after that
     # position that this span's rows predict, so those in `start + 1 .. end`.

@@ -14,12 +14,12 @@ SURPRISE = 2.0  # a step counts as at most this many times its prediction, as pa
 def work_of(batch: Batch) -> Work:
     tokens = draws = pairs = context = 0
     for span in batch.spans:
-        size = span.end - span.start
+        size = span.reach - span.start
         tokens += size
-        draws += span.draws > 0
-        context += span.end
+        draws += (span.draws > 0) + len(span.draft)
+        context += span.reach
         if size > 1:
-            pairs += size * (span.start + span.end) // 2
+            pairs += size * (span.start + span.reach) // 2
     return Work(1, tokens, draws, pairs, context)
 
 
@@ -62,7 +62,7 @@ class FittedCostModel(CostModel):
             borrowing = MEMORY * self.costs.borrowing + (1 - MEMORY) * gain
             self.costs = replace(self.costs, borrowing=borrowing)
             return
-        moments = self._live[int(work.pairs > 0)]
+        moments = self._live[int(work.tokens > work.draws)]
         moments *= MEMORY
         moments += _moments(work, min(seconds, SURPRISE * predicted), predicted)
         self._stale = True

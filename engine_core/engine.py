@@ -44,7 +44,10 @@ class Step(msgspec.Struct, array_like=True, kw_only=True):
 
 
 class Engine:
-    """All the shards of a group must be made together. `pages` of None fills a GPU's share."""
+    """All the shards of a group must be made together. `pages` of None fills a GPU's share.
+
+    That leaves room for a `draft` model with as many pages, whose own `gpu_share` is then None.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,8 @@ class Engine:
         shard: Shard = Shard(),  # noqa: B008 (frozen)
         meeting: str = "",
         dummy: bool = False,
-        gpu_share: float = 1.0,
+        gpu_share: float | None = 1.0,
+        draft: ModelConfig | None = None,
     ) -> None:
         shard.check(config)
         self.folder = folder
@@ -76,7 +80,7 @@ class Engine:
         self.graphs: DecodeGraphs | None = None
         if device == "cuda":
             with torch.inference_mode():
-                fitting = self._pages_that_fit(gpu_share)
+                fitting = self._pages_that_fit(gpu_share, draft) if gpu_share else pages or 0
             if fitting < (pages or 1):
                 room = max(fitting, 0) * PAGE_TOKENS
                 raise StartupError(
@@ -124,7 +128,7 @@ class Engine:
         if not step.ahead:
             self.ops.wait()
 
-    def _pages_that_fit(self, share: float) -> int:
+    def _pages_that_fit(self, share: float, draft: ModelConfig | None) -> int:
         """Runs the largest step over a single page, and measures what memory is left."""
         from engine_core.ops.cuda.pool import SCRATCH_ROWS, GpuKvPool
 
@@ -135,7 +139,11 @@ class Engine:
         self.decoder.forward(x, plan, [rows] * self.mesh.shard.dp_size)
         sampling = SAMPLER_TABLES * SCRATCH_ROWS * self.config.vocab_size * 4
         spare = self.pool.gpu.spare_bytes(share) - sampling
-        return min(self.mesh.compare("pages", spare // self.pool.page_bytes))
+        page_bytes = self.pool.page_bytes
+        if draft:
+            spare -= draft.weight_bytes
+            page_bytes += PAGE_TOKENS * draft.kv_bytes_per_token
+        return min(self.mesh.compare("pages", spare // page_bytes))
 
     @torch.inference_mode()
     def _capture(self) -> "DecodeGraphs":

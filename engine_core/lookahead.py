@@ -34,6 +34,9 @@ class Lookahead:
         self._hidden = engine.ops.empty(0)
 
     def suits(self, spans: list[Span]) -> bool:
+        """Drafts are left for the next step only if a pass has already been spent on this one."""
+        if not self._guesses and any(span.draft for span in spans):
+            return False
         return len(spans) <= self._max_rows and all(
             span.sequence.generated and span.draws == span.end - span.start == 1 for span in spans
         )

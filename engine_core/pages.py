@@ -104,6 +104,13 @@ class PageTable:
             sequence.pages[index] = page
         return True
 
+    def extend(self, sequence: Sequence, guesses: int, spare: int) -> int:
+        """After `grow`: makes room for that many more tokens, or returns how many fit."""
+        needed = self.pages_for(len(sequence.tokens) + guesses)
+        while len(sequence.pages) < needed and self.available > spare:
+            sequence.pages.append(self._allocate())
+        return min(guesses, len(sequence.pages) * self.page_tokens - len(sequence.tokens))
+
     def take_copies(self) -> list[tuple[int, int]]:
         """The copies that have been promised. Release both pages of each once it has run."""
         copies, self._copies = self._copies, []

@@ -1,6 +1,7 @@
 """Runs a batch: one forward pass, then the draws and scores that its spans ask for."""
 
 from concurrent.futures import Future
+from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
@@ -12,6 +13,7 @@ from engine_core.lookahead import Lookahead
 from engine_core.ops.interface import Segment
 from engine_core.passes import Crew, Passes
 from engine_core.sampling.sampler import Sampler
+from engine_core.sampling.verification import draw_while_right
 from wire_protocol.errors import RequestError
 
 SCORED_ROWS = 48  # of logits, held at a time while a prompt is scored
@@ -71,15 +73,13 @@ class Runner:
             self._decode_ahead(spans, outcomes, batch.copies)
         else:
             self._lookahead.forget()
-            # Outside the step, whose waiting threads would take the cores from a vision tower.
-            embedded = self._engine.embedder.embed(spans, outcomes, self.threads)
-            with self._ops.step(self.threads):
-                self._compute(embedded, spans, outcomes, batch.copies)
+            self._compute(spans, outcomes, batch.copies)
         return results
 
     def _decode_ahead(
         self, spans: list[Span], results: list[SpanResult], copies: list[tuple[int, int]]
     ) -> None:
+        drafting = _drop_drafts(spans)
         if claimed := self._lookahead.claim(spans, copies):
             found, hidden = claimed
             # A newcomer joins the next pass, rather than have the weights read for it alone.
@@ -90,7 +90,7 @@ class Runner:
             found = list(range(len(spans)))
             embedded = self._engine.embedder.embed(spans, results, self.threads)
             hidden, _ = self._forward(embedded, spans, [1] * len(spans), copies)
-        with self._lookahead.drawing(spans, results):
+        with nullcontext() if drafting else self._lookahead.drawing(spans, results):
             try:
                 self._draw(hidden, [spans[i] for i in found], [results[i] for i in found])
             finally:
@@ -99,32 +99,48 @@ class Runner:
     def _forward(
         self, embedded: Tensor, spans: list[Span], wanted: list[int], copies: list[tuple[int, int]]
     ) -> tuple[Tensor, set[int]]:
-        segments = [Segment(span.sequence.pages, span.start, span.end) for span in spans]
+        segments = [Segment(span.sequence.pages, span.start, span.reach) for span in spans]
+        if self._engine.graphs and all(span.draws == span.end - span.start == 1 for span in spans):
+            # A graph takes single rows, and stores the KV of them all before any attends.
+            segments = [
+                Segment(pages, position, position + 1)
+                for pages, start, end in segments
+                for position in range(start, end)
+            ]
+            wanted = [1] * len(segments)
         return self._passes.begin(Step(copies=copies, segments=segments, wanted=wanted))(embedded)
 
     def _compute(
-        self,
-        embedded: Tensor,
-        spans: list[Span],
-        results: list[SpanResult],
-        copies: list[tuple[int, int]],
+        self, spans: list[Span], results: list[SpanResult], copies: list[tuple[int, int]]
     ) -> None:
-        wanted = [span.end - _first_output(span) for span in spans]
-        hidden, overflowed = self._forward(embedded, spans, wanted, copies)
-        self._passes.wait()
+        # Outside the step, whose waiting threads would take the cores from a vision tower.
+        embedded = self._engine.embedder.embed(spans, results, self.threads)
+        wanted = [span.reach - _first_output(span) for span in spans]
+        with self._ops.step(self.threads):
+            hidden, overflowed = self._forward(embedded, spans, wanted, copies)
+            self._passes.wait()
+            if not _drop_drafts([spans[index] for index in overflowed]):
+                for index in overflowed:
+                    results[index].error = _overflow_error(spans[index])
+                self._conclude(hidden, spans, results, wanted)
+                return
+        self._compute(spans, results, copies)  # the token at fault may be a wrong guess
 
-        drawing, last_rows = [], []
+    def _conclude(
+        self, hidden: Tensor, spans: list[Span], results: list[SpanResult], wanted: list[int]
+    ) -> None:
+        """`hidden` holds the last `wanted[i]` rows of each span i."""
+        drawing: list[int] = []
+        rows: list[int] = []
         for index, end_row in enumerate(accumulate(wanted)):
             span, result = spans[index], results[index]
-            if index in overflowed:
-                result.error = _overflow_error(span)
-            elif wanted[index] and not span.sequence.generated:
+            if wanted[index] and not span.sequence.generated and not result.error:
                 self._report_prompt(span, hidden[end_row - wanted[index] : end_row], result)
             if span.draws and not result.error:
                 drawing.append(index)
-                last_rows.append(end_row - 1)
+                rows += range(end_row - 1 - len(span.draft), end_row)
         if drawing:
-            last = hidden if len(last_rows) == len(hidden) else hidden[last_rows]
+            last = hidden if len(rows) == len(hidden) else hidden[rows]
             self._draw(last, [spans[i] for i in drawing], [results[i] for i in drawing])
 
     def _report_prompt(self, span: Span, hidden: Tensor, result: SpanResult) -> None:
@@ -144,16 +160,26 @@ class Runner:
             result.error = error
 
     def _draw(self, hidden: Tensor, spans: list[Span], results: list[SpanResult]) -> None:
-        outcomes = self._sampler.draw(self._decoder.logits(hidden), spans)
-        for row, (span, result, outcome) in enumerate(zip(spans, results, outcomes, strict=True)):
+        outcomes = draw_while_right(self._sampler, self._decoder.logits(hidden), spans)
+        end_row = 0
+        for span, result, outcome in zip(spans, results, outcomes, strict=True):
+            row, end_row = end_row, end_row + 1 + len(span.draft)
             if isinstance(outcome, RequestError):
                 result.error = outcome
                 continue
             result.drawn = outcome
             if span.sequence.request.return_hidden_states:
-                state = hidden[row].tolist()
-                for token in outcome:
-                    token.hidden = state
+                states = hidden[row:end_row].tolist()
+                for depth, token in enumerate(outcome):
+                    token.hidden = states[depth if span.draft else 0]
+
+
+def _drop_drafts(spans: list[Span]) -> bool:
+    """Returns whether there were any."""
+    drafted = [span for span in spans if span.draft]
+    for span in drafted:
+        span.draft = []
+    return bool(drafted)
 
 
 def _first_scoring(span: Span) -> int:

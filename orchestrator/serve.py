@@ -6,6 +6,7 @@ import secrets
 import time
 
 from orchestrator.cluster.deployment import Deployment
+from orchestrator.draft import read_draft
 from orchestrator.membership import cluster_secret
 from orchestrator.routing.router import Router
 from orchestrator.routing.scaling import SHRINK_SECONDS
@@ -25,7 +26,7 @@ class RayServer(RouterServer[ServeSettings]):
         deployment = await self._cleanup.enter_async_context(Deployment(settings))
         # Whatever can be refused is refused before the weights are downloaded.
         folder, config = await self._read_model(settings.model)
-        await deployment.plan(config)
+        await deployment.plan(config, await read_draft(settings, folder, config))
         layout = deployment.layout
         chosen = settings.cluster_secret or secrets.token_hex(32)
         secret = cluster_secret(ClusterOptions(cluster_secret=chosen))

@@ -6,6 +6,7 @@ import msgspec
 
 from wire_protocol.costs import Costs
 from wire_protocol.request import Address, Message, Peer
+from wire_protocol.settings import DRAFT_TOKENS
 
 PROTOCOL_VERSION = 1
 HEARTBEAT_SECONDS = 0.25
@@ -44,6 +45,8 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...] = ()  # UUIDs, one for each process; none means all that are visible
     gpu_share: float = 1.0  # of each of its GPUs' memory
     dummy_weights: bool = False
+    draft_tokens: int = DRAFT_TOKENS
+    draft_model: str | None = None  # a hub name or a folder
     tp_size: int = 1
     # With more than one, this is rank 0 of those that share experts, and it starts the others.
     # `cores` and `threads` are then for them all.
@@ -56,6 +59,13 @@ class PageCounts(msgspec.Struct, array_like=True, frozen=True):
     free: int
     cached: int
     held: int
+
+
+class DraftCounts(msgspec.Struct, array_like=True, frozen=True):
+    """Tokens since the rank started."""
+
+    guessed: int = 0
+    accepted: int = 0
 
 
 class Link(msgspec.Struct, array_like=True, frozen=True):
@@ -83,6 +93,7 @@ class Heartbeat(Message):
     roster: int  # serial of the last roster, so all that was sent before it has arrived
     rids: list[str]  # every request that the rank holds
     links: dict[str, Link]  # by the incarnation that was read from
+    drafts: DraftCounts = DraftCounts()
 
 
 class Roster(Message):

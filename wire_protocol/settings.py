@@ -10,6 +10,7 @@ from msgspec import Meta
 from wire_protocol.errors import StartupError
 
 ENV_PREFIX = "TWINPOOL_"
+DRAFT_TOKENS = 8
 
 Count = Annotated[int, Meta(ge=1, le=1024)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -115,6 +116,18 @@ class EngineOptions(Options):
     load_format: Annotated[
         Literal["auto", "dummy"], _doc("dummy serves random weights, and reads no checkpoint.")
     ] = "auto"
+    draft_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=32)],
+        _doc("The most guessed tokens that a step checks for a stream; 0 turns that off."),
+    ] = DRAFT_TOKENS
+    draft_model: Annotated[
+        Text | None, _doc("A small model with the same vocabulary, to guess tokens with.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draft_model and not self.draft_tokens:
+            raise StartupError("--draft-model needs --draft-tokens above 0.")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -1,7 +1,6 @@
 """Runs one rank: an I/O thread that makes every decision, beside a thread that only computes."""
 
 import asyncio
-import logging
 import math
 import os
 import secrets
@@ -16,25 +15,21 @@ from weakref import WeakValueDictionary
 import uvloop
 
 from bootstrap.receiver import Copy
-from engine_core.batch import PAGE_TOKENS, Batch, Sequence, SpanResult
-from engine_core.cost_model import CostModel
-from engine_core.model_config import ModelConfig
+from decode_worker.drafting import Drafting
+from engine_core.batch import Sequence
 from engine_core.pages import PageTable
-from wire_protocol.errors import RankError, RequestError, StartupError
+from wire_protocol.errors import StartupError
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.ranks import HEARTBEAT_SECONDS, RankSettings
 from wire_protocol.request import Message, Peer
-from worker_host.calibration import calibrate
 from worker_host.core_lending import CoreLending
 from worker_host.presence import Identity, Probe, Unlink
 from worker_host.rank import Rank, Send
 from worker_host.siblings import Siblings
 
 if TYPE_CHECKING:
-    from engine_core.runner import Runner
     from worker_host.shards import RankLinks, SocketCrew
-
-log = logging.getLogger(__name__)
+    from worker_host.stepper import Stepper
 
 T = TypeVar("T")
 
@@ -52,8 +47,8 @@ def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> No
         if settings.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, settings.cores)
         # After pinning, so that their threads inherit the cores.
-        from engine_core.runner import Runner
         from worker_host import shards
+        from worker_host.stepper import Stepper
 
         threads = settings.threads or len(settings.cores) or 1
         engine = siblings.wait_for(compute.submit(shards.load_engine, settings))
@@ -61,47 +56,15 @@ def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> No
             compute.submit(shards.follow, engine, settings, secret, threads).result()
             return
         crew = shards.SocketCrew(settings.wiring, engine.mesh.shard)
-        runner = Runner(engine, threads, crew)
-        cost_model = siblings.wait_for(compute.submit(_warm_up, runner, engine.config))
+        stepper = siblings.wait_for(compute.submit(Stepper, engine, crew, settings, threads))
         links = shards.RankLinks(engine, settings, secret)
 
         async def serve() -> None:
-            eos = engine.config.eos_token_ids
-            host = RankHost(settings, secret, runner, compute, cost_model, eos, links, crew)
+            host = RankHost(settings, secret, stepper, compute, links, crew)
             await host.run(stop, siblings.check)
 
         uvloop.run(serve())
         compute.shutdown()  # not after an error, when it may be stuck in a collective
-
-
-def _warm_up(runner: "Runner", config: ModelConfig) -> CostModel:
-    runner.warm_up()
-    pool = runner.pool
-    limit = min(config.max_positions, pool.pages * PAGE_TOKENS)
-    copy_page = partial(pool.copy_page, 0, pool.pages + 1)
-    measure = partial(calibrate, runner.run, limit, runner.chunk_tokens, copy_page)
-    if pool.tensor.is_cuda:
-        measure()  # a shape's first step loads kernels, which can take many times the step
-    return measure()
-
-
-def run_isolated(runner: "Runner", batch: Batch) -> list[SpanResult]:
-    """Runs a batch so that a request which breaks the step fails alone."""
-    try:
-        return runner.run(batch)
-    except RankError:
-        raise
-    except Exception as error:
-        if len(batch.spans) > 1:
-            return [
-                run_isolated(runner, Batch([span], [] if index else batch.copies))[0]
-                for index, span in enumerate(batch.spans)
-            ]
-        if not batch.spans:
-            raise
-        log.exception("request %s broke a step", batch.spans[0].sequence.request.rid)
-        message = f"the model failed on this request ({type(error).__name__})"
-        return [SpanResult(error=RequestError(message, status=500))]
 
 
 class RankHost:
@@ -111,14 +74,12 @@ class RankHost:
         self,
         settings: RankSettings,
         secret: bytes,
-        runner: "Runner",
+        stepper: "Stepper",
         compute: ThreadPoolExecutor,
-        cost_model: CostModel,
-        eos: frozenset[int],
         links: "RankLinks",
         crew: "SocketCrew",
     ) -> None:
-        self._runner = runner
+        self._stepper = stepper
         self._compute = compute
         self._loop = asyncio.get_running_loop()
         self._copiers = ThreadPoolExecutor(COPY_THREADS, "copy")
@@ -128,21 +89,22 @@ class RankHost:
         incarnation = secrets.token_hex(8)
         alone = settings.tp_size == settings.dp_size == 1
         self._step_limit = None if alone or settings.device == "cpu" else GROUP_STEP_SECONDS
-        # Those that the compute thread now has. Processes that step together keep to their own.
-        self._cores = settings.cores if alone else ()
-        self._lending = CoreLending(incarnation, self._cores)
+        cores = settings.cores if alone else ()  # processes that step together keep to their own
+        self._lending = CoreLending(incarnation, cores)
+        pages = PageTable(stepper.runner.pool.pages, fingerprint)
         me = Peer(
             incarnation=incarnation,
             address=self._mailbox.address,
             fingerprint=fingerprint,
             doors=self._links.doors,
-            probe_page=runner.pool.pages,
+            probe_page=pages.total,
             probe_seed=self._links.probe_seed,
-            cores=self._cores,
+            cores=cores,
             busy_flag=self._lending.flag_path,
         )
         identity = Identity(settings, me, os.getpid(), time.time())
-        self._rank = Rank(identity, PageTable(runner.pool.pages, fingerprint), cost_model, eos)
+        drafting = Drafting(pages, stepper.draft_tokens, stepper.draft_costs)
+        self._rank = Rank(identity, pages, stepper.cost_model, stepper.eos, drafting)
         self._router = settings.router
         self._answer_due = time.monotonic() + ANSWER_SECONDS
         self._has_news = asyncio.Event()
@@ -182,13 +144,13 @@ class RankHost:
             self._lending.set_busy(batch is not None)
             self._act()
             if batch is None and self._crew.is_called:
-                await self._computed(self._runner.serve_experts)
+                await self._computed(self._stepper.runner.serve_experts)
                 continue
             if batch is None:
                 self._has_news.clear()
                 await self._has_news.wait()
                 continue
-            results = await self._computed(partial(self._step, batch, cores))
+            results = await self._computed(partial(self._stepper.run, batch, cores))
             self._rank.end_step(batch, results, time.monotonic())
             self._act()
             for span, result in zip(batch.spans, results, strict=True):
@@ -198,12 +160,6 @@ class RankHost:
     async def _computed(self, work: Callable[[], T]) -> T:
         async with asyncio.timeout(self._step_limit):
             return await self._loop.run_in_executor(self._compute, work)
-
-    def _step(self, batch: Batch, cores: tuple[int, ...]) -> list[SpanResult]:
-        if cores != self._cores:
-            os.sched_setaffinity(0, cores)
-            self._cores, self._runner.threads = cores, len(cores)
-        return run_isolated(self._runner, batch)
 
     def _resume(self, sequence: Sequence, _: Future[Any]) -> None:
         sequence.paused = False

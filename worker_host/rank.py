@@ -11,6 +11,7 @@ from bootstrap import lender
 from bootstrap.receiver import Answer, Arrival, Copy, Receiver
 from bootstrap.service import BootstrapService
 from bootstrap.source import Source
+from decode_worker.drafting import Drafting
 from decode_worker.scheduler import DecodeScheduler
 from engine_core.batch import Batch, Sequence, Span, SpanResult
 from engine_core.cost_model import CostModel, work_of
@@ -68,7 +69,12 @@ def _rid(sequence: Sequence) -> str:
 
 class Rank:
     def __init__(
-        self, identity: Identity, pages: PageTable, cost_model: CostModel, eos: frozenset[int]
+        self,
+        identity: Identity,
+        pages: PageTable,
+        cost_model: CostModel,
+        eos: frozenset[int],
+        drafting: Drafting | None = None,
     ) -> None:
         self._me = me = identity.peer
         self.pages = pages
@@ -79,6 +85,7 @@ class Rank:
         self._events: list[AnyEvent] = []
         self._prefill = PrefillScheduler(self.pages, self._on_admitted)
         self._decode = DecodeScheduler(self.pages)
+        self._drafting = drafting or Drafting(pages, most_tokens=0)
         self._bootstrap = BootstrapService(self._send)
         self._source = Source(me, pages.page_tokens, self._send)
         self._receiver = Receiver(me, self.pages, self, self._send, self._act)
@@ -137,6 +144,7 @@ class Rank:
         beat = self._presence.heartbeat(
             self.pages, costs, self.running, waiting, stepped, [*self._work]
         )
+        beat.drafts = self._drafting.counts
         self._reported_held = max(self._reported_held, beat.pages.held)
         for listener in self._presence.listeners:
             self._send(listener, beat)
@@ -171,12 +179,15 @@ class Rank:
             self._events.append(Released(_rid(sequence), sequence.choice, Cause.PREEMPTED))
             self._abort(_rid(sequence), sequence.choice)
         self._step_began, self._step_width, costs = now, width, self._cost_model.costs
+        budget = self._presence.step_budget * costs.speedup(width) - coasting
         if self._prefill.running or self._prefill.waiting:
-            budget = self._presence.step_budget * costs.speedup(width) - coasting
             left = budget - costs.of(work_of(batch)) if batch.spans or coasting else math.inf
             # Handoffs come first: their streams have begun, and their sources hold pages.
             admitting = self._decode.has_room and not self._decode.waiting
             self._prefill.fill(batch, costs, left, self._decode.spare_pages if admitting else None)
+        # A prompt's token fills a step as well as a guess does, and is never wasted.
+        if not self._prefill.running and not self._decode.waiting:
+            self._drafting.add(batch, costs, budget, self._decode.spare_pages)
         batch.copies = self.pages.take_copies()
         self._held_for_step = [page for copy in batch.copies for page in copy]
         self._stepping = {span.sequence for span in batch.spans}
@@ -185,8 +196,8 @@ class Rank:
 
     def end_step(self, batch: Batch, results: list[SpanResult], now: float) -> None:
         self._step = None
-        unusual = any(result.retry_after for result in results) or any(map(has_tile, batch.spans))
-        if batch.spans and not unusual:
+        unusual = any(span.ask or has_tile(span) for span in batch.spans)
+        if batch.spans and not unusual and not any(result.retry_after for result in results):
             self._cost_model.observe_step(batch, now - self._step_began, self._step_width)
         for span, result in zip(batch.spans, results, strict=True):
             sequence = span.sequence
@@ -200,12 +211,12 @@ class Rank:
                     Failed(_rid(sequence), error.message, error.field, error.status)
                 )
                 self._end(_rid(sequence))
-            else:
+            elif self._prefill.owns(sequence):
                 self.pages.advance(sequence, span.end)
-                if self._prefill.owns(sequence):
-                    self._on_chunk(span, result, now)
-                else:
-                    self._on_token(sequence, result.drawn[0])
+                self._on_chunk(span, result, now)
+            else:
+                self._drafting.learn(span, len(result.drawn))
+                self._on_tokens(sequence, result.drawn)
         self.pages.release(self._held_for_step)
         self._held_for_step = []
 
@@ -304,13 +315,16 @@ class Rank:
                 self._events.append(replace(first, finish=first.finish or Finish.LENGTH))
         self._end(_rid(prompt))
 
-    def _on_token(self, sequence: Sequence, token: Token) -> None:
-        report = self._report(sequence, sequence.choice, token)
-        self._events.append(report)
-        sequence.tokens.append(token.id)
-        if report.finish:
-            self.pages.keep_tail(sequence)
-            self._abort(report.rid, sequence.choice)
+    def _on_tokens(self, sequence: Sequence, tokens: list[Token]) -> None:
+        for token in tokens:
+            self.pages.advance(sequence, len(sequence.tokens))
+            report = self._report(sequence, sequence.choice, token)
+            self._events.append(report)
+            sequence.tokens.append(token.id)
+            if report.finish:
+                self.pages.keep_tail(sequence)
+                self._abort(report.rid, sequence.choice)
+                return
 
     def _report(self, sequence: Sequence, choice: int, token: Token | None) -> TokenReport:
         params = sequence.request.sampling_params
@@ -373,6 +387,7 @@ class Rank:
     def _drop(self, sequence: Sequence) -> None:
         self._prefill.discard(sequence)
         self._decode.discard(sequence)
+        self._drafting.discard(sequence)
         if sequence.request.leg == Leg.PREFILL:
             self._source.close(sequence)
         self._receiver.close(sequence)

@@ -52,6 +52,7 @@ def load_engine(settings: RankSettings) -> Engine:
     folder = fetch_model(settings.model, weights=not settings.dummy_weights)
     dp_rank = settings.dp_rank if settings.dp_size > 1 else 0
     tokens = settings.kv_cache_tokens
+    draft = settings.draft_model and fetch_model(settings.draft_model, weights=False)
     engine = Engine(
         folder,
         ModelConfig.load(folder),
@@ -61,6 +62,7 @@ def load_engine(settings: RankSettings) -> Engine:
         meeting=settings.wiring.meeting,
         dummy=settings.dummy_weights,
         gpu_share=settings.gpu_share,
+        draft=ModelConfig.load(draft) if draft else None,
     )
     if (tokens := engine.pool.pages * PAGE_TOKENS) < settings.least_context:
         raise StartupError(
@@ -68,6 +70,16 @@ def load_engine(settings: RankSettings) -> Engine:
             "that the GPU has room for. Lower it, or raise --tp-size."
         )
     return engine
+
+
+def load_draft_engine(settings: RankSettings, pages: int) -> Engine | None:
+    """It is whole, on the device of the rank's leader."""
+    if not settings.draft_model:
+        return None
+    dummy = settings.dummy_weights
+    folder = fetch_model(settings.draft_model, weights=not dummy)
+    config = ModelConfig.load(folder)
+    return Engine(folder, config, pages, settings.device, dummy=dummy, gpu_share=None)
 
 
 class SocketCrew(Crew):

@@ -31,11 +31,11 @@ class Embedder:
         """A row for each position. A span whose input is refused gets an error in its result."""
         token_ids: list[int] = []
         for span in spans:
-            token_ids += span.sequence.tokens[span.start : span.end]
+            token_ids += span.sequence.tokens[span.start : span.end] + span.draft
         x = self._look_up(token_ids)
         end_row = 0
         for span, result in zip(spans, results, strict=True):
-            first_row, end_row = end_row, end_row + span.end - span.start
+            first_row, end_row = end_row, end_row + span.reach - span.start
             request = span.sequence.request
             if not (request.input_embeds or request.multimodal_inputs or self._hook):
                 continue

@@ -62,13 +62,15 @@ class Deployment:
         await asyncio.shield(self._call(self._undo.close))
         self._thread.shutdown()
 
-    async def plan(self, config: ModelConfig) -> None:
+    async def plan(self, config: ModelConfig, draft: ModelConfig | None) -> None:
         if self.private:
-            planned = plan_machine(at_maximum(self._settings), config, detect_machine())
+            planned = plan_machine(
+                at_maximum(self._settings), config, detect_machine(), draft=draft
+            )
         else:
             self.host, nodes = await self._call(lambda: self._undo.enter_context(joined_cluster()))
             self._selectors, nodes = select_nodes(self._settings.pool_label, nodes)
-            planned = plan_cluster(self._settings, config, nodes)
+            planned = plan_cluster(self._settings, config, nodes, draft)
         self.bounds = Bounds(self._settings, planned)
         self.layout = self.bounds.first
 

@@ -51,6 +51,8 @@ class Layout:
     least_context: int = 0
     shares_experts: bool = False
     dummy_weights: bool = False
+    draft_tokens: int = 0
+    draft_model: str | None = None
     gpus_per_shard: float = 0.0
     free_share: float = 1.0  # of each GPU's memory, which other programs have left
 
@@ -76,6 +78,8 @@ class Layout:
                 gpu_share=self.gpus_per_shard * self.free_share,
                 least_context=self.least_context,
                 dummy_weights=self.dummy_weights,
+                draft_tokens=self.draft_tokens,
+                draft_model=self.draft_model,
             )
             starts.append(settings)
         return starts
@@ -109,6 +113,7 @@ def plan_machine(
     config: ModelConfig,
     machine: Machine,
     roles: Sequence[Role] = tuple(Role),
+    draft: ModelConfig | None = None,
 ) -> Layout:
     """The layout for a machine that the deployment has to itself."""
     on_gpus = _wants_gpus(settings, len(machine.gpus))
@@ -121,11 +126,16 @@ def plan_machine(
     if on_gpus:
         return _on_own_gpus(settings, config, shapes, machine)
     shards = _shards(shapes)
-    tokens = _pool_tokens(settings, config, shapes, machine.free_memory // shards)
+    tokens = _pool_tokens(settings, config, shapes, machine.free_memory // shards, draft)
     return _layout(settings, config, shapes, _share_cpus(machine, shards), tokens)
 
 
-def plan_cluster(settings: ServeSettings, config: ModelConfig, nodes: Sequence[Node]) -> Layout:
+def plan_cluster(
+    settings: ServeSettings,
+    config: ModelConfig,
+    nodes: Sequence[Node],
+    draft: ModelConfig | None = None,
+) -> Layout:
     """The layout for a shared cluster, where Ray counts CPUs but assigns no cores."""
     shapes = _shapes(settings, config, default_groups=1)
     gpus = sum(node.gpus for node in nodes)
@@ -145,7 +155,8 @@ def plan_cluster(settings: ServeSettings, config: ModelConfig, nodes: Sequence[N
         default=None,  # the autoscaler has yet to add a node
     )
     shares = [CpuShare(threads[shape.role]) for shape in shapes for _ in range(shape.shards)]
-    return _layout(settings, config, shapes, shares, _pool_tokens(settings, config, shapes, memory))
+    tokens = _pool_tokens(settings, config, shapes, memory, draft)
+    return _layout(settings, config, shapes, shares, tokens)
 
 
 def _most_threads(role: Role, shapes: list[_Shape], nodes: Sequence[Node]) -> int:
@@ -265,6 +276,8 @@ def _layout(
         least_context=wanted or 0,
         shares_experts=config.experts is not None,
         dummy_weights=settings.load_format == "dummy",
+        draft_tokens=settings.draft_tokens,
+        draft_model=settings.draft_model,
     )
 
 
@@ -296,10 +309,16 @@ def _asked_tokens(settings: ServeSettings) -> int | None:
 
 
 def _pool_tokens(
-    settings: ServeSettings, config: ModelConfig, shapes: list[_Shape], rank_memory: int | None
+    settings: ServeSettings,
+    config: ModelConfig,
+    shapes: list[_Shape],
+    rank_memory: int | None,
+    draft: ModelConfig | None,
 ) -> int:
     token_bytes = max(shape.shard.kv_bytes_per_token(config) for shape in shapes)
     fixed = max(shape.shard.weight_bytes(config) for shape in shapes) + RANK_OVERHEAD
+    if draft:
+        token_bytes, fixed = token_bytes + draft.kv_bytes_per_token, fixed + draft.weight_bytes
     if not (tokens := _asked_tokens(settings)):
         tokens = min(DEFAULT_POOL_TOKENS, DEFAULT_POOL_BYTES // token_bytes)
         if rank_memory is not None:

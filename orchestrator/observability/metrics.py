@@ -13,12 +13,18 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.utils import floatToGoString
 
 from orchestrator.observability.record import Outcome
 
 WORKER_STATES = ("starting", "ready", "draining", "drained", "dead")
+RANK_LABELS = ("worker", "dp_rank", "role")
 PAGE_STATES = ("held", "cached", "free")
 
 _STEPS = (1, 1.5, 2, 3, 5, 7.5)
@@ -104,6 +110,9 @@ class RankMetrics:
     def collect(self) -> Iterator[Metric]:
         state = _rank_gauge("state", "1 for the state that a rank is in.", "state")
         pages = _rank_gauge("kv_pages", "Pages of a rank's KV pool.", "state")
+        drafts = CounterMetricFamily(
+            "twinpool_rank_draft_tokens", "Guessed tokens.", labels=[*RANK_LABELS, "state"]
+        )
         plain = {
             "running": _rank_gauge("running", "Sequences that a rank is working on."),
             "waiting": _rank_gauge("waiting", "Sequences in a rank's queues."),
@@ -115,12 +124,13 @@ class RankMetrics:
                 state.add_metric([*rank, name], entry["state"] == name)
             for name in PAGE_STATES if entry.get("pages") else ():
                 pages.add_metric([*rank, name], entry["pages"][name])
+            for name, count in entry.get("drafts", {}).items():
+                drafts.add_metric([*rank, name], count)
             for key, gauge in plain.items():
                 if entry.get(key) is not None:
                     gauge.add_metric(rank, entry[key])
-        yield from (state, pages, *plain.values())
+        yield from (state, pages, drafts, *plain.values())
 
 
 def _rank_gauge(name: str, described: str, *labels: str) -> GaugeMetricFamily:
-    names = ["worker", "dp_rank", "role", *labels]
-    return GaugeMetricFamily(f"twinpool_rank_{name}", described, labels=names)
+    return GaugeMetricFamily(f"twinpool_rank_{name}", described, labels=[*RANK_LABELS, *labels])

@@ -115,6 +115,7 @@ class RankView:
             "waiting": beat.waiting if self.alive else 0,
             "step_seconds": round(beat.step_seconds, 3) if self.alive else 0,
             "pages": msgspec.structs.asdict(pages),
+            "drafts": msgspec.structs.asdict(beat.drafts),
         }
 
 

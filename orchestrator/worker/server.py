@@ -9,6 +9,7 @@ from pathlib import Path
 from orchestrator.api.service import Service
 from orchestrator.cluster.hardware import detect_machine
 from orchestrator.cluster.layout import Layout
+from orchestrator.draft import read_draft
 from orchestrator.listener import bind
 from orchestrator.membership import (
     WorkerInfo,
@@ -43,7 +44,8 @@ class WorkerServer(Server[WorkerSettings]):
         with self._hold_bootstrap_port(host) as held:
             bootstrap = Address(self._advertised(host), held.getsockname()[1])
             self._folder, config = await self._read_model(settings.model)
-            layout = plan_worker(settings, config, detect_machine())
+            draft = await read_draft(settings, self._folder, config)
+            layout = plan_worker(settings, config, detect_machine(), draft)
             keeper = self._keeper = Keeper(
                 settings,
                 host=host,

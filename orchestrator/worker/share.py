@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from engine_core.model_config import ModelConfig
 from orchestrator.cluster.hardware import Machine
@@ -11,19 +12,25 @@ from wire_protocol.ranks import Role
 from wire_protocol.settings import EngineOptions, ServeSettings, WorkerSettings, options_of
 
 
-def plan_worker(settings: WorkerSettings, config: ModelConfig, machine: Machine) -> Layout:
+def plan_worker(
+    settings: WorkerSettings,
+    config: ModelConfig,
+    machine: Machine,
+    draft: ModelConfig | None = None,
+) -> Layout:
     """Without `--cores` it takes what `serve` would give its pool, so a pair fits on one host."""
     role = Role(settings.role)
     shared = {name: getattr(settings, name) for name in options_of(EngineOptions)}
     pair = ServeSettings(prefill=1, decode=1, **shared)
+    plan = partial(plan_machine, pair, config, draft=draft)
     if settings.cores:
-        return plan_machine(pair, config, machine, roles=[role])
+        return plan(machine, roles=[role])
     # The other worker may hold its half of a GPU already.
     gpus = tuple(replace(gpu, free_memory=gpu.memory) for gpu in machine.gpus)
     try:
-        layout = plan_machine(pair, config, replace(machine, gpus=gpus))
+        layout = plan(replace(machine, gpus=gpus))
     except StartupError:
-        plan_machine(pair, config, machine, roles=[role])  # raises if sharing is not the cause
+        plan(machine, roles=[role])  # raises if sharing is not the cause
         problem = "This worker does not fit in half of the machine."
         raise StartupError(f"{problem} Take all of it with --cores all.") from None
     return replace(layout, groups=tuple(group for group in layout.groups if group.role is role))

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
+from decode_worker.drafting import Drafting
 from engine_core.batch import PAGE_TOKENS, SpanResult
 from engine_core.cost_model import CostModel
 from engine_core.pages import PageTable
@@ -27,6 +28,7 @@ from worker_host.rank import Rank
 
 FAULTY_SECONDS = 6.0
 SETTLING_SECONDS = 120.0
+DRAFT_COSTS = Costs(0.0002, 0.00005, 0.00005, 0, 0, 0, 24)
 
 
 class Client:
@@ -79,6 +81,7 @@ class Layout:
     pages: int = 24
     chunk: int = 16
     targets: Targets = field(default_factory=Targets)
+    drafting: tuple = (0, None)  # the most tokens, and a draft model's costs
 
     @classmethod
     def random(cls, rng):
@@ -89,6 +92,7 @@ class Layout:
             pages=rng.choice([5, 8, 12, 24]),
             chunk=rng.choice([8, 16, 40]),
             targets=Targets(gap=rng.choice([None, 0.012, 0.2])),
+            drafting=rng.choice([(0, None), (8, None), (20, DRAFT_COSTS)]),
         )
 
 
@@ -100,7 +104,7 @@ class FaultyWorld(World):
         self.faulty = False
         self.loss, self.repeats = rng.choice([0, 0, 0.01, 0.05]), rng.choice([0, 0.05])
         self.lateness = rng.choice([0, 0.02, 0.2])
-        self.page_count, self.chunk = layout.pages, layout.chunk
+        self.page_count, self.chunk, self.drafting = layout.pages, layout.chunk, layout.drafting
         self.pools, self.frozen_until, self.cut_until, self.clients = {}, {}, {}, []
         self.openings = [self.random_tokens(64) for _ in range(3)]
         self.dp_size = dict(zip(Role, layout.dp_sizes, strict=True))
@@ -120,7 +124,8 @@ class FaultyWorld(World):
         def build(identity):
             costs = Costs(0.005, 0.001, 0.001, 0, 0, 0.00001, self.chunk)
             pages = PageTable(self.page_count, identity.peer.fingerprint)
-            return Rank(identity, pages, CostModel(costs), frozenset([toy_model.EOS]))
+            drafting = Drafting(pages, *self.drafting)
+            return Rank(identity, pages, CostModel(costs), frozenset([toy_model.EOS]), drafting)
 
         node = self.add_rank(group, dp_rank, role, build)
         self.pools[node.address] = [[0] * PAGE_TOKENS for _ in range(self.page_count)]
@@ -173,7 +178,12 @@ class FaultyWorld(World):
             thaw = max(0, self.frozen_until.get(node, 0) - self.now)
             self.after(thaw + self.rng.uniform(0.01, 0.3), partial(self.visit, node, resume))
             return SpanResult(retry_after=Future())
-        return toy_model.run_span(self.pools[node.address], span)
+        if span.ask:
+            span.draft = toy_model.guess(span, self.rng)
+        result = toy_model.run_span(self.pools[node.address], span)
+        if span.draft:
+            self.seen["model hit" if span.ask else "lookup hit"] += len(result.drawn) - 1
+        return result
 
     def copy(self, node, copy):
         def finish():

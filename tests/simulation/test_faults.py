@@ -23,9 +23,8 @@ def quiet(caplog):
 
 def test_every_promise_holds_under_faults():
     seen = simulate_many(0, SEEDS)
-    assert all(seen[cause] for cause in [*Cause, "LoanCommit", "reused a tail"]), (
-        "the faults no longer reach every path"
-    )
+    paths = [*Cause, "LoanCommit", "reused a tail", "lookup hit", "model hit"]
+    assert all(seen[path] for path in paths), "the faults no longer reach every path"
     assert seen["gave up"] < seen["finished"] / 1000
 
 
@@ -52,6 +51,9 @@ BUGS = {
         )
     ],
     "forks write to a shared page": [(PageTable._is_private, "return self", "return True or self")],
+    "the KV of a wrong guess is kept": [
+        (Rank._on_tokens, "sequence, len(sequence.tokens))", "sequence, len(sequence.tokens) + 1)")
+    ],
     "the first token is delivered twice": [
         (Lifecycle._on_token, "report.position == len(choice.tokens)", "True")
     ],

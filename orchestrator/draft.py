@@ -1,0 +1,30 @@
+"""Checks that `--draft-model` can guess for the model, before any weights are downloaded."""
+
+from pathlib import Path
+
+from engine_core.model_config import ModelConfig
+from engine_core.model_files import read_json
+from orchestrator.server import fetch
+from wire_protocol.errors import StartupError
+from wire_protocol.settings import EngineOptions
+
+
+async def read_draft(
+    settings: EngineOptions, target_folder: Path, target: ModelConfig
+) -> ModelConfig | None:
+    if not settings.draft_model:
+        return None
+    folder = await fetch(settings.draft_model, weights=False)
+    draft = ModelConfig.load(folder)
+    if target.input_hook or draft.input_hook:
+        raise StartupError("--draft-model does not work with a model that has an input hook.")
+    if _vocabulary(folder) != _vocabulary(target_folder):
+        raise StartupError(
+            "--draft-model has another vocabulary than the model. Use one of the same family."
+        )
+    return draft
+
+
+def _vocabulary(folder: Path) -> object:
+    """Without the added tokens, in which the models of a family often differ."""
+    return read_json(folder / "tokenizer.json").get("model", {}).get("vocab")

@@ -1,0 +1,81 @@
+import math
+
+from decode_worker.drafting import Drafting
+from engine_core.batch import Batch, Span
+from engine_core.cost_model import work_of
+from engine_core.pages import PageTable
+from tests.support.sampling import make_sequence
+from wire_protocol.costs import Costs
+
+COSTS = Costs(0.009, 0.002, 0.0007, 0, 0, 0, 48)
+SMALL_MODEL = Costs(0.001, 0.0002, 0.0001, 0, 0, 0, 48)
+QUOTING = [*range(100, 160), *range(100, 140)]
+NOVEL = list(range(100))
+
+
+def streams(pages, tokens, count=1, max_new_tokens=500):
+    spans = []
+    for index in range(count):
+        sequence = make_sequence([index, *tokens[:-1]], tokens[-1:], max_new_tokens=max_new_tokens)
+        assert pages.admit(sequence, 0, 0)
+        pages.advance(sequence, len(tokens))
+        spans.append(Span(sequence, len(tokens), len(tokens) + 1, 1))
+    return Batch(spans)
+
+
+def drafted(tokens, count=1, seconds=math.inf, total_pages=999, **fields):
+    pages = PageTable(total_pages, "")
+    batch = streams(pages, tokens, count, **fields)
+    Drafting(pages, 8).add(batch, COSTS, seconds, spare=0)
+    return batch
+
+
+def test_a_lone_quotation_gets_a_long_draft_and_new_text_none():
+    assert drafted(QUOTING).spans[0].draft[:6] == list(range(140, 146))
+    assert drafted(NOVEL).spans[0].draft == []
+
+
+def test_drafts_shorten_as_streams_fill_the_step():
+    lengths = [len(drafted(QUOTING, count).spans[0].draft) for count in (1, 4, 60)]
+    assert lengths[0] > lengths[1] > lengths[2] == 0
+
+
+def test_a_draft_keeps_within_the_time_the_answer_and_the_pool():
+    assert 0.02 - 0.0027 < COSTS.of(work_of(drafted(QUOTING, seconds=0.02))) <= 0.02
+    assert len(drafted(QUOTING, max_new_tokens=4).spans[0].draft) == 2
+    assert len(drafted([*[0] * 9, *QUOTING], total_pages=7).spans[0].draft) == 2
+
+
+def run_model(drafting, pages, sequence, steps, right):
+    """Returns each step's question to the draft model."""
+    asks = []
+    for _ in range(steps):
+        assert pages.grow(sequence)
+        span = Span(sequence, sequence.computed, len(sequence.tokens), 1)
+        drafting.add(Batch([span]), COSTS, math.inf, spare=0)
+        asks.append(span.ask)
+        span.draft = [0] * span.ask.tokens if span.ask else []
+        drawn = 1 + right * len(span.draft)
+        drafting.learn(span, drawn)
+        sequence.tokens += range(1000 + len(sequence.tokens), 1000 + len(sequence.tokens) + drawn)
+        pages.advance(sequence, len(sequence.tokens) - 1)
+    return asks
+
+
+def test_a_draft_model_catches_up_in_chunks_and_is_dropped_while_it_misses():
+    pages = PageTable(999, "")
+    sequence, drafting = streams(pages, NOVEL).spans[0].sequence, Drafting(pages, 8, SMALL_MODEL)
+    asks = run_model(drafting, pages, sequence, 200, right=False)
+    assert [(ask.start, ask.end, ask.tokens > 0) for ask in asks[:3]] == [
+        (0, 50, False),
+        (50, 100, False),
+        (100, 103, True),
+    ]
+    assert 0 < sum(ask.tokens for ask in asks[100:] if ask) < 25
+    assert run_model(drafting, pages, sequence, 40, right=True)[-1].tokens == 8
+
+
+def test_a_long_prompt_is_not_read_again_for_a_short_answer():
+    pages = PageTable(999, "")
+    sequence = streams(pages, list(range(4000)), max_new_tokens=20).spans[0].sequence
+    assert not any(run_model(Drafting(pages, 8, SMALL_MODEL), pages, sequence, 10, right=True))

@@ -1,0 +1,53 @@
+"""What a rank's compute thread does: load and time its models, then run each batch."""
+
+import os
+from functools import partial
+
+from engine_core.batch import PAGE_TOKENS, Batch, SpanResult
+from engine_core.cost_model import CostModel
+from engine_core.draft_model import DraftModel
+from engine_core.engine import Engine
+from engine_core.isolation import run_isolated
+from engine_core.passes import Crew
+from engine_core.runner import Runner
+from wire_protocol.costs import Costs
+from wire_protocol.ranks import RankSettings
+from worker_host.calibration import calibrate
+from worker_host.shards import load_draft_engine
+
+
+class Stepper:
+    """Make it, and call it, on the thread that made the engine."""
+
+    def __init__(self, engine: Engine, crew: Crew, settings: RankSettings, threads: int) -> None:
+        self.runner = Runner(engine, threads, crew)
+        self.eos = engine.config.eos_token_ids
+        self.cost_model = _warm_up(self.runner, engine)
+        # A hook might refuse a guessed token, which would fail a sound request.
+        self.draft_tokens = 0 if engine.config.input_hook else settings.draft_tokens
+        self.draft_costs: Costs | None = None
+        self._draft_model = None
+        if draft := load_draft_engine(settings, engine.pool.pages):
+            self._draft_model = DraftModel(draft, engine.config.vocab_size, threads)
+            self.draft_costs = _warm_up(self._draft_model.runner, draft).costs
+        self._cores = settings.cores
+
+    def run(self, batch: Batch, cores: tuple[int, ...]) -> list[SpanResult]:
+        """With no `cores`, it stays on those that it has."""
+        if cores and cores != self._cores:
+            os.sched_setaffinity(0, cores)
+            self._cores, self.runner.threads = cores, len(cores)
+        if self._draft_model:
+            self._draft_model.propose(batch, self.runner.threads)
+        return run_isolated(self.runner, batch)
+
+
+def _warm_up(runner: Runner, engine: Engine) -> CostModel:
+    runner.warm_up()
+    pool = runner.pool
+    limit = min(engine.config.max_positions, pool.pages * PAGE_TOKENS)
+    copy_page = partial(pool.copy_page, 0, pool.pages + 1)
+    measure = partial(calibrate, runner.run, limit, runner.chunk_tokens, copy_page)
+    if pool.tensor.is_cuda:
+        measure()  # a shape's first step loads kernels, which can take many times the step
+    return measure()
