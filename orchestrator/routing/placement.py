@@ -184,7 +184,8 @@ class _Search:
         if rank.load.streams:
             fits &= rank.load.decode_step(costs) + prompt.least_chunk <= rank.step_budget
         cost = forecast.seconds + forecast.delay
-        if by_role and rank.group.role == Role.DECODE:
+        is_free_holder = cached and not lender and not rank.load.streams
+        if by_role and rank.group.role == Role.DECODE and not is_free_holder:
             cost = cost * CLEARLY_BETTER + 2 * costs.step
         first_token = now + forecast.seconds
         placement = Placement(rank, rank, prompt, lender, self._depth, fits, first_token)

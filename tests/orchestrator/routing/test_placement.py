@@ -84,6 +84,16 @@ def test_a_later_turn_goes_to_its_history_or_pulls_it(disaggregate):
     assert later.job.record.cached_tokens >= 512  # more than any prefill rank has computed
 
 
+def test_an_idle_decode_rank_continues_its_own_conversation():
+    world, opening = deployment(), fresh(400)
+    first = world.submit(opening, 40)
+    finish(world)
+    later = world.submit(opening + first.job.choices[0].tokens + fresh(20), 8)
+    finish(world)
+    assert route(later).prefill_worker == route(first).decode_worker
+    assert later.job.record.cached_tokens == 439  # with the last, partly filled page
+
+
 def test_a_later_turn_passes_a_new_conversation():
     world, history = deployment("always"), fresh(640)
     world.submit(history, 2)
