@@ -26,7 +26,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serve(model, "--served-model-name", "tiny") as server:
+    draft = os.path.relpath(model)
+    with serve(model, "--served-model-name", "tiny", "--draft-model", draft) as server:
         yield server
 
 
@@ -60,6 +61,17 @@ def test_the_suggested_curl_line_works(server):
     body = json.loads(words[-1]) | {"max_tokens": 2}
     answer = server.post(words[1].removeprefix(server.url), body)
     assert answer["choices"][0]["route"]["decode_worker"] == "decode-0"
+
+
+def test_guesses_follow_a_grammar_after_a_handoff_and_are_counted(server):
+    def guessed():
+        params = {"regex": "(pool ){40}", "max_new_tokens": 300}
+        answer = server.post("/generate", {"text": "Say it", "sampling_params": params})
+        assert answer["text"] == "pool " * 40 and answer["meta_info"]["route"]["transport"]
+        return any(worker["drafts"]["accepted"] for worker in server.workers())
+
+    wait_until(guessed)
+    assert re.search(r'draft_tokens_total\{.*"accepted".*\} [1-9]', server.get("/metrics"))
 
 
 def test_every_socket_is_on_loopback(server):
