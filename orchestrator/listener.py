@@ -15,6 +15,8 @@ from wire_protocol.request import Address
 from wire_protocol.settings import HttpOptions
 
 BACKLOG = 4096
+# Left alone, the kernel queues megabytes of stale events for a slow client before it says so.
+UNSENT_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ def listen(settings: HttpOptions, grpc_port: int | None = None) -> HttpListener:
         wanted = (address[0], grpc_port, *address[2:])
         grpc_sock = bind(family, wanted, Address(host, grpc_port), "--grpc-port")
     drop_stalled_clients(sock)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
     loopback = "127.0.0.1" if family == socket.AF_INET else "::1"
     # A certificate is for a name, so keep the one that was given.
     local = loopback if ip.is_unspecified else host if tls else str(ip)

@@ -27,8 +27,9 @@ MAX_LISTED_TOKENS = 4096  # in `logit_bias`, `stop_token_ids` or `token_ids_logp
 MAX_PROMPT_LOGPROBS = 1 << 22
 MAX_PROMPT_HIDDEN_VALUES = 1 << 25
 
-# A stream is cancelled once this much waits for a client that has stopped reading.
-MAX_UNREAD_BYTES = 8 << 20
+# A stream is cancelled once this much waits for a client that reads too slowly.
+MAX_UNREAD_LOGPROBS = 1 << 17  # alternatives; tokens themselves are merged, and never too many
+MAX_UNREAD_BYTES = 8 << 20  # of another engine's events
 # A connection is closed once its client has taken none of what waits for this long.
 MAX_UNREAD_SECONDS = 120.0
 

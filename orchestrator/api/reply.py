@@ -1,6 +1,7 @@
 """Runs a batch for an HTTP client, and answers with one JSON body or a stream of events."""
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -9,9 +10,12 @@ from aiohttp import HttpVersion11, web
 
 from orchestrator.api.generation import Choice, Generation
 from orchestrator.api.http import SERVICE, encode, error_body, json_response, respelled
+from orchestrator.observability import request_ids
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import TokenizedGenerateReqInput
+
+logger = logging.getLogger(__name__)
 
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -19,6 +23,12 @@ STREAM_HEADERS = {
     "X-Accel-Buffering": "no",
 }
 DONE = b"data: [DONE]\n\n"
+# Once this much is unsent, further tokens wait in their choice, and later share one event.
+MERGE_BYTES = 16 << 10
+
+
+class _EventStream(web.StreamResponse):
+    _send_headers_immediately = False  # they go in one packet with the first event
 
 
 def event(body: Any) -> bytes:
@@ -26,8 +36,9 @@ def event(body: Any) -> bytes:
 
 
 class Reply(ABC):
-    """A `Sink`. The handler's task wakes for the first event and the last; those between go from
-    the pools' callback straight to the socket.
+    """A `Sink`. The handler's task writes the first event and the last, and paces a slow client.
+
+    Other events go straight to the socket, in one write for each turn of the loop.
     """
 
     def __init__(self, http: web.Request, spelling: Mapping[str, str]) -> None:
@@ -38,8 +49,11 @@ class Reply(ABC):
         self._streamed = False
         self._unfinished = 0
         self._error: RequestError | None = None
-        self._unsent: list[bytes] = []
-        self._socket: asyncio.Transport | None = None  # set once the headers have gone
+        self._unsent = b""
+        self._held: dict[Choice, Generation] = {}  # have news that is in no event yet
+        self._held_logprobs = 0
+        self._socket: asyncio.Transport | None = None  # set while the handler's task sleeps
+        self._soon = asyncio.get_running_loop().call_soon
         self._chunked = http.version >= HttpVersion11
         self._progress = asyncio.Event()
 
@@ -76,51 +90,80 @@ class Reply(ABC):
     def on_output(self, generation: Generation, choice: Choice) -> None:
         if choice.ending:
             self._unfinished -= 1
-        if self._streamed:
-            data = self.events(generation, choice)
-            if self._socket is None or not self._unfinished:
-                self._unsent.append(data)
+        if not self._streamed:
+            if not self._unfinished:
                 self._progress.set()
-            elif data:
-                self._write(self._socket, data)
-        elif not self._unfinished:
-            self._progress.set()
+        elif len(self._unsent) > MERGE_BYTES:
+            self._hold(generation, choice)
+        else:
+            earlier = self._unsent
+            self._unsent += self.events(generation, choice)
+            if self._socket is None or not self._unfinished:
+                self._wake()
+            elif not earlier:
+                self._soon(self._write)
 
     def on_error(self, error: RequestError) -> None:
         self._error = self._error or error
         self._cancel()
-        self._progress.set()
+        self._wake()
 
     async def _stream(self) -> web.StreamResponse:
-        response = web.StreamResponse(headers=STREAM_HEADERS)
+        response = _EventStream(headers=STREAM_HEADERS)
         try:
             await response.prepare(self._http)
-            if self._unfinished and not self._error and (socket := self._http.transport):
-                self._socket = socket
+            while self._unfinished and not self._error:
                 self._progress.clear()
-                if first := self._take_unsent():
-                    self._write(socket, first)
-                await self._progress.wait()
+                await response.write(self._take_unsent())
+                await self._http.writer.drain()
+                if not self._progress.is_set():
+                    self._socket = self._http.transport
+                    await self._progress.wait()
+            unsent = self._take_unsent()
             if self._error:
                 last = event(error_body(respelled(self._error, self._spelling)))
             else:
                 last = self.closing_events()
-            await response.write_eof(self._take_unsent() + last + DONE)
+            await response.write_eof(unsent + last + DONE)
         except ConnectionError:
             pass  # The client left just before aiohttp could cancel this task.
+        finally:
+            self._socket = None
         return response
 
-    def _take_unsent(self) -> bytes:
-        data = b"".join(self._unsent)
-        self._unsent.clear()
-        return data
-
-    def _write(self, socket: asyncio.Transport, data: bytes) -> None:
-        if socket.is_closing() or socket.get_write_buffer_size() > limits.MAX_UNREAD_BYTES:
-            self.on_error(RequestError("The client stopped reading.", status=408))
-            socket.abort()
+    def _write(self) -> None:
+        socket, data = self._socket, self._unsent
+        if socket is None or not data:
+            return
+        if socket.is_closing() or self._http.protocol.writing_paused:
+            self._wake()
         else:
+            self._unsent = b""
             socket.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+    def _wake(self) -> None:
+        self._socket = None
+        self._progress.set()
+
+    def _hold(self, generation: Generation, choice: Choice) -> None:
+        request = generation.request
+        self._held[choice] = generation
+        self._held_logprobs += request.top_logprobs_num + len(request.token_ids_logprob or ())
+        self._wake()
+        # Writing out more than this at once would stall every other stream.
+        if self._held_logprobs > limits.MAX_UNREAD_LOGPROBS:
+            self._held.clear()
+            self.on_error(RequestError("The client reads too slowly.", status=408))
+
+    def _take_unsent(self) -> bytes:
+        parts, self._unsent = [self._unsent], b""
+        held, self._held, self._held_logprobs = self._held, {}, 0
+        try:
+            parts += [self.events(generation, choice) for choice, generation in held.items()]
+        except Exception:
+            logger.exception("request %s could not be answered", request_ids.log_name())
+            self.on_error(RequestError("The server could not write the reply.", status=500))
+        return b"".join(parts)
 
     def _cancel(self) -> None:
         for generation in self.generations:

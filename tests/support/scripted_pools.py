@@ -65,6 +65,7 @@ class Script:
     replies: list[list[int]]
     pause_after: int | None = None  # tokens, after which nothing more comes
     error: RequestError | None = None  # comes in place of the pause
+    step_tokens: int = 1  # that come in one turn of the loop
 
 
 @dataclass
@@ -102,7 +103,9 @@ class ScriptedTicket:
                 if finish:
                     self.running.discard(choice)
                 self.listener.on_token(choice, token, finish)
-        if self.running:
+        if self.running and (position + 1) % self.script.step_tokens:
+            self.step(position + 1)
+        elif self.running:
             asyncio.get_running_loop().call_soon(self.step, position + 1)
 
     def _prompt_report(self):

@@ -25,15 +25,6 @@ def test_a_client_that_leaves_cancels_every_ticket(door, stream, tokens_sent):
     assert door.call("/abort_request", {"abort_all": True}).json == {"aborted": 0}
 
 
-def test_a_client_that_stops_reading_is_cancelled(door, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_UNREAD_BYTES", 1 << 16)
-    params = {"max_new_tokens": 8000, "ignore_eos": True}
-    connection = door.send("/generate", {"text": "Hi", "stream": True, "sampling_params": params})
-    eventually(lambda: door.pools.tickets and not door.pools.tickets[0].running)
-    connection.close()
-    assert door.pools.tickets[0].cancelled
-
-
 def test_a_client_that_takes_nothing_loses_its_connection(monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNREAD_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as listening:
