@@ -48,6 +48,11 @@ decode = msgspec.msgpack.Decoder(AnyMessage).decode
 
 QUEUED_MESSAGES = 50_000  # for each destination; more are dropped
 IDLE_SECONDS = 30.0  # an outlet unused for this long is closed
+TURN_SECONDS = 0.01  # spent on queued messages before the loop's other work gets a turn
+
+# Plain numbers, as each use of an enum's flag costs a microsecond.
+_DONTWAIT, _POLLIN = int(zmq.DONTWAIT), int(zmq.POLLIN)
+_BLOCKING: Any = zmq.Socket  # a call that cannot wait needs no future
 
 
 class _ClusterKey:
@@ -88,31 +93,49 @@ class Mailbox:
         self._authenticator = AsyncioAuthenticator(self._context)
         self._authenticator.configure_curve_callback(credentials_provider=self._key)
         self._authenticator.start()
-        self._inlet = self._context.socket(zmq.PULL)
+        self._inlet: Any = self._context.socket(zmq.PULL, socket_class=_BLOCKING)
         self._inlet.curve_secretkey = self._key.private
         self._inlet.curve_server = True
+        self._signal: int = self._inlet.fd  # readable when messages begin to wait, not while they do
         self._inlet.bind(f"tcp://{Address(host, port)}")
         endpoint = self._inlet.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = Address(host, int(endpoint.rpartition(":")[2]))
 
     async def deliver(self, receive: Callable[[Any], None]) -> None:
-        """Hands each incoming message to `receive`, until cancelled."""
-        while True:
+        """Hands each incoming message to `receive`, until cancelled.
+
+        Those that have queued up go in one turn of the loop, so that what they cause can be merged.
+        """
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._signal, arrived.set)
+        try:
+            while True:
+                arrived.clear()
+                await (arrived.wait() if self._empty_into(receive) else asyncio.sleep(0))
+        finally:
+            loop.remove_reader(self._signal)
+
+    def _empty_into(self, receive: Callable[[Any], None]) -> bool:
+        """False if time ran out first."""
+        deadline = time.monotonic() + TURN_SECONDS
+        while self._inlet.get(zmq.EVENTS) & _POLLIN:
             try:
-                message = decode(await self._inlet.recv())
+                message = decode(self._inlet.recv(_DONTWAIT))
             except zmq.Again:
                 pass  # ZeroMQ said that one was waiting, as it may after this process has stalled
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 log.warning("dropped a malformed message: %s", error)
             else:
                 receive(message)
-            await asyncio.sleep(0)  # `recv` does not yield while messages are queued
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def send(self, to: Address, message: Message) -> None:
         outlet = self._outlets.get(to) or self._dial(to)
         outlet.used = time.monotonic()
         try:
-            outlet.socket.send(encode(message), zmq.DONTWAIT)
+            outlet.socket.send(encode(message), _DONTWAIT)
         except zmq.Again:
             log.debug("dropped a message for %s, which is not reading", to)
 
@@ -128,8 +151,7 @@ class Mailbox:
         self._context.destroy()
 
     def _dial(self, to: Address) -> _Outlet:
-        blocking: Any = zmq.Socket  # a send that cannot wait needs no future
-        socket: Any = self._context.socket(zmq.PUSH, socket_class=blocking)
+        socket: Any = self._context.socket(zmq.PUSH, socket_class=_BLOCKING)
         socket.curve_secretkey = self._key.private
         socket.curve_publickey = socket.curve_serverkey = self._key.public
         socket.sndhwm = QUEUED_MESSAGES
