@@ -28,6 +28,7 @@ from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 GPU_TESTS = [
     "tests/engine_core/ops/test_cuda_kernels.py",
     "tests/engine_core/ops/test_cuda_backend.py",
+    "tests/engine_core/test_quantization.py",
     "tests/bootstrap/test_transports.py",
 ]
 LLAMA_8B = {

@@ -1,5 +1,6 @@
 """One decoder for every supported family, over a backend's operations."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from engine_core.experts import ExpertLayer
 from engine_core.mesh import Mesh
 from engine_core.model_config import ModelConfig
-from engine_core.ops.interface import Matrix, Ops, Plan, Projection, Segment
+from engine_core.ops.interface import Buffers, Matrix, Ops, Plan, Projection, Segment
 from engine_core.weights import Checkpoint
 
 
@@ -52,9 +53,9 @@ class Decoder:
         embeddings = head = checkpoint.take("model.embed_tokens.weight", *shape)
         if not config.tied_embeddings or "lm_head.weight" in checkpoint:
             head = checkpoint.take("lm_head.weight", *shape)
-        self._head = self._embeddings = ops.matrix(Projection(head))
+        self._head = self._embeddings = ops.vocabulary(head)
         if head is not embeddings and not torch.equal(head, embeddings):
-            self._embeddings = ops.matrix(Projection(embeddings))
+            self._embeddings = ops.vocabulary(embeddings)
 
     def embed(self, token_ids: list[int]) -> Tensor:
         return self._ops.embed(self._embeddings, token_ids)
@@ -76,33 +77,30 @@ class Decoder:
 
         `rows` is how many each rank that shares our experts has in this step.
         """
-        ops, config = self._ops, self._config
-        normed = torch.empty_like(x)
-        qkv = x.new_empty(len(x), (config.heads + 2 * config.kv_heads) * config.head_dim)
-        attended = x.new_empty(len(x), config.heads * config.head_dim)
-        gated = x.new_empty(len(x), config.intermediate_size)
+        config = self._config
+        buffers = Buffers(
+            x,
+            normed=torch.empty_like(x),
+            qkv=x.new_empty(len(x), (config.heads + 2 * config.kv_heads) * config.head_dim),
+            attended=x.new_empty(len(x), config.heads * config.head_dim),
+            gated=x.new_empty(len(x), config.intermediate_size),
+        )
+        if config.experts or self._mesh.shard.count > 1:
+            self._store_every_layer(plan, buffers, rows)
+        else:
+            self._ops.repeat(self._store_every_layer, plan, buffers)
 
-        for index, layer in enumerate(self._layers):
-            ops.rms_norm(x, layer.attention_norm, normed)
-            ops.linear(normed, layer.qkv, qkv)
-            ops.rotate_and_store(qkv, plan, index, layer.head_norms)
-            if index == config.layers - 1 and tails and len(rows) == 1:
-                # All the KV is stored, and no other rank counts on our rows.
-                if not len(tails.rows):
-                    return x[:0]
-                x, qkv, plan, tails = x[tails.rows], qkv[tails.rows], tails.plan, None
-                normed, attended, gated = (out[: len(x)] for out in (normed, attended, gated))
-            ops.attend(qkv, plan, index, attended)
-            self._add_product(attended, layer.output, x)
-            ops.rms_norm(x, layer.mlp_norm, normed)
-            if isinstance(layer.mlp, Mlp):
-                ops.linear(normed, layer.mlp.gate_up, gated)
-                self._add_product(gated, layer.mlp.down, x)
-            else:
-                x += layer.mlp(normed, rows)
-
-        ops.rms_norm(x, self._norm, normed)
-        return normed[tails.rows] if tails else normed
+        if tails and len(rows) == 1:  # no other rank counts on our rows
+            if not (count := len(tails.rows)):
+                return x[:0]
+            x, normed, qkv, attended, gated = buffers
+            buffers = Buffers(
+                x[tails.rows], normed[:count], qkv[tails.rows], attended[:count], gated[:count]
+            )
+            plan, tails = tails.plan, None
+        self._finish_layer(config.layers - 1, plan, buffers, rows)
+        self._ops.rms_norm(buffers.x, self._norm, buffers.normed)
+        return buffers.normed[tails.rows] if tails else buffers.normed
 
     def serve_experts(self, nothing: Tensor, rows: list[int]) -> None:
         """An idle rank's part in the others' `forward`."""
@@ -114,6 +112,27 @@ class Decoder:
         logits = hidden.new_empty(len(hidden), self._config.vocab_size)
         self._ops.linear(hidden, self._head, logits)
         return logits.float()
+
+    def _store_every_layer(self, plan: Plan, buffers: Buffers, rows: Sequence[int] = ()) -> None:
+        """All of the pass that every row needs. It stops before the last layer's attention."""
+        for index, layer in enumerate(self._layers):
+            if index:
+                self._finish_layer(index - 1, plan, buffers, rows)
+            self._ops.rms_norm(buffers.x, layer.attention_norm, buffers.normed)
+            self._ops.linear(buffers.normed, layer.qkv, buffers.qkv)
+            self._ops.rotate_and_store(buffers.qkv, plan, index, layer.head_norms)
+
+    def _finish_layer(self, index: int, plan: Plan, buffers: Buffers, rows: Sequence[int]) -> None:
+        ops, layer = self._ops, self._layers[index]
+        x, normed, qkv, attended, gated = buffers
+        ops.attend(qkv, plan, index, attended)
+        self._add_product(attended, layer.output, x)
+        ops.rms_norm(x, layer.mlp_norm, normed)
+        if isinstance(layer.mlp, Mlp):
+            ops.linear(normed, layer.mlp.gate_up, gated)
+            self._add_product(gated, layer.mlp.down, x)
+        else:
+            x += layer.mlp(normed, rows)
 
     def _add_product(self, inputs: Tensor, matrix: Matrix, x: Tensor) -> None:
         # Only the leader keeps what `x` held, so that the sum counts it once.
@@ -132,13 +151,17 @@ class Decoder:
             return slice(units.start * width, units.stop * width)
 
         def widening(name: str, count: int, width: int, biased: bool) -> Projection:
-            weight, bias = checkpoint.projection(f"{layer}.{name}", count * width, hidden, biased)
+            weight, bias, _ = checkpoint.projection(
+                f"{layer}.{name}", count * width, hidden, biased
+            )
             outputs = own(count, width)
             return Projection(weight[outputs], None if bias is None else bias[outputs])
 
         def narrowing(name: str, count: int, width: int, biased: bool) -> Projection:
-            weight, bias = checkpoint.projection(f"{layer}.{name}", hidden, count * width, biased)
-            return Projection(weight[:, own(count, width)], bias if shard.leads else None)
+            weight, bias, _ = checkpoint.projection(
+                f"{layer}.{name}", hidden, count * width, biased
+            )
+            return Projection(weight[:, own(count, width)], bias if shard.leads else None, weight)
 
         def mlp() -> Mlp | ExpertLayer:
             if config.experts and index in config.experts.layers:

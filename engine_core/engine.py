@@ -18,6 +18,7 @@ from engine_core.kv_pool import HostKvPool, KvPool
 from engine_core.mesh import Mesh
 from engine_core.model_config import ModelConfig
 from engine_core.ops.interface import Ops, Segment
+from engine_core.quantization import check_quantization
 from engine_core.sharding import Shard
 from engine_core.weights import FileCheckpoint, RandomCheckpoint
 from wire_protocol.errors import StartupError
@@ -63,6 +64,7 @@ class Engine:
         draft: ModelConfig | None = None,
     ) -> None:
         shard.check(config)
+        check_quantization(config.quantization, config, on_gpu=device == "cuda")
         self.folder = folder
         self.config = config
         self.pool, self.ops = _backend(shard.narrow(config), pages, device, shard.index)

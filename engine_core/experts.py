@@ -1,5 +1,7 @@
 """A layer of experts, which are spread over every process of a group."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,8 @@ class ExpertLayer:
         block, names = "mlp", ("gate_proj", "up_proj", "down_proj")
         if config.family == "mixtral":
             block, names = "block_sparse_moe", ("w1", "w3", "w2")
-        self._router = ops.matrix(checkpoint.projection(f"{layer}.{block}.gate", count, hidden))
+        router = checkpoint.projection(f"{layer}.{block}.gate", count, hidden)
+        self._router = ops.matrix(router, exact=True)
         self._own = mesh.shard.of_group(count)
         own = []
         for index in range(count):
@@ -35,7 +38,7 @@ class ExpertLayer:
                 own.append(expert)
         self._experts = ops.experts(own)
 
-    def __call__(self, x: Tensor, rows: list[int]) -> Tensor:
+    def __call__(self, x: Tensor, rows: Sequence[int]) -> Tensor:
         """`rows` is how many each rank has, and `x` may have none."""
         mesh, config = self._mesh, self._config
         first = sum(rows[: mesh.shard.dp_rank])

@@ -149,9 +149,10 @@ class ModelConfig:
     experts: ExpertConfig | None = None
     vision: VisionConfig | None = None
     input_hook: HookConfig | None = None
+    quantization: str | None = None  # what matrices are rounded to as they load: int8 or fp8
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, quantization: str | None = None) -> Self:
         content, vision, input_hook = split_config(folder)
         keys = _Keys(content)
         family = keys.family
@@ -189,6 +190,7 @@ class ModelConfig:
             experts=_read_experts(keys, layers, intermediate_size),
             vision=vision,
             input_hook=input_hook,
+            quantization=quantization,
         )
         keys.refuse_the_rest()
         if config.heads % config.kv_heads:
@@ -209,7 +211,7 @@ class ModelConfig:
 
     @property
     def weight_bytes(self) -> int:
-        """Of the matrices, at 16 bits, and of any vision tower."""
+        """Of the matrices as they are held, and of any vision tower."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         layers = self.layers * (attention + 3 * self.intermediate_size)
         if experts := self.experts:
@@ -217,7 +219,9 @@ class ModelConfig:
             layers += len(experts.layers) * (mixture - 3 * self.intermediate_size)
         vocabulary = self.vocab_size * (1 if self.tied_embeddings else 2)
         tower = self.vision.weight_bytes if self.vision else 0
-        return 2 * self.hidden_size * (layers + vocabulary) + tower
+        layers *= 1 if self.quantization else 2
+        vocabulary *= 1 if self.quantization == "int8" else 2
+        return self.hidden_size * (layers + vocabulary) + tower
 
 
 class _Keys:

@@ -20,7 +20,6 @@ SMALL_FILES = [
     "chat_template.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
-    "additional_chat_templates/*.jinja",
 ]
 WEIGHT_FILES = [WEIGHTS_FILE, WEIGHTS_INDEX, "model-*.safetensors"]
 

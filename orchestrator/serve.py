@@ -25,7 +25,7 @@ class RayServer(RouterServer[ServeSettings]):
         settings, progress = self._settings, self._progress
         deployment = await self._cleanup.enter_async_context(Deployment(settings))
         # Whatever can be refused is refused before the weights are downloaded.
-        folder, config = await self._read_model(settings.model)
+        folder, config = await self._read_model(settings.model, settings.quantization)
         await deployment.plan(config, await read_draft(settings, folder, config))
         layout = deployment.layout
         chosen = settings.cluster_secret or secrets.token_hex(32)

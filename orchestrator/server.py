@@ -89,9 +89,11 @@ class Server(ABC, Generic[HttpSettings]):
         for number in numbers:
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
-    async def _read_model(self, model: str) -> tuple[Path, ModelConfig]:
+    async def _read_model(
+        self, model: str, quantization: str | None = None
+    ) -> tuple[Path, ModelConfig]:
         folder = await fetch(model, weights=False)
-        config = ModelConfig.load(folder)
+        config = ModelConfig.load(folder, quantization)
         self._monitor.kv_bytes_per_token = config.kv_bytes_per_token
         return folder, config
 

@@ -45,6 +45,7 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...] = ()  # UUIDs, one for each process; none means all that are visible
     gpu_share: float = 1.0  # of each of its GPUs' memory
     dummy_weights: bool = False
+    quantization: str | None = None
     draft_tokens: int = DRAFT_TOKENS
     draft_model: str | None = None  # a hub name or a folder
     tp_size: int = 1

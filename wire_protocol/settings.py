@@ -116,6 +116,10 @@ class EngineOptions(Options):
     load_format: Annotated[
         Literal["auto", "dummy"], _doc("dummy serves random weights, and reads no checkpoint.")
     ] = "auto"
+    quantization: Annotated[
+        Literal["int8", "fp8"] | None,
+        _doc("Round the weights to 8 bits as they load: int8 on CPUs, fp8 on GPUs."),
+    ] = None
     draft_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=32)],
         _doc("The most guessed tokens that a step checks for a stream; 0 turns that off."),

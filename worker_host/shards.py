@@ -55,7 +55,7 @@ def load_engine(settings: RankSettings) -> Engine:
     draft = settings.draft_model and fetch_model(settings.draft_model, weights=False)
     engine = Engine(
         folder,
-        ModelConfig.load(folder),
+        ModelConfig.load(folder, settings.quantization),
         tokens and tokens // PAGE_TOKENS,
         settings.device,
         shard=Shard(settings.wiring.tp_rank, settings.tp_size, dp_rank, settings.dp_size),

@@ -1,8 +1,10 @@
 """What the decoder asks of a backend. Activations are contiguous tensors of [rows, columns]."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
@@ -26,6 +28,18 @@ class Segment(NamedTuple):
 class Projection(NamedTuple):
     weight: Tensor  # [outputs, inputs], as in the checkpoint
     bias: Tensor | None = None
+    whole: Tensor | None = None  # the weight with every input, if this has only a shard's
+
+    def scaled(
+        self, largest: float, outputs: slice, device: torch.device | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Some outputs' weights in fp32, each divided so that they reach `largest`; the divisors.
+
+        Those come from the whole matrix, so that every `--tp-size` rounds a weight the same way.
+        """
+        whole = self.weight if self.whole is None else self.whole
+        scales = whole[outputs].to(device).abs().amax(1).float().clamp_(min=1e-30) / largest
+        return self.weight[outputs].to(device) / scales[:, None], scales
 
 
 class Expert(NamedTuple):
@@ -34,14 +48,27 @@ class Expert(NamedTuple):
     down: Projection
 
 
+class Buffers(NamedTuple):
+    """The activations of a forward pass."""
+
+    x: Tensor
+    normed: Tensor
+    qkv: Tensor
+    attended: Tensor
+    gated: Tensor
+
+
 class Ops(Protocol):
     chunk_tokens: int  # the smallest prefill chunk that runs at nearly full speed
 
-    def matrix(self, *parts: Projection) -> Matrix:
-        """One layer whose outputs are those of `parts`, side by side."""
+    def matrix(self, *parts: Projection, exact: bool = False) -> Matrix:
+        """A layer with the outputs of `parts` side by side. An `exact` one is never quantized."""
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
         """A layer whose output is `silu(gate(x)) * up(x)`."""
+
+    def vocabulary(self, weight: Tensor) -> Matrix:
+        """The head, or a table for `embed`."""
 
     def experts(self, experts: list[Expert]) -> Experts: ...
 
@@ -59,6 +86,13 @@ class Ops(Protocol):
         """Surrounds the operations of one step."""
 
     def plan(self, segments: list[Segment]) -> Plan: ...
+
+    def repeat(self, work: Callable[[Plan, Buffers], None], plan: Plan, buffers: Buffers) -> None:
+        """Has the effect of `work(plan, buffers)`, but may replay an earlier call's operations.
+
+        So `work` must always do the same, and with `rms_norm`, `linear`, `rotate_and_store` and
+        `attend` alone, on those whole buffers.
+        """
 
     def embed(self, table: Matrix, token_ids: list[int]) -> Tensor: ...
 

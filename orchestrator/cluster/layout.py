@@ -8,6 +8,7 @@ from msgspec import structs
 
 from engine_core.batch import PAGE_TOKENS
 from engine_core.model_config import ModelConfig
+from engine_core.quantization import check_quantization
 from engine_core.sharding import Shard
 from orchestrator.cluster.hardware import Core, Machine
 from wire_protocol.errors import StartupError
@@ -51,6 +52,7 @@ class Layout:
     least_context: int = 0
     shares_experts: bool = False
     dummy_weights: bool = False
+    quantization: str | None = None
     draft_tokens: int = 0
     draft_model: str | None = None
     gpus_per_shard: float = 0.0
@@ -78,6 +80,7 @@ class Layout:
                 gpu_share=self.gpus_per_shard * self.free_share,
                 least_context=self.least_context,
                 dummy_weights=self.dummy_weights,
+                quantization=self.quantization,
                 draft_tokens=self.draft_tokens,
                 draft_model=self.draft_model,
             )
@@ -117,6 +120,7 @@ def plan_machine(
 ) -> Layout:
     """The layout for a machine that the deployment has to itself."""
     on_gpus = _wants_gpus(settings, len(machine.gpus))
+    check_quantization(settings.quantization, config, on_gpus)
     by_cores = int(min(len(machine.cores), machine.cpu_quota)) // CORES_PER_RANK
     by_memory = machine.free_memory // (config.weight_bytes + RANK_OVERHEAD + DEFAULT_POOL_BYTES)
     room = len(machine.gpus) if on_gpus else min(by_cores, by_memory)
@@ -139,7 +143,9 @@ def plan_cluster(
     """The layout for a shared cluster, where Ray counts CPUs but assigns no cores."""
     shapes = _shapes(settings, config, default_groups=1)
     gpus = sum(node.gpus for node in nodes)
-    if _wants_gpus(settings, gpus):
+    on_gpus = _wants_gpus(settings, gpus)
+    check_quantization(settings.quantization, config, on_gpus)
+    if on_gpus:
         kept_apart = any(len(node.roles) < len(Role) for node in nodes)  # so they share no GPU
         return _on_gpus(settings, config, shapes, 0 if kept_apart else gpus)
     threads = {
@@ -276,6 +282,7 @@ def _layout(
         least_context=wanted or 0,
         shares_experts=config.experts is not None,
         dummy_weights=settings.load_format == "dummy",
+        quantization=settings.quantization,
         draft_tokens=settings.draft_tokens,
         draft_model=settings.draft_model,
     )

@@ -43,7 +43,7 @@ class WorkerServer(Server[WorkerSettings]):
         host = self._listener.sock.getsockname()[0]
         with self._hold_bootstrap_port(host) as held:
             bootstrap = Address(self._advertised(host), held.getsockname()[1])
-            self._folder, config = await self._read_model(settings.model)
+            self._folder, config = await self._read_model(settings.model, settings.quantization)
             draft = await read_draft(settings, self._folder, config)
             layout = plan_worker(settings, config, detect_machine(), draft)
             keeper = self._keeper = Keeper(

@@ -13,13 +13,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine_core.model_config import ModelConfig
-from engine_core.ops.cuda import sampling
+from engine_core.ops.cuda import fp8, sampling
 from engine_core.ops.cuda.backend import CudaOps
 from engine_core.ops.cuda.experts import StackedExperts
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.rowwise import silu_gate
-from engine_core.ops.interface import Segment
-from tests.support.emulated_gpu import EmulatedGpu
+from engine_core.ops.interface import Projection, Segment
+from tests.support.emulated_gpu import EmulatedGpu, scaled_mm
 
 
 def compile_instead_of_launching(capability):
@@ -59,6 +59,14 @@ def launch_everything(config):
     ops.pool.pull([ops.pool.tensor.data_ptr()], [0], ops.pool.page_bytes)
 
 
+def launch_fp8():
+    torch._scaled_mm = scaled_mm
+    weight = fp8.round_weight((Projection(torch.ones(16, 14336)),), torch.device("cpu"))
+    fp8.product(torch.ones(1, 14336, dtype=torch.bfloat16), weight)
+
+
 if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]))
     launch_everything(ModelConfig.load(Path(sys.argv[2])))
+    if int(sys.argv[1]) >= 89:
+        launch_fp8()

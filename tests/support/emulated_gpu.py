@@ -27,6 +27,7 @@ class _Capturing(TorchDispatchMode):
 class EmulatedGpu:
     dtype = torch.float16  # for tighter comparisons than bf16 allows
     device = torch.device("cpu")
+    has_fp8 = True
     processors = 1
     memory = 2 << 20
 
@@ -72,15 +73,26 @@ class EmulatedGpu:
         pass
 
 
+def scaled_mm(a, b, a_scales, b_scales, *, out_dtype):
+    """With a scale for each row and column, and the layouts that torch asks for on a GPU."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    assert a.dtype == b.dtype == torch.float8_e4m3fn and depth % 16 == columns % 16 == 0
+    assert a.is_contiguous() and b.T.is_contiguous()
+    for scales, shape in ((a_scales, (rows, 1)), (b_scales, (1, columns))):
+        assert (scales.shape, scales.dtype, scales.is_contiguous()) == (shape, torch.float32, True)
+    return (a.float() @ b.float() * a_scales * b_scales).to(out_dtype)
+
+
 def emulate(monkeypatch):
     monkeypatch.setattr(device, "Gpu", EmulatedGpu)
     monkeypatch.setattr(kernels, "_on_gpu", lambda logits: True)
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     # The interpreter takes milliseconds for each row.
     monkeypatch.setattr(backend.CudaOps, "chunk_tokens", 8)
     monkeypatch.setattr(pool, "SCRATCH_ROWS", 4)
     monkeypatch.setattr(graphs, "SIZES", (1, 4))
     _mend_interpreter(monkeypatch)
-    _teach_interpreter_bf16(monkeypatch)
+    _teach_interpreter_narrow_floats(monkeypatch)
     return EmulatedGpu
 
 
@@ -110,7 +122,7 @@ def _mend_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_helper)
 
 
-def _teach_interpreter_bf16(monkeypatch):
+def _teach_interpreter_narrow_floats(monkeypatch):
     """It keeps bf16 as integers, which it multiplies as they are, and it rounds towards zero."""
     builder = interpreter.InterpreterBuilder
     cast, dot = builder.cast_impl, builder.create_dot
@@ -121,6 +133,9 @@ def _teach_interpreter_bf16(monkeypatch):
         return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view("f"), tl.float32)
 
     def rounding_cast(self, source, target):
+        if target.scalar == tl.float8e4nv:
+            nearest = torch.from_dlpack(source.data).to(torch.float8_e4m3fn).view(torch.uint8)
+            return interpreter.TensorHandle(nearest.numpy(), tl.float8e4nv)
         if target.scalar != tl.bfloat16:
             return cast(self, widened(source), target)
         bits = np.ascontiguousarray(widened(source).data, np.float32).view(np.uint32)

@@ -54,9 +54,9 @@ VARIANTS = {
 class Rig:
     """A runner whose pool starts as NaN and hands its pages out in a random order."""
 
-    def __init__(self, folder, threads=1, device="cpu", runner=None):
+    def __init__(self, folder, threads=1, device="cpu", runner=None, quantization=None):
         self.folder = folder
-        config = ModelConfig.load(folder)
+        config = ModelConfig.load(folder, quantization)
         self.runner = runner or Runner(Engine(folder, config, PAGES, device), threads)
         self.runner.warm_up()
         self.runner.pool.tensor.fill_(torch.nan)

@@ -1,8 +1,11 @@
 """Causal attention straight over the pool's pages, for prefill and decode alike.
 
 A page's keys are stored as [head_dim][16], which is one panel of a matrix product, and its values
-as [16][head_dim]. The queries that share a KV head are the rows of both products. The softmax runs
-over blocks at fixed positions, so that a query's result does not depend on how it was batched.
+as [16][head_dim]. The queries that share a KV head are the rows of both products.
+
+The context is cut into blocks at fixed positions. Each gives a query a softmax of its own, and
+those are merged in order. So a query's result does not depend on how it was batched, or on whether
+threads shared its blocks.
 """
 
 import math
@@ -10,7 +13,8 @@ from typing import NamedTuple
 
 from engine_core.batch import PAGE_TOKENS
 from engine_core.model_config import MAX_HEAD_DIM
-from engine_core.ops.cpu.jit import Floats, Halves, Ints, inline, job_reader, task
+from engine_core.ops.cpu.jit import INTS, Floats, Halves, Ints, inline, job_reader, task
+from engine_core.ops.cpu.products import multiply_keys, multiply_values
 from engine_core.ops.cpu.simd import (
     LANES,
     LOG2_E,
@@ -18,17 +22,24 @@ from engine_core.ops.cpu.simd import (
     largest,
     load,
     maximum,
+    multiply_add,
+    prefetch,
     scratch,
     splat,
     store,
     total,
 )
-from engine_core.ops.cpu.tile import TILE_ROWS, multiply
+from engine_core.ops.cpu.tile import TILE_ROWS
 
-ITEM_QUERIES = 4 * TILE_ROWS
-BLOCK_PAGES = 4
+RUN_QUERIES = 6 * TILE_ROWS
+BLOCK_PAGES = 8
 BLOCK_TOKENS = BLOCK_PAGES * PAGE_TOKENS
 LOWEST = -1e30  # finite, so that subtracting it from itself gives 0
+UNSHARED = -1
+
+# Where the parts of a softmax are: its peak score in every lane, lanes that add up to the sum of
+# its weights, and its weighted sum of values.
+PEAK, MASS, MIXED = 0, LANES, 2 * LANES
 
 
 class AttentionJob(NamedTuple):
@@ -37,8 +48,9 @@ class AttentionJob(NamedTuple):
     layer: Halves  # this layer's keys for the first head of the first page
     window: int
     page_tables: Ints
-    runs: Ints  # `Run`s
-    items: int  # one for each run and KV head
+    shares: Floats  # the softmaxes of shared runs, as [block][KV head][query]
+    runs: Ints  # `Run`s. An item is one of them for one KV head
+    run_count: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -47,137 +59,188 @@ class AttentionJob(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Up to `ITEM_QUERIES` queries of a segment, counted by token and then by head of the group."""
+    """Up to `RUN_QUERIES` queries of a segment, counted by token and then by head of the group."""
 
     row: int  # of the segment's first token
     start: int  # that token's position
     page_table: int  # where the sequence's pages begin in `page_tables`
     first_query: int
     queries: int
+    first_block: int
+    end_block: int
+    share: int = UNSHARED  # where in `shares` its first block's softmaxes are
 
 
 RUN_WORDS = len(Run._fields)
 
 _read_job = job_reader(AttentionJob)
 _read_run = job_reader(Run)
-_head_for_each_query = scratch(ITEM_QUERIES * MAX_HEAD_DIM)
-_block_for_each_query = scratch(ITEM_QUERIES * BLOCK_TOKENS)
-_vector_for_each_query = scratch(ITEM_QUERIES * LANES)
+_head_for_each_query = scratch(RUN_QUERIES * MAX_HEAD_DIM)
+_softmax_for_each_query = scratch(RUN_QUERIES * (MIXED + MAX_HEAD_DIM))
+_tile_of_softmaxes = scratch(TILE_ROWS * (MIXED + MAX_HEAD_DIM))
+_tile_of_scores = scratch(TILE_ROWS * BLOCK_TOKENS)
+_block_of_pages = scratch(BLOCK_PAGES, INTS)
 
 
 @inline
-def _locate(job: AttentionJob, item: int) -> tuple[Run, Halves, int, int]:
-    """An item's run, its head's keys in page 0, and the range of positions that it sees."""
-    run = _read_run(job.runs + item // job.kv_heads * RUN_WORDS)
+def _run_and_head(job: AttentionJob, item: int) -> tuple[Run, int]:
+    head, index = divmod(item, job.run_count)
+    return _read_run(job.runs + index * RUN_WORDS), head
+
+
+@inline
+def _position(job: AttentionJob, run: Run, query: int) -> int:
+    return run.start + (run.first_query + query) // (job.heads // job.kv_heads)
+
+
+@inline
+def _row_and_head(job: AttentionJob, run: Run, kv_head: int, query: int) -> tuple[int, int]:
     group = job.heads // job.kv_heads
-    first = max(run.start + run.first_query // group + 1 - job.window, 0)
-    end = run.start + (run.first_query + run.queries - 1) // group + 1
-    return run, job.layer + item % job.kv_heads * job.head_stride, first, end
+    token, member = divmod(run.first_query + query, group)
+    return run.row + token, kv_head * group + member
 
 
 @inline
-def _keys(job: AttentionJob, run: Run, head: Halves, position: int) -> Halves:
-    return head + job.page_tables[run.page_table + position // PAGE_TOKENS] * job.page_stride
+def _seen_pages(job: AttentionJob, run: Run) -> tuple[int, int]:
+    """The range of its sequence's pages that a run reads, which a window may leave empty."""
+    first = max(_position(job, run, 0) + 1 - job.window, 0) // PAGE_TOKENS
+    end = _position(job, run, run.queries - 1) // PAGE_TOKENS + 1
+    return max(first, run.first_block * BLOCK_PAGES), min(end, run.end_block * BLOCK_PAGES)
 
 
 @inline
-def _softmax_block(
-    scores: Floats, count: int, peak: Floats, mass: Floats, mixed: Floats, dim: int
-) -> None:
-    """Turns one query's scores into weights, and rescales its sums if the peak has risen."""
-    highest = load(peak)
+def _offset(job: AttentionJob, run: Run, head: int, page: int) -> int:
+    offset: int = job.page_tables[run.page_table + page] * job.page_stride + head * job.head_stride
+    return offset
+
+
+@inline
+def _clear(softmax: Floats, dim: int) -> None:
+    store(softmax + PEAK, splat(LOWEST))
+    for i in range(MASS, MIXED + dim, LANES):
+        store(softmax + i, splat(0.0))
+
+
+@inline
+def _weigh(scores: Floats, count: int, seen_end: int, window: int, softmax: Floats) -> None:
+    """Turns one query's scores into weights, of which those that it may not see are 0."""
+    for i in range(min(seen_end - window, count)):
+        scores[i] = -math.inf
+    for i in range(max(seen_end, 0), count):
+        scores[i] = -math.inf
+    highest = splat(LOWEST)
     for i in range(0, count, LANES):
         highest = maximum(load(scores + i), highest)
-    top = largest(highest)
-    sums = load(mass)
-    if top > peak[0]:
-        shrink = exp2(load(peak) - splat(top))
-        store(peak, splat(top))
-        sums = sums * shrink
-        for i in range(0, dim, LANES):
-            store(mixed + i, load(mixed + i) * shrink)
+    peak, mass = splat(largest(highest)), splat(0.0)
     for i in range(0, count, LANES):
-        weights = exp2(load(scores + i) - splat(top))
+        weights = exp2(load(scores + i) - peak)
         store(scores + i, weights)
-        sums = sums + weights
-    store(mass, sums)
+        mass = mass + weights
+    store(softmax + PEAK, peak)
+    store(softmax + MASS, mass)
+
+
+@inline
+def _merge(whole: Floats, part: Floats, dim: int) -> None:
+    """A part in which every weight is 0 changes no bit."""
+    peak = maximum(load(whole + PEAK), load(part + PEAK))
+    kept, added = exp2(load(whole + PEAK) - peak), exp2(load(part + PEAK) - peak)
+    store(whole + PEAK, peak)
+    for i in range(MASS, MIXED + dim, LANES):
+        store(whole + i, multiply_add(load(part + i), added, load(whole + i) * kept))
+
+
+@inline
+def _write(job: AttentionJob, run: Run, kv_head: int, query: int, softmax: Floats) -> None:
+    row, head = _row_and_head(job, run, kv_head, query)
+    out = job.out + (row * job.heads + head) * job.head_dim
+    scale = splat(1.0 / total(load(softmax + MASS)))
+    for i in range(0, job.head_dim, LANES):
+        store(out + i, load(softmax + (MIXED + i)) * scale)
+
+
+@inline
+def _attend_to_block(
+    job: AttentionJob, run: Run, queries: Floats, low: int, pages: Ints, later: Ints, wholes: Floats
+) -> None:
+    """Merges into `wholes` the positions from `low` to the end of its block."""
+    dim, size = job.head_dim, MIXED + job.head_dim
+    scores, parts = _tile_of_scores(), _tile_of_softmaxes()
+    keys, values = job.layer, job.layer + PAGE_TOKENS * dim
+    tiles = (run.queries + TILE_ROWS - 1) // TILE_ROWS
+    ahead_step = (LANES + tiles - 1) // tiles  # each tile prefetches its share of `later`
+    for tile in range(tiles):
+        first = run.queries * tile // tiles
+        rows = run.queries * (tile + 1) // tiles - first
+        seen = _position(job, run, first + rows - 1) + 1 - low
+        tokens = min(seen, BLOCK_TOKENS - low % BLOCK_TOKENS)
+        if tokens <= 0:
+            continue
+        multiply_keys(
+            queries + first * dim, dim, rows, dim, tokens, keys, pages, scores, BLOCK_TOKENS,
+            keys + tile * dim * LANES // tiles, later, ahead_step,
+        )  # fmt: skip
+        count = (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
+        for i in range(rows):
+            seen_end = _position(job, run, first + i) + 1 - low
+            _weigh(scores + i * BLOCK_TOKENS, count, seen_end, job.window, parts + i * size)
+        multiply_values(
+            scores, BLOCK_TOKENS, rows, dim, tokens, values, pages, parts + MIXED, size,
+            values + tile * PAGE_TOKENS * LANES // tiles, later, ahead_step,
+        )  # fmt: skip
+        for i in range(rows):
+            _merge(wholes + (first + i) * size, parts + i * size, dim)
 
 
 @task
 def attention_task(address: Ints, item: int) -> None:
     job = _read_job(address)
-    run, head, first, end = _locate(job, item)
-    next_run, next_head, next_first, next_end = _locate(job, min(item + 1, job.items - 1))
-    dim, group = job.head_dim, job.heads // job.kv_heads
-    first_head = item % job.kv_heads * group
-    tiles = (run.queries + TILE_ROWS - 1) // TILE_ROWS
-    tile_size = PAGE_TOKENS * dim
-    ahead_step = (LANES + tiles - 1) // tiles
-
-    queries, mixed, scores = _head_for_each_query(), _head_for_each_query(), _block_for_each_query()
-    peaks, masses = _vector_for_each_query(), _vector_for_each_query()
+    run, kv_head = _run_and_head(job, item)
+    dim, size = job.head_dim, MIXED + job.head_dim
+    queries, wholes = _head_for_each_query(), _softmax_for_each_query()
+    if run.share != UNSHARED:
+        wholes = job.shares + (run.share + kv_head * run.queries) * size
     scale = splat(LOG2_E / math.sqrt(dim))
     for query in range(run.queries):
-        token, member = divmod(run.first_query + query, group)
-        row = job.qkv + (run.row + token) * (job.heads + 2 * job.kv_heads) * dim
+        row, head = _row_and_head(job, run, kv_head, query)
+        source = job.qkv + (row * (job.heads + 2 * job.kv_heads) + head) * dim
         for i in range(0, dim, LANES):
-            store(
-                queries + (query * dim + i), load(row + ((first_head + member) * dim + i)) * scale
-            )
-            store(mixed + (query * dim + i), splat(0.0))
-        store(peaks + query * LANES, splat(LOWEST))
-        store(masses + query * LANES, splat(0.0))
+            store(queries + (query * dim + i), load(source + i) * scale)
+        _clear(wholes + query * size, dim)
 
-    for block in range(first - first % BLOCK_TOKENS, end, BLOCK_TOKENS):
-        low = max(block, first - first % PAGE_TOKENS)
-        high = min(block + BLOCK_TOKENS, end)
-
-        for position in range(low, high, PAGE_TOKENS):
-            keys = _keys(job, run, head, position)
-            for tile in range(tiles):
-                query = tile * TILE_ROWS
-                multiply(
-                    min(TILE_ROWS, run.queries - query), 1, dim,
-                    queries + query * dim, dim,
-                    keys, PAGE_TOKENS, 0,
-                    scores + (query * BLOCK_TOKENS + position - low), BLOCK_TOKENS, False,
-                    keys + (tile_size + tile * dim * ahead_step), ahead_step,
-                )  # fmt: skip
-
-        count = (high - low + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
-        for query in range(run.queries):
-            own = scores + query * BLOCK_TOKENS
-            seen_end = run.start + (run.first_query + query) // group + 1 - low
-            for i in range(min(seen_end - job.window, count)):
-                own[i] = -math.inf
-            for i in range(max(seen_end, 0), count):
-                own[i] = -math.inf
-            state = query * LANES
-            _softmax_block(own, count, peaks + state, masses + state, mixed + query * dim, dim)
-
-        for position in range(low, high, PAGE_TOKENS):
-            # Prefetch the keys that come a block later, in this item or else in the next.
-            if position + BLOCK_TOKENS < end:
-                ahead = _keys(job, run, head, position + BLOCK_TOKENS)
+    first, end = _seen_pages(job, run)
+    next_run, next_head = _run_and_head(job, min(item + 1, job.run_count * job.kv_heads - 1))
+    next_first, next_end = _seen_pages(job, next_run)
+    lead = min(BLOCK_PAGES, end - first)  # of the prefetches, which run on into the next item
+    pages, later = _block_of_pages(), _block_of_pages()
+    while first < end:
+        count = min(BLOCK_PAGES - first % BLOCK_PAGES, end - first)
+        for i in range(count):
+            pages[i] = _offset(job, run, kv_head, first + i)
+            past_end = first + i + lead - end
+            if past_end < 0:
+                later[i] = _offset(job, run, kv_head, end + past_end)
             else:
-                later = min(next_first + position % BLOCK_TOKENS, next_end - 1)
-                ahead = _keys(job, next_run, next_head, later)
-            values = _keys(job, run, head, position) + tile_size
-            for tile in range(tiles):
-                query = tile * TILE_ROWS
-                # Stops at `high`, since the slots past it may hold NaN.
-                multiply(
-                    min(TILE_ROWS, run.queries - query), dim // LANES,
-                    min(PAGE_TOKENS, high - position),
-                    scores + (query * BLOCK_TOKENS + position - low), BLOCK_TOKENS,
-                    values, dim, LANES,
-                    mixed + query * dim, dim, True,
-                    ahead + tile * PAGE_TOKENS * ahead_step, ahead_step,
-                )  # fmt: skip
+                page = min(next_first + past_end, next_end - 1)
+                later[i] = _offset(job, next_run, next_head, page)
+            prefetch(job.layer + later[i])  # so that their addresses are translated side by side
+        _attend_to_block(job, run, queries, first * PAGE_TOKENS, pages, later, wholes)
+        first += count
 
+    if run.share == UNSHARED:
+        for query in range(run.queries):
+            _write(job, run, kv_head, query, wholes + query * size)
+
+
+@task
+def merge_task(address: Ints, item: int) -> None:
+    """Finishes the runs whose blocks were shared among threads."""
+    job = _read_job(address)
+    run, kv_head = _run_and_head(job, item)
+    size, whole = MIXED + job.head_dim, _tile_of_softmaxes()
     for query in range(run.queries):
-        token, member = divmod(run.first_query + query, group)
-        out = job.out + ((run.row + token) * job.heads + first_head + member) * dim
-        share = splat(1.0 / total(load(masses + query * LANES)))
-        for i in range(0, dim, LANES):
-            store(out + i, load(mixed + (query * dim + i)) * share)
+        _clear(whole, job.head_dim)
+        for block in range(run.end_block):
+            share = run.share + (block * job.kv_heads + kv_head) * run.queries + query
+            _merge(whole, job.shares + share * size, job.head_dim)
+        _write(job, run, kv_head, query, whole)

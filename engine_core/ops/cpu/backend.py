@@ -1,39 +1,27 @@
 """The operations of `Ops` as jobs for the CPU kernels."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine_core.batch import PAGE_TOKENS
 from engine_core.kv_pool import KvPool
 from engine_core.model_config import ModelConfig
-from engine_core.ops.cpu.attention import ITEM_QUERIES, AttentionJob, Run, attention_task
+from engine_core.ops.cpu.attention import AttentionJob, attention_task, merge_task
+from engine_core.ops.cpu.jobs import Job, JobTable, Recording
 from engine_core.ops.cpu.linear import LinearJob, linear_task
 from engine_core.ops.cpu.packing import PackedMatrix, Packer
+from engine_core.ops.cpu.plan import CpuPlan, Planner, integers
 from engine_core.ops.cpu.rowwise import ROWS_PER_ITEM, NormJob, StoreJob, norm_task, store_task
-from engine_core.ops.cpu.simd import LANES
 from engine_core.ops.cpu.team import Team
 from engine_core.ops.cpu.tile import TILE_ROWS
-from engine_core.ops.interface import Expert, Projection, Segment
-from engine_core.rope import Rotations
+from engine_core.ops.interface import Buffers, Expert, Projection, Segment
 
-ITEMS_PER_THREAD = 4
 NO_WINDOW = 1 << 40
-
-
-@dataclass(frozen=True, slots=True)
-class CpuPlan:
-    rows: int
-    owners: list[int]  # for each row, the index of its segment
-    slots: Tensor
-    rotations: Tensor
-    overflowed: Tensor
-    page_tables: Tensor
-    runs: Tensor
-    attention_items: int
+RECORDINGS = 256  # each takes about 2 KiB a layer
 
 
 class CpuOps:
@@ -44,18 +32,29 @@ class CpuOps:
         torch.set_num_threads(1)
         self._config = config
         self._pool = pool
-        self._rotations = Rotations(config.rope, config.head_dim)
+        self._planner = Planner(config)
         self._packer = Packer()
         self._team = Team()
+        self._one_job = JobTable(1)
+        self._recorded: list[Job] | None = None
+        self._recordings: dict[tuple[Any, ...], Recording] = {}  # the last used is last
         self._layers = [layer.data_ptr() for layer in pool.tensor[0, 0]]
         page_stride, head_stride = pool.tensor.stride()[:2]
         self._geometry = (config.heads, config.kv_heads, config.head_dim, page_stride, head_stride)
+        self._int8 = None
+        if config.quantization:
+            from engine_core.ops.cpu.int8 import Int8Layers  # compiled only for those who use it
 
-    def matrix(self, *parts: Projection) -> PackedMatrix:
-        return self._packer.side_by_side(parts)
+            self._int8 = Int8Layers()
+
+    def matrix(self, *parts: Projection, exact: bool = False) -> PackedMatrix:
+        return self._packer.side_by_side(parts, int8=bool(self._int8) and not exact)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        return self._packer.gated(gate, up)
+        return self._packer.gated(gate, up, int8=bool(self._int8))
+
+    def vocabulary(self, weight: Tensor) -> PackedMatrix:
+        return self.matrix(Projection(weight))
 
     def experts(self, experts: list[Expert]) -> list[tuple[PackedMatrix, PackedMatrix]]:
         return [(self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
@@ -67,7 +66,7 @@ class CpuOps:
         return torch.empty(shape, dtype=torch.float32)
 
     def indices(self, values: list[int]) -> Tensor:
-        return _integers(values)
+        return integers(values)
 
     def wait(self) -> None:
         pass
@@ -76,67 +75,52 @@ class CpuOps:
         return self._team.working(threads)
 
     def plan(self, segments: list[Segment]) -> CpuPlan:
-        group = self._config.heads // self._config.kv_heads
-        owners: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        page_tables: list[int] = []
-        runs: list[Run] = []
-        for index, segment in enumerate(segments):
-            pages, start, end = segment
-            queries = (end - start) * group
-            runs += [
-                Run(len(owners), start, len(page_tables), first, min(ITEM_QUERIES, queries - first))
-                for first in range(0, queries, ITEM_QUERIES)
-            ]
-            owners += [index] * (end - start)
-            positions += range(start, end)
-            slots += map(segment.slot, range(start, end))
-            page_tables += pages[: -(-end // PAGE_TOKENS)]
-        # The kernels check no bounds.
-        if min(page_tables) < 0 or max(page_tables) >= self._pool.pages:
-            raise IndexError("A sequence names a page outside the pool.")
-        return CpuPlan(
-            rows=len(owners),
-            owners=owners,
-            slots=_integers(slots),
-            rotations=self._rotations.at(_integers(positions)),
-            overflowed=torch.zeros(len(owners), dtype=torch.int64),
-            page_tables=_integers(page_tables),
-            runs=_integers(runs),
-            attention_items=len(runs) * self._config.kv_heads,
-        )
+        return self._planner.plan(segments, self._pool.pages, self._team.threads)
+
+    def repeat(
+        self, work: Callable[[CpuPlan, Buffers], None], plan: CpuPlan, buffers: Buffers
+    ) -> None:
+        key = work, len(plan.owners), plan.run_count, plan.shared_run_count
+        addresses = [tensor.data_ptr() for tensor in (*plan.tables, *buffers)]
+        if recording := self._recordings.pop(key, None):
+            recording.move_to(addresses)
+        else:
+            recording = Recording(self._jobs_of(work, plan, buffers), addresses)
+        self._recordings[key] = recording
+        if len(self._recordings) > RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        self._team.run(recording)
 
     def embed(self, table: PackedMatrix, token_ids: list[int]) -> Tensor:
-        panel, lane = np.divmod(token_ids, LANES)
-        return torch.from_numpy(table.panels.numpy()[panel, :, lane]).float().contiguous()
+        return table.rows(token_ids)
 
     def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         rows, columns = x.shape
         eps = self._config.norm_eps
         job = NormJob(x.data_ptr(), weight.data_ptr(), out.data_ptr(), rows, columns, eps)
-        self._team.run(norm_task, job, -(-rows // ROWS_PER_ITEM))
+        self._run(Job(norm_task, job, -(-rows // ROWS_PER_ITEM)))
 
     def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor, add: bool = False) -> None:
         rows = x.shape[0]
-        # Small items balance the threads, but each begins with weights that were not prefetched.
-        items = self._team.threads * (ITEMS_PER_THREAD if rows > TILE_ROWS else 1)
-        groups_per_item = -(-matrix.groups // items)
-        job = LinearJob(
+        fields = LinearJob(
             x.data_ptr(),
             out.data_ptr(),
             rows,
             add,
-            groups_per_item,
             matrix.panels.data_ptr(),
             _address(matrix.bias),
             matrix.bias is not None,
             matrix.gated,
-            matrix.inputs,
+            matrix.depth,
             matrix.outputs,
-            matrix.groups,
+            0,
+            _address(matrix.scales),
         )
-        self._team.run(linear_task, job, -(-matrix.groups // groups_per_item))
+        job = Job(linear_task, fields, matrix.groups * -(-rows // TILE_ROWS))
+        if self._int8 and matrix.scales is not None:
+            rounding, job = self._int8.jobs(fields, matrix.inputs, job.items)
+            self._run(rounding)
+        self._run(job)
 
     def mix(
         self,
@@ -159,40 +143,59 @@ class CpuOps:
     def rotate_and_store(
         self, qkv: Tensor, plan: CpuPlan, layer: int, head_norms: Tensor | None
     ) -> None:
+        rows, tables = len(plan.owners), plan.tables
         job = StoreJob(
             qkv.data_ptr(),
             _address(head_norms),
             head_norms is not None,
             self._layers[layer],
-            plan.rows,
-            plan.slots.data_ptr(),
-            plan.rotations.data_ptr(),
-            plan.overflowed.data_ptr(),
+            rows,
+            tables.slots.data_ptr(),
+            tables.rotations.data_ptr(),
+            tables.overflowed.data_ptr(),
             self._config.norm_eps,
             *self._geometry,
         )
-        self._team.run(store_task, job, -(-plan.rows // ROWS_PER_ITEM))
+        self._run(Job(store_task, job, -(-rows // ROWS_PER_ITEM)))
 
     def attend(self, qkv: Tensor, plan: CpuPlan, layer: int, out: Tensor) -> None:
-        job = AttentionJob(
-            qkv.data_ptr(),
-            out.data_ptr(),
-            self._layers[layer],
-            self._config.windows[layer] or NO_WINDOW,
-            plan.page_tables.data_ptr(),
-            plan.runs.data_ptr(),
-            plan.attention_items,
-            *self._geometry,
-        )
-        self._team.run(attention_task, job, plan.attention_items)
+        tables = plan.tables
+        for task, runs, count in (
+            (attention_task, tables.runs, plan.run_count),
+            (merge_task, tables.shared_runs, plan.shared_run_count),
+        ):
+            if count:
+                job = AttentionJob(
+                    qkv.data_ptr(),
+                    out.data_ptr(),
+                    self._layers[layer],
+                    self._config.windows[layer] or NO_WINDOW,
+                    tables.page_tables.data_ptr(),
+                    tables.shares.data_ptr(),
+                    runs.data_ptr(),
+                    count,
+                    *self._geometry,
+                )
+                self._run(Job(task, job, count * self._config.kv_heads))
 
     def overflowed(self, plan: CpuPlan) -> set[int]:
-        return {plan.owners[row] for row in np.flatnonzero(plan.overflowed.numpy())}
+        return {plan.owners[row] for row in np.flatnonzero(plan.tables.overflowed.numpy())}
+
+    def _run(self, job: Job) -> None:
+        if self._recorded is None:
+            self._one_job.write(0, job)
+            self._team.run(self._one_job)
+        else:
+            self._recorded.append(job)
+
+    def _jobs_of(self, work: Callable[..., None], *arguments: Any) -> list[Job]:
+        self._recorded = []
+        try:
+            work(*arguments)
+            return self._recorded
+        finally:
+            self._recorded = None
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def _integers(values: list[int] | list[Run]) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int64))

@@ -4,6 +4,7 @@ A task is a C function of (job, item). The job is a named tuple of addresses and
 costs far less to pass than arrays do and which any thread can read.
 """
 
+import functools
 import hashlib
 import struct
 from collections.abc import Callable
@@ -74,9 +75,12 @@ def instruction(signature: Any, name: Any = None) -> Callable[[Function], Functi
     return register
 
 
+@functools.cache
 def job_layout(job_class: Any) -> struct.Struct:
+    """One word for each field. The code of an address is "P"."""
+    numbers = {int: "q", bool: "q", float: "d"}
     fields = get_type_hints(job_class).values()
-    return struct.Struct("".join("d" if field is float else "q" for field in fields))
+    return struct.Struct("".join(numbers.get(field, "P") for field in fields))
 
 
 def job_reader(job_class: Any) -> Function:

@@ -1,12 +1,14 @@
-"""Linear layers over packed fp16 weights, with the bias, the gate or the residual applied in place.
+"""Linear layers over packed weights, with the bias, the gate or the residual applied in place.
 
 Weights are packed in panels of 16 outputs, each laid out as [input][16], so that the inner loop
-reads memory in order. In a gated layer, panels of the gate and of `up` alternate.
+reads memory in order. In a gated layer, panels of the gate and of `up` alternate. An item is one
+tile of rows times one group of panels.
 """
 
 from typing import NamedTuple
 
 from engine_core.ops.cpu.jit import Floats, Halves, Ints, inline, job_reader, task
+from engine_core.ops.cpu.products import GROUP_COLUMNS, multiply_floats
 from engine_core.ops.cpu.simd import (
     LANES,
     LOG2_E,
@@ -18,10 +20,7 @@ from engine_core.ops.cpu.simd import (
     splat,
     store,
 )
-from engine_core.ops.cpu.tile import TILE_ROWS, multiply
-
-GROUP_PANELS = 4  # a group of panels stays in the cache while every row passes over it
-GROUP_COLUMNS = GROUP_PANELS * LANES
+from engine_core.ops.cpu.tile import TILE_ROWS
 
 
 class LinearJob(NamedTuple):
@@ -29,18 +28,18 @@ class LinearJob(NamedTuple):
     out: Floats
     rows: int
     add: bool
-    groups_per_item: int
     weights: Halves
     bias: Floats
     has_bias: bool
     gated: bool
-    inputs: int
+    depth: int  # of a panel
     outputs: int
-    groups: int
+    row_scales: Floats  # these two are for int8 weights only
+    column_scales: Floats
 
 
-_read_job = job_reader(LinearJob)
-_tile_of_sums = scratch(TILE_ROWS * GROUP_COLUMNS)
+read_linear_job = job_reader(LinearJob)
+tile_of_sums = scratch(TILE_ROWS * GROUP_COLUMNS)
 
 
 @inline
@@ -49,7 +48,7 @@ def _silu(x: Vector) -> Vector:
 
 
 @inline
-def _finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
+def finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
     if job.has_bias:
         for i in range(0, GROUP_COLUMNS, LANES):
             store(sums + i, load(sums + i) + load(job.bias + (group * GROUP_COLUMNS + i)))
@@ -68,29 +67,23 @@ def _finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
         out[i] = out[i] + sums[i] if job.add else sums[i]
 
 
+@inline
+def locate_tile(job: LinearJob, item: int) -> tuple[int, int, int, Halves, Halves, int]:
+    """An item's group, first row, rows and weights, and its share of the next group to prefetch."""
+    tiles = (job.rows + TILE_ROWS - 1) // TILE_ROWS
+    group, tile = divmod(item, tiles)
+    row = job.rows * tile // tiles  # even tiles, as a thin one is slow
+    rows = job.rows * (tile + 1) // tiles - row
+    weights = job.weights + group * GROUP_COLUMNS * job.depth
+    ahead = weights + (GROUP_COLUMNS * job.depth + tile * LANES * job.depth // tiles)
+    return group, row, rows, weights, ahead, (LANES + tiles - 1) // tiles
+
+
 @task
 def linear_task(address: Ints, item: int) -> None:
-    job = _read_job(address)
-    sums = _tile_of_sums()
-    depth = job.inputs
-    group_size = GROUP_COLUMNS * depth
-    tiles = (job.rows + TILE_ROWS - 1) // TILE_ROWS
-    # Each tile of rows prefetches its share of the next group.
-    ahead_step = (LANES + tiles - 1) // tiles
-    first_group = item * job.groups_per_item
-    for group in range(first_group, min(first_group + job.groups_per_item, job.groups)):
-        weights = job.weights + group * group_size
-        row = 0
-        for tile in range(tiles):
-            rows = (job.rows - row) // (tiles - tile)  # even tiles, as a thin one is slow
-            ahead = weights + (group_size + tile * depth * ahead_step)
-            multiply(
-                rows, GROUP_PANELS, depth,
-                job.x + row * depth, depth,
-                weights, LANES, LANES * depth,
-                sums, GROUP_COLUMNS, False,
-                ahead, ahead_step,
-            )  # fmt: skip
-            for i in range(rows):
-                _finish_row(job, sums + i * GROUP_COLUMNS, row + i, group)
-            row += rows
+    job = read_linear_job(address)
+    group, row, rows, weights, ahead, ahead_step = locate_tile(job, item)
+    sums = tile_of_sums()
+    multiply_floats(job.x + row * job.depth, rows, job.depth, weights, sums, ahead, ahead_step)
+    for i in range(rows):
+        finish_row(job, sums + i * GROUP_COLUMNS, row + i, group)

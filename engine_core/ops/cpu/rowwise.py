@@ -7,7 +7,7 @@ from engine_core.batch import PAGE_TOKENS
 from engine_core.ops.cpu.jit import Floats, Halves, Ints, inline, job_reader, task
 from engine_core.ops.cpu.simd import LANES, load, multiply_add, splat, store, store_halves, total
 
-ROWS_PER_ITEM = 16
+ROWS_PER_ITEM = 4
 FP16_MAX = 65504.0
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.datamodel.registry import default_manager
 from numba.extending import models, register_model
 
 from engine_core.ops.cpu.jit import FLOATS, HALVES, INT, INTS, Function, instruction
@@ -22,6 +23,9 @@ I32 = ir.IntType(32)
 FLOAT_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 HALF_VECTOR = ir.VectorType(ir.HalfType(), LANES)
 INT_VECTOR = ir.VectorType(I32, LANES)
+SHORT_VECTOR = ir.VectorType(ir.IntType(16), LANES)
+
+_ROUNDER = 1.5 * 2**23  # adding it to a float leaves the nearest integer in the low bits
 
 
 class VectorType(types.Type):
@@ -53,13 +57,13 @@ for _operator, _emit in {
     instruction(VECTOR(VECTOR, VECTOR), _operator)(_emit)
 
 
-def scratch(floats: int) -> Function:
-    """An instruction that reserves this many floats on the stack."""
+def scratch(count: int, pointer: Any = FLOATS) -> Function:
+    """An instruction that reserves this many values on the stack."""
 
-    @instruction(FLOATS())
+    @instruction(pointer())
     def reserve(builder: ir.IRBuilder) -> ir.Value:
         with builder.goto_entry_block():
-            memory = builder.alloca(ir.FloatType(), floats)
+            memory = builder.alloca(default_manager[pointer.dtype].get_value_type(), count)
         memory.align = 64
         return memory
 
@@ -86,17 +90,29 @@ def load_halves(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 def store_halves(
     builder: ir.IRBuilder, address: ir.Value, stride: ir.Value, vector: ir.Value
 ) -> None:
-    bits = builder.bitcast(
-        builder.fptrunc(vector, HALF_VECTOR), ir.VectorType(ir.IntType(16), LANES)
-    )
+    bits = builder.bitcast(builder.fptrunc(vector, HALF_VECTOR), SHORT_VECTOR)
     for lane in range(LANES):
         target = builder.gep(address, [builder.mul(stride, stride.type(lane))])
         builder.store(builder.extract_element(bits, I32(lane)), target)
 
 
+@instruction(types.void(HALVES, VECTOR))
+def store_rounded(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
+    """Stores the nearest 16-bit integers."""
+    shifted = builder.fadd(vector, constant(_ROUNDER))
+    shorts = builder.trunc(builder.bitcast(shifted, INT_VECTOR), SHORT_VECTOR)
+    builder.store(shorts, builder.bitcast(address, SHORT_VECTOR.as_pointer()), align=2)
+
+
+@instruction(types.void(HALVES))
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    for_reading, into_level_2, data = I32(0), I32(2), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_level_2, data)
+
+
 @instruction(VECTOR(FLOAT))
 def splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    single = builder.insert_element(FLOAT_VECTOR(ir.Undefined), value, I32(0))
+    single = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(single, single, INT_VECTOR(None))
 
 
@@ -108,6 +124,11 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -
 @instruction(VECTOR(VECTOR, VECTOR))
 def maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@instruction(VECTOR(VECTOR))
+def magnitude(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.fabs.v{LANES}f32", FLOAT_VECTOR, vector)
 
 
 def _fold(builder: ir.IRBuilder, vector: ir.Value, combine: Function) -> ir.Value:
@@ -129,7 +150,7 @@ def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
 
 # Fits 2**x on [-0.5, 0.5] to 2e-7, highest power first.
 _POWER_OF_TWO = (1.32647e-3, 9.671513e-3, 5.5507337e-2, 0.24022242, 0.69314698, 1.0)
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a float's biased exponent in the low bits
+_EXPONENT_BIAS = 127
 LOG2_E = math.log2(math.e)
 
 
@@ -137,8 +158,9 @@ LOG2_E = math.log2(math.e)
 def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """2**x for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
     x = maximum(builder, constant(-127.0), x)
-    shifted = builder.fadd(x, constant(_ROUNDER))
-    fraction = builder.fsub(x, builder.fsub(shifted, constant(_ROUNDER)))
+    rounder = constant(_ROUNDER + _EXPONENT_BIAS)
+    shifted = builder.fadd(x, rounder)
+    fraction = builder.fsub(x, builder.fsub(shifted, rounder))
     result = constant(_POWER_OF_TWO[0])
     for coefficient in _POWER_OF_TWO[1:]:
         result = multiply_add(builder, result, fraction, constant(coefficient))

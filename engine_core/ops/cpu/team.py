@@ -1,10 +1,11 @@
 """Shares a kernel's items among threads, at a cost of well under a microsecond.
 
-Threads take items one by one and the caller takes part, so a helper whose core is busy delays
-only the item that it holds. Helpers spin during a step and sleep between steps.
+Each thread has a seat, with a range of consecutive items, so that what one item prefetches is what
+the thread needs next. It then takes what is left at the other seats. The caller takes part, so a
+helper whose core is busy delays only the item that it holds. Helpers spin during a step and sleep
+between steps.
 """
 
-import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,45 +17,44 @@ from llvmlite import ir
 from numba import types
 
 from engine_core.ops.cpu import simd
-from engine_core.ops.cpu.jit import INT, INTS, entry_point, inline, instruction, job_layout
+from engine_core.ops.cpu.jit import INT, INTS, entry_point, inline, instruction
+from engine_core.ops.cpu.jobs import FIELDS, ITEMS, JOB_WORDS, TASK, JobTable
 
-# Words of the board that the threads share. Those that change often have a cache line each.
-STEP, TASK, ITEMS, UNTAKEN, FINISHED, JOB, BOARD_WORDS = 0, 1, 2, 16, 32, 48, 96
+MAX_THREADS = 256
 
-MAX_HELPERS = 255
-
-_layout = functools.cache(job_layout)
+# Words of the board that the threads share. Those that change often are cache lines apart.
+APART = 16
+STEP, POSTED, JOB, SEATS, FINISHED, UNTAKEN = 0, 1, 2, 3, APART, 2 * APART
 
 
 class Team:
     def __init__(self) -> None:
         self.threads = 1
-        self._board = np.zeros(BOARD_WORDS, np.int64)
-        self._bytes = self._board.data
+        self._board = np.zeros(UNTAKEN + MAX_THREADS * APART, np.int64)
         self._address = self._board.ctypes.data
-        self._helpers = ThreadPoolExecutor(MAX_HELPERS, thread_name_prefix="kernels")
+        self._helpers = ThreadPoolExecutor(MAX_THREADS - 1, thread_name_prefix="kernels")
 
     @contextmanager
     def working(self, threads: int) -> Iterator[None]:
         """Helpers join in, on the cores that the calling thread may use at this moment."""
-        self.threads = threads
-        for _ in range(threads - 1):
-            cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-            self._helpers.submit(self._help, int(self._board[STEP]), cores)
+        self.threads = min(threads, MAX_THREADS)
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         try:
+            for seat in range(1, self.threads):
+                self._helpers.submit(self._help, int(self._board[STEP]), seat, cores)
             yield
         finally:
             self._board[STEP] += 1
             self.threads = 1
 
-    def run(self, task: Any, job: tuple[Any, ...], items: int) -> None:
-        _layout(type(job)).pack_into(self._bytes, JOB * 8, *job)
-        _lead(self._address, task.address, items)
+    def run(self, jobs: JobTable) -> None:
+        """One after the other."""
+        _lead(self._address, jobs.address, jobs.count, self.threads)
 
-    def _help(self, step: int, cores: set[int] | None) -> None:
+    def _help(self, step: int, seat: int, cores: set[int] | None) -> None:
         if cores:
             os.sched_setaffinity(0, cores)
-        _follow(self._address, step)
+        _follow(self._address, step, seat)
 
 
 @instruction(INTS(INT))
@@ -89,29 +89,57 @@ def _yield_core(builder: ir.IRBuilder) -> None:
 
 
 @inline
-def _take_item(board: Any) -> bool:
-    if _read(board + UNTAKEN) <= 0:
-        return False
-    untaken = _fetch_and_add(board + UNTAKEN, -1)
-    if untaken > 0:  # the job cannot change until this item is finished
-        _call(board[TASK], board + JOB, board[ITEMS] - untaken)
-        _fetch_and_add(board + FINISHED, 1)
-    return True
+def _end_of_seat(items: int, seat: int, seats: int) -> int:
+    return -(-items * (seat + 1) // seats)
+
+
+@inline
+def _take_items(board: Any, own_seat: int) -> None:
+    """A helper may come late, even by a step. So it reads the job only once it holds an item."""
+    seats = _read(board + SEATS)
+    for turn in range(seats):
+        seat = (own_seat + turn) % seats
+        untaken, finished = board + (UNTAKEN + seat * APART), 0
+        while _read(untaken) > 0:
+            left = _fetch_and_add(untaken, -1)
+            if left <= 0:
+                break
+            job = _pointer(board[JOB])  # it cannot change until `finished` is reported
+            _call(job[TASK], job + FIELDS, _end_of_seat(job[ITEMS], seat, board[SEATS]) - left)
+            finished += 1
+        if finished:
+            _fetch_and_add(board + FINISHED, finished)
+
+
+@entry_point(types.void(INT, INT, INT, INT))
+def _lead(address: int, jobs: int, count: int, seats: int) -> None:
+    board = _pointer(address)
+    _write(board + SEATS, seats)
+    for job_address in range(jobs, jobs + count * JOB_WORDS * 8, JOB_WORDS * 8):
+        job = _pointer(job_address)
+        items = job[ITEMS]
+        if items == 1 or seats == 1:
+            for item in range(items):
+                _call(job[TASK], job + FIELDS, item)
+            continue
+        board[JOB], board[FINISHED] = job_address, 0
+        for seat in range(seats):
+            own = _end_of_seat(items, seat, seats) - _end_of_seat(items, seat - 1, seats)
+            _write(board + (UNTAKEN + seat * APART), own)
+        _write(board + POSTED, board[POSTED] + 1)
+        _take_items(board, 0)
+        while _read(board + FINISHED) < items:
+            _yield_core()
 
 
 @entry_point(types.void(INT, INT, INT))
-def _lead(address: int, task: int, items: int) -> None:
+def _follow(address: int, step: int, seat: int) -> None:
     board = _pointer(address)
-    board[TASK], board[ITEMS], board[FINISHED] = task, items, 0
-    _write(board + UNTAKEN, items)
-    while _read(board + FINISHED) < items:
-        if not _take_item(board):
-            _yield_core()
-
-
-@entry_point(types.void(INT, INT))
-def _follow(address: int, step: int) -> None:
-    board = _pointer(address)
+    served = -1
     while _read(board + STEP) == step:
-        if not _take_item(board):
+        posted = _read(board + POSTED)
+        if posted == served:
             _yield_core()
+        else:
+            served = posted
+            _take_items(board, seat)

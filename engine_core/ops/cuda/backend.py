@@ -1,6 +1,6 @@
 """The operations of `Ops` on a GPU. They only launch work, and never wait for it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import NamedTuple
@@ -11,16 +11,17 @@ from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
 from engine_core.model_config import ModelConfig
-from engine_core.ops.cuda import rowwise
+from engine_core.ops.cuda import fp8, rowwise
 from engine_core.ops.cuda.attention import Attention, Tile
 from engine_core.ops.cuda.experts import StackedExperts, mix_experts
 from engine_core.ops.cuda.pool import GpuKvPool
-from engine_core.ops.interface import Expert, Projection, Segment
+from engine_core.ops.interface import Buffers, Expert, Projection, Segment
 from engine_core.rope import Rotations
+from wire_protocol.errors import StartupError
 
 
 class CudaMatrix(NamedTuple):
-    weight: Tensor
+    weight: Tensor | fp8.Fp8Weight
     bias: Tensor | None
     gated: bool = False
 
@@ -39,17 +40,26 @@ class CudaOps:
         self._config = config
         self.pool = pool
         self._gpu = gpu = pool.gpu
+        if config.quantization and not gpu.has_fp8:
+            raise StartupError(
+                "--quantization fp8 needs an Ada or Hopper GPU, or a later one. Leave it out."
+            )
         rotations = Rotations(config.rope, config.head_dim)
         self._rope = rotations.frequencies.to(gpu.device), rotations.magnitude
         self._attention = Attention(config.heads, config.kv_heads, config.head_dim, gpu.processors)
 
-    def matrix(self, *parts: Projection) -> CudaMatrix:
+    def matrix(self, *parts: Projection, exact: bool = False) -> CudaMatrix:
         biases = [part.bias for part in parts if part.bias is not None]
-        weight = self._joined([part.weight for part in parts])
-        return CudaMatrix(weight, self._joined(biases) if biases else None)
+        bias = self._joined(biases) if biases else None
+        if self._config.quantization and not exact:
+            return CudaMatrix(fp8.round_weight(parts, self._gpu.device), bias)
+        return CudaMatrix(self._joined([part.weight for part in parts]), bias)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> CudaMatrix:
         return self.matrix(gate, up)._replace(gated=True)
+
+    def vocabulary(self, weight: Tensor) -> CudaMatrix:
+        return self.matrix(Projection(weight), exact=True)
 
     def experts(self, experts: list[Expert]) -> StackedExperts:
         gate_up = self._joined([part.weight for each in experts for part in (each.gate, each.up)])
@@ -105,7 +115,13 @@ class CudaOps:
             self._gpu.upload(page_table),
         )
 
+    def repeat(
+        self, work: Callable[[CudaPlan, Buffers], None], plan: CudaPlan, buffers: Buffers
+    ) -> None:
+        work(plan, buffers)  # `DecodeGraphs` replays whole steps instead
+
     def embed(self, table: CudaMatrix, token_ids: list[int]) -> Tensor:
+        assert isinstance(table.weight, Tensor)
         if min(token_ids) < 0 or max(token_ids) >= len(table.weight):
             raise IndexError("A token is outside the vocabulary.")
         return table.weight.index_select(0, self.indices(token_ids))
@@ -115,7 +131,17 @@ class CudaOps:
 
     def linear(self, x: Tensor, matrix: CudaMatrix, out: Tensor, add: bool = False) -> None:
         weight, bias, gated = matrix
-        if gated:
+        if isinstance(weight, fp8.Fp8Weight):
+            product = fp8.product(x, weight)
+            if bias is not None:
+                product += bias
+            if gated:
+                rowwise.silu_gate(product, out)
+            elif add:
+                out += product
+            else:
+                out.copy_(product)
+        elif gated:
             rowwise.silu_gate(torch.nn.functional.linear(x, weight, bias), out)
         elif add:
             out.addmm_(x, weight.T)

@@ -13,6 +13,7 @@ from torch import Tensor
 from wire_protocol.errors import StartupError
 
 LEAST_CAPABILITY = (8, 0)  # for bf16
+FP8_CAPABILITY = (8, 9)
 OUTSIDE_TORCH_BYTES = 3 << 29  # the context, kernels' code and NCCL's buffers
 HEADROOM = 0.04  # of the memory: for graphs, logprobs and fragmentation
 _LAZY_PEER_ACCESS = 1
@@ -43,6 +44,7 @@ class Gpu:
             raise StartupError(
                 f"The {card.name} has no bf16. Use Ampere or later, or --device cpu."
             )
+        self.has_fp8 = (card.major, card.minor) >= FP8_CAPABILITY
         self.uuid = f"GPU-{card.uuid}"
         self.processors: int = card.multi_processor_count
         self._graph_memory = torch.cuda.graph_pool_handle()

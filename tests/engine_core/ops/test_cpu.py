@@ -36,6 +36,12 @@ def ops(config):
     return CpuOps(config, HostKvPool(config, PAGES))
 
 
+@pytest.fixture
+def int8_ops(config):
+    torch.manual_seed(0)
+    return CpuOps(replace(config, quantization="int8"), HostKvPool(config, PAGES))
+
+
 def projection(outputs, inputs, bias=False, gain=1.0):
     weight = (torch.randn(outputs, inputs) * gain / inputs**0.5).half().float()
     return Projection(weight, torch.randn(outputs) if bias else None)
@@ -57,15 +63,49 @@ def test_linear_matches_torch_whatever_the_batch_and_threads(ops, outputs, input
     layer = projection(outputs, inputs, bias=outputs % 2)
     matrix, x = ops.matrix(layer), torch.randn(103, inputs)
     whole = apply(ops, x, matrix)
-    assert_close(whole, functional.linear(x, *layer), atol=2e-5, rtol=0)
+    assert_close(whole, functional.linear(x, *layer[:2]), atol=2e-5, rtol=0)
     for rows in range(1, 15):
         assert torch.equal(apply(ops, x[:rows], matrix, threads=1 + rows % 3), whole[:rows])
+
+
+def rounded(layer):
+    scales = layer.weight.abs().amax(1, keepdim=True) / 127
+    return (layer.weight / scales).round() * scales, layer.bias
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (15, 7), (65, 33), (259, 577)])
+def test_int8_rounds_little_but_the_weights_whatever_the_batch(int8_ops, outputs, inputs):
+    layer = projection(outputs, inputs, bias=True)
+    matrix, x = int8_ops.matrix(layer), torch.randn(31, inputs) * torch.logspace(-3, 3, 31)[:, None]
+    x[0], x[1:, 0] = 0, 100 * x[1:, 0]
+    whole = apply(int8_ops, x, matrix)
+    error = (whole - functional.linear(x, *rounded(layer))).abs()
+    assert (error <= 1e-4 * x.abs().amax(1, keepdim=True) + 1e-6).all()
+    for rows in range(1, 15):
+        assert torch.equal(apply(int8_ops, x[:rows], matrix, threads=1 + rows % 3), whole[:rows])
+    ids = [outputs - 1, 0]
+    assert_close(int8_ops.embed(matrix, ids), rounded(layer)[0][ids])
+
+
+def test_int8_sums_cannot_overflow_and_bad_rows_harm_no_other(int8_ops):
+    x = torch.ones(4, 30_000)
+    x[1], x[2, 5], x[3, -1] = -1, torch.nan, torch.inf
+    out = apply(int8_ops, x, int8_ops.matrix(Projection(torch.ones(1, 30_000)))).flatten()
+    assert out[:2].tolist() == pytest.approx([30_000, -30_000], rel=1e-3)
+    assert not out[2:].isfinite().any()
+
+
+def test_a_shards_int8_weights_are_a_slice_of_the_wholes(int8_ops):
+    whole, outputs = projection(20, 64).weight, list(range(20))
+    shard = int8_ops.matrix(Projection(whole[:, 32:], whole=whole))
+    expected = int8_ops.matrix(Projection(whole)).rows(outputs)[:, 32:]
+    assert torch.equal(shard.rows(outputs), expected)
 
 
 def test_linear_joins_parts_and_adds_to_its_output(ops):
     parts = [projection(48, 20, bias=True), projection(16, 20), projection(21, 20, bias=True)]
     x, out = torch.randn(7, 20), torch.randn(7, 85)
-    expected = out + torch.cat([functional.linear(x, *part) for part in parts], dim=1)
+    expected = out + torch.cat([functional.linear(x, *part[:2]) for part in parts], dim=1)
     ops.linear(x, ops.matrix(*parts), out, add=True)
     assert_close(out, expected)
 
@@ -75,7 +115,7 @@ def test_linear_joins_parts_and_adds_to_its_output(ops):
 def test_the_gate_is_silu_even_far_from_zero(ops, outputs, gain):
     gate, up = projection(outputs, 24, bias=True, gain=gain), projection(outputs, 24, bias=True)
     x = torch.randn(9, 24)
-    expected = functional.silu(functional.linear(x, *gate)) * functional.linear(x, *up)
+    expected = functional.silu(functional.linear(x, *gate[:2])) * functional.linear(x, *up[:2])
     actual = apply(ops, x, ops.gated_matrix(gate, up))
     assert_close(actual, expected, atol=1e-5 * gain, rtol=1e-5)
 
@@ -126,7 +166,7 @@ def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window
     pool = HostKvPool(config, PAGES)
     pool.tensor.fill_(torch.nan)
     ops = CpuOps(config, pool)
-    length = 203
+    length = 403
     pages = chance.sample(range(PAGES), length // PAGE_TOKENS + 1)
     qkv = torch.randn(length, (heads + 2 * kv_heads) * head_dim)
     expected = plain_attention(qkv, config)
@@ -135,11 +175,33 @@ def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window
     start = 0
     while start < length:
         end = min(start + chance.choice([1, 1, 2, 15, 16, 17, 65]), length)
-        plan = ops.plan([Segment(pages, start, end)])
-        ops.rotate_and_store(qkv[start:end], plan, 1, None)
-        ops.attend(qkv[start:end], plan, 1, out[start:end])
+        with ops.step(chance.choice([1, 3])):  # with three, a short span's blocks are shared
+            plan = ops.plan([Segment(pages, start, end)])
+            ops.rotate_and_store(qkv[start:end], plan, 1, None)
+            ops.attend(qkv[start:end], plan, 1, out[start:end])
         start = end
     assert_close(out, expected, atol=1e-3, rtol=0)
+
+    at_once = torch.empty_like(out)
+    ops.attend(qkv, ops.plan([Segment(pages, 0, length)]), 1, at_once)
+    assert torch.equal(out, at_once)
+
+
+def test_threads_share_a_long_context_but_not_a_short_one_or_a_prompt(ops):
+    pages = list(range(PAGES))
+    with ops.step(2):
+        assert ops.plan([Segment(pages, 591, 600), Segment(pages, 99, 100)]).shared_run_count == 1
+        assert ops.plan([Segment(pages, 552, 600)]).shared_run_count == 0
+
+
+def test_every_item_runs_once_while_helpers_come_and_go(ops):
+    matrix, x = ops.matrix(Projection(torch.ones(200, 1))), torch.ones(13, 1)
+    counts, chance = torch.zeros(13, 200), random.Random(0)
+    for _ in range(300):
+        with ops.step(chance.randint(1, 5)):
+            for _ in range(10):
+                ops.linear(x, matrix, counts, add=True)
+    assert (counts == 3000).all()
 
 
 @pytest.mark.parametrize("value", [1e5, -1e5, torch.inf, torch.nan])

@@ -28,5 +28,6 @@ def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
     for capability, output in outputs.items():
         kernels = [line.split() for line in output.splitlines()]
         assert compilers[capability].returncode == 0
-        assert {name for name, _ in kernels} == launched
+        left_out = {"_round_rows"} if capability == 80 else set()  # Ampere has no fp8
+        assert {name for name, _ in kernels} == launched - left_out
         assert max(int(shared) for _, shared in kernels) <= SHARED_MEMORY[capability]

@@ -1,0 +1,68 @@
+"""Linear layers over fp8 weights, which have a scale for each output, on torch's scaled product.
+
+Each row of inputs is rounded to fp8 with a scale of its own, so no row affects another.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine_core.ops.interface import Projection
+
+FP8 = torch.float8_e4m3fn
+LARGEST = torch.finfo(FP8).max
+ALIGNMENT = 16  # of both sides of a matrix, which are padded with zeros
+PIECE_ROWS = 1024  # converted at a time, so that loading needs little spare memory
+
+
+class Fp8Weight(NamedTuple):
+    values: Tensor  # [outputs, inputs]
+    scales: Tensor  # [1, outputs]
+    outputs: int  # without the padding
+
+
+def round_weight(parts: tuple[Projection, ...], device: torch.device) -> Fp8Weight:
+    outputs, inputs = sum(len(part.weight) for part in parts), parts[0].weight.shape[1]
+    shape = [size + -size % ALIGNMENT for size in (outputs, inputs)]
+    values = torch.zeros(shape, dtype=FP8, device=device)
+    scales = torch.ones(1, len(values), dtype=torch.float32, device=device)
+    end = 0
+    for part in parts:
+        for first in range(0, len(part.weight), PIECE_ROWS):
+            scaled, divisors = part.scaled(LARGEST, slice(first, first + PIECE_ROWS), device)
+            start, end = end, end + len(scaled)
+            values[start:end, :inputs] = scaled.to(FP8)
+            scales[0, start:end] = divisors
+    return Fp8Weight(values, scales, outputs)
+
+
+def product(x: Tensor, weight: Fp8Weight) -> Tensor:
+    rows, columns = x.shape
+    padded = weight.values.shape[1]
+    rounded = x.new_empty(rows, padded, dtype=FP8)
+    scales = x.new_empty(rows, 1, dtype=torch.float32)
+    block = triton.next_power_of_2(padded)
+    warps = 8 if block > 2048 else 4
+    _round_rows[(rows,)](x, rounded, scales, LARGEST, columns, padded, block, num_warps=warps)
+    result = torch._scaled_mm(rounded, weight.values.T, scales, weight.scales, out_dtype=x.dtype)
+    return result[:, : weight.outputs].contiguous()
+
+
+@triton.jit
+def _round_rows(
+    x,
+    rounded,
+    scales,
+    LARGEST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x + row * COLUMNS + columns, columns < COLUMNS, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 0), 1e-30) / LARGEST
+    tl.store(scales + row, scale)
+    tl.store(rounded + row * PADDED + columns, (values / scale).to(tl.float8e4nv), columns < PADDED)
