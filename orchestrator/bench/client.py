@@ -84,9 +84,10 @@ class Client:
             raise Failure("the server lists no model; name one with --model")
         return models[0].id
 
-    async def ask(self, model: str, item: Item) -> Answer:
+    async def ask(self, model: str, item: Item, **fields: Any) -> Answer:
+        """`fields` are added to the body, in place of any that it has."""
         route = "/chat/completions" if self.chat else "/completions"
-        body = self._body(model, item)
+        body = self._body(model, item) | fields
         sent = time.perf_counter()
         async with request(self.session, "POST", self.base + route, body) as response:
             return await _read_stream(response, item, sent)

@@ -1,0 +1,91 @@
+"""Workloads that any OpenAI-compatible server can take, through `twinpool bench`'s client."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import aiohttp
+import msgspec
+import uvloop
+
+from orchestrator.bench.client import Answer, Client
+from orchestrator.traces import Item
+from tests.support.server import Server
+
+# Greedy answers to random words soon loop, which would flatter whichever server speculates.
+SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
+
+Request = tuple[Item, dict[str, Any]]  # its size, and more fields for its body
+
+
+def ask_at_once(
+    server: Server, requests: Iterable[Request], chat: bool = False
+) -> tuple[list[Answer], float]:
+    """The answers, and the seconds that they took together."""
+
+    async def ask() -> tuple[list[Answer], float]:
+        timeout, connector = aiohttp.ClientTimeout(total=900), aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
+            client = Client(session=session, base=f"{server.url}/v1", chat=chat, ignore_eos=True)
+            model = await client.first_model()
+            started = time.perf_counter()
+            answers = await asyncio.gather(
+                *(client.ask(model, item, **more) for item, more in requests)
+            )
+            return answers, time.perf_counter() - started
+
+    return uvloop.run(ask())
+
+
+def first_token_seconds(server: Server, prompt: int, fields: dict[str, Any] | None = None) -> float:
+    (answer,), _ = ask_at_once(server, [(Item(0, prompt, 1), fields or {})])
+    return answer.times[0]
+
+
+def lone_rate(server: Server, prompt: int, output: int) -> float:
+    return decode_rate(ask_at_once(server, [(Item(0, prompt, output), SAMPLED)])[0])
+
+
+def throughput(
+    server: Server,
+    streams: int,
+    prompt: int,
+    output: int,
+    fields: dict[str, Any] | None = None,
+    chat: bool = False,
+) -> float:
+    """Output tokens a second, with the prompts in the time."""
+    request = Item(0, prompt, output), SAMPLED | (fields or {})
+    answers, seconds = ask_at_once(server, [request] * streams, chat)
+    return sum(answer.output_tokens for answer in answers) / seconds
+
+
+def chat(server: Server, content: Any, most_tokens: int, fields: dict[str, Any]) -> Answer:
+    """A real turn, which ends when the model is done."""
+    turn = {"messages": [{"role": "user", "content": content}], "ignore_eos": False}
+    (answer,), _ = ask_at_once(server, [(Item(0, 0, most_tokens), turn | fields)], chat=True)
+    return answer
+
+
+def decode_rate(answers: list[Answer]) -> float:
+    """Tokens a second after the first. They are counted from usage, as a chunk may hold several."""
+    tokens = sum(answer.output_tokens - 1 for answer in answers)
+    return tokens / sum(answer.times[-1] - answer.times[0] for answer in answers)
+
+
+def post_seconds(server: Server, path: str, body: dict[str, Any] | None) -> float:
+    """Until the last byte. The client's own JSON is not in the time."""
+
+    async def post() -> float:
+        data = body and msgspec.json.encode(body)
+        async with aiohttp.ClientSession() as session:
+            started = time.perf_counter()
+            async with session.request(
+                "POST" if body else "GET", server.url + path, data=data
+            ) as reply:
+                content = await reply.read()
+            assert reply.status == 200, f"{path} answered {reply.status}: {content[:500]!r}"
+            return time.perf_counter() - started
+
+    return uvloop.run(post())

@@ -1,0 +1,22 @@
+"""The figures of `benchmarks.router`, as rows."""
+
+from collections.abc import Iterator
+
+from benchmarks import router
+from benchmarks.table.rows import Row
+from benchmarks.table.startup import LIMIT
+
+
+def rows(_: object) -> Iterator[Row]:
+    figures = router.measure()
+    ours, smg = figures["twinpool"], figures["smg"]
+    for dialect in router.DIALECTS:
+        for unit in ("token", "request"):
+            name = f"Router CPU for each {unit}, {router.STREAMS} streams: {dialect}"
+            yield Row(name, "µs", ours[dialect][f"{unit}_us"], "smg", smg[dialect][f"{unit}_us"], 1)
+    name, ttft = "Unloaded TTFT over stub workers, with the client's share", ours["lone_ttft_ms"]
+    yield Row(name, "ms", ttft, LIMIT, 2, target=1)
+    yield Row(name, "ms", ttft, "smg", smg["lone_ttft_ms"])
+    many = ours["many_streams"]
+    name = f"Dropped of {router.MANY_STREAMS:,} streams, with {many['open']:,} open at once"
+    yield Row(name, "streams", many["dropped"], LIMIT, 0, target=1)
