@@ -38,6 +38,8 @@ PRIVATE_ENVIRONMENT = {
     # Ray would kill a rank whenever other programs fill the machine's memory.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_metrics_collection": "0",
+    # Ray then looks for new log files twice a second, not ten times, which shows in idle CPU.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
 }
 
 
