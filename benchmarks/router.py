@@ -9,7 +9,9 @@ import asyncio
 import contextlib
 import itertools
 import json
+import random
 import statistics
+import string
 import sys
 import time
 
@@ -27,7 +29,7 @@ from tests.support.server import run_command
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP_SECONDS = 0.02
 STREAMS = 128
-PROMPT_TOKENS = 128
+PROMPT_WORDS = 100  # which make about 128 tokens
 SHORT_TOKENS, SHORT_REQUESTS = 2, 12  # for each stream, in turn
 LONG_TOKENS = 100
 ROUNDS = 3
@@ -118,8 +120,14 @@ class Clients:
             "tokens_per_second": whole * MANY_TOKENS / seconds,
         }
 
+    def _prompt(self, seed):
+        """Every tenth word is made up, so that no tokenizer can have it cached."""
+        words, rng = self._words.text(seed * 7, PROMPT_WORDS).split(), random.Random(seed)
+        words[::10] = ("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in words[::10])
+        return " ".join(words)
+
     def _body(self, dialect, seed, tokens):
-        prompt = f"{seed}{self._words.text(seed * 7, PROMPT_TOKENS)}"
+        prompt = self._prompt(seed)
         body = {"model": self._model, "stream": True}
         if dialect == "generate":
             sampling = {"max_new_tokens": tokens, "sampling_seed": seed}
@@ -167,7 +175,7 @@ def servers(loop, routers):
         enter = stack.enter_context
         enter(contextlib.redirect_stdout(None))  # the servers' logs
         ranks = enter(blocking(stub_ranks(model, words, STEP_SECONDS), loop))
-        ours = enter(routed(ranks, "--routers", routers) if routers > 1 else routed(ranks))
+        ours = enter(routed(ranks, "--routers", routers))
         url = smg_worker_url(enter(socket_folder()))
         enter(blocking(stub_engine(handshake_address(f"smg+{url}"), words, STEP_SECONDS), loop))
         theirs = enter(smg(url, model, "--log-level", "warn"))

@@ -20,6 +20,7 @@ from orchestrator.api.engine_wire.outputs import BatchTokenIDOutSlim
 from orchestrator.membership import WorkerInfo, WorkerState, secret_tag
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol.costs import Costs
+from wire_protocol.limits import MAX_N
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.outputs import (
     Finish,
@@ -78,6 +79,7 @@ class _Source:
 
     def __init__(self, words, step_seconds, step_tokens):
         self.streams = {}  # by (rid, choice)
+        self.is_paused = False
         self._words = words
         self._step_seconds = step_seconds
         self._step_tokens = step_tokens
@@ -88,7 +90,7 @@ class _Source:
         while True:
             due = max(due + self._step_seconds, time.monotonic())
             await asyncio.sleep(due - time.monotonic())
-            if self.streams:
+            if self.streams and not self.is_paused:
                 self._step(list(self.streams), self._step_tokens)
 
     def _add(self, request, position):
@@ -155,10 +157,9 @@ class StubRank(_Source):
             case Roster():
                 self._roster = message.serial
                 self._links |= {peer.incarnation: Link("stub") for peer in message.probe}
-            case Abort(rid=rid, choice=None):
-                self.streams = {key: kept for key, kept in self.streams.items() if key[0] != rid}
             case Abort():
-                self.streams.pop((message.rid, message.choice), None)
+                for choice in range(MAX_N) if message.choice is None else [message.choice]:
+                    self.streams.pop((message.rid, choice), None)
             case TokenizedGenerateReqInput():
                 self._add(message, len(message.output_ids) + (message.leg == Leg.DECODE))
 

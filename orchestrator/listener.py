@@ -72,20 +72,24 @@ def bind(family: int, address: tuple[Any, ...], shown: Address, option: str) -> 
         raise StartupError(f"Cannot listen on {shown}: {os.strerror(error.errno or 0)}.") from error
 
 
+def tls_context(certificate: str, key: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    # With no password at all, OpenSSL would prompt for one.
+    context.load_cert_chain(certificate, key, password="")
+    return context
+
+
 def _load_tls(settings: HttpOptions) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     files = f"--tls-cert {settings.tls_cert} with --tls-key {settings.tls_key}"
     try:
-        # With no password at all, OpenSSL would prompt for one.
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        return tls_context(settings.tls_cert, settings.tls_key)
     except ssl.SSLError as error:
         problem = "they must be a PEM certificate and its own unencrypted key"
         raise StartupError(f"Cannot use {files}: {problem}.") from error
     except OSError as error:
         raise StartupError(f"Cannot read {files}: {error.strerror}.") from error
-    return context
 
 
 def drop_stalled_clients(listening: socket.socket) -> None:

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
-import logging
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
@@ -13,7 +11,6 @@ from typing import Generic, TypeVar
 
 import uvloop
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
@@ -21,7 +18,9 @@ from orchestrator.api.access import Access
 from orchestrator.api.app import build_app, guarded_app
 from orchestrator.api.engine_wire.link import engine_wire, handshake_address
 from orchestrator.api.service import Service
-from orchestrator.listener import BACKLOG, HttpListener
+from orchestrator.fronts.hub import Hub
+from orchestrator.http_site import serving, set_up_logging, settle_collector
+from orchestrator.listener import HttpListener
 from orchestrator.observability.monitor import Monitor
 from orchestrator.observability.routes import observe
 from orchestrator.observability.startup import monitoring
@@ -34,7 +33,6 @@ from wire_protocol.request import Address
 from wire_protocol.settings import HttpOptions, RouterOptions
 
 DRAIN_SECONDS = 25.0  # within the 30 s that Kubernetes allows by default
-FLUSH_SECONDS = 1.0  # for answers that are complete but not yet sent
 POLL_SECONDS = 0.05
 
 HttpSettings = TypeVar("HttpSettings", bound=HttpOptions)
@@ -54,8 +52,7 @@ class Server(ABC, Generic[HttpSettings]):
         self._cleanup = contextlib.AsyncExitStack()  # runs last, where no signal interrupts it
 
     def run(self) -> None:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-        logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
+        set_up_logging()
         with contextlib.suppress(asyncio.CancelledError):
             uvloop.run(self._run())
 
@@ -113,22 +110,11 @@ class Server(ABC, Generic[HttpSettings]):
         observe(app, self._monitor, service.pools.workers)
         return app
 
-    @contextlib.asynccontextmanager
-    async def _http(self, app: web.Application) -> AsyncIterator[None]:
-        """The port stays open afterwards, so that another application can follow this one."""
-        runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=FLUSH_SECONDS
-        )
-        await runner.setup()
-        try:
-            sock, tls = self._listener.sock.dup(), self._listener.tls
-            await web.SockSite(runner, sock, backlog=BACKLOG, ssl_context=tls).start()
-            yield
-        finally:
-            await runner.cleanup()
+    def _http(self, app: web.Application) -> contextlib.AbstractAsyncContextManager[None]:
+        return serving(app, self._listener.sock, self._listener.tls)
 
     async def _serve_until_told(self, model_name: str, *, chat: bool) -> None:
-        gc.freeze()  # so that no later collection walks all that was imported
+        settle_collector()
         self._serving = True
         self._progress.show_ready(
             self._listener.url,
@@ -169,9 +155,15 @@ class RouterServer(Server[RouterSettings]):
         """Opens the router and every port. Bring up the ranks inside: leaving then serves."""
         service = Service(router, folder, config, model_name, self._settings.image_hosts)
         frontend = self._settings.engine_wire and handshake_address(self._settings.engine_wire)
+        hub = None
+        if self._settings.routers > 1:
+            hub = Hub(router, service, folder, self._listener, self._settings)
+        http = hub.open() if hub else self._http(self._app(service))
         # The router closes first, so that clients are told why their requests ended.
-        async with self._http(self._app(service)), self._grpc(service), router:
+        async with http, self._grpc(service), router:
             yield
+            if hub:
+                await hub.until_up()
             async with engine_wire(service, frontend) if frontend else contextlib.nullcontext():
                 await self._serve_until_told(model_name, chat=has_chat(folder))
                 router.closing = True
@@ -191,12 +183,6 @@ class RouterServer(Server[RouterSettings]):
         async with serve_grpc(service, self._settings, address):
             self._progress.say(f"gRPC at {address}")
             yield
-
-
-def _quotes_no_request(record: logging.LogRecord) -> bool:
-    """The error for malformed HTTP holds the bytes at fault, which may be a key or a prompt."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 def has_chat(folder: Path) -> bool:

@@ -66,6 +66,9 @@ class HttpOptions(Options):
 class RouterOptions(HttpOptions):
     """Of the router that drives Twinpool's own ranks."""
 
+    routers: Annotated[
+        int, Meta(ge=1, le=64), _doc("Processes that share the HTTP port, for when one is too few.")
+    ] = 1
     grpc_port: Annotated[
         Port | None, _doc("The port for Daisi and Vertex over gRPC. By default, they are off.")
     ] = None

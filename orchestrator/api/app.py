@@ -18,6 +18,10 @@ from wire_protocol.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
+# Any process can answer these, given a way to submit requests. The others may need the one state.
+STATELESS_ROUTES = [*chat.routes, *completions.routes, *tokenization.routes, *vertex.routes]
+STATEFUL_ROUTES = [*generate.routes, *models.routes, *operations.routes]
+
 
 def build_app(
     service: Service, *, api_key: str | None, admin_key: str | None, loopback_only: bool
@@ -25,8 +29,7 @@ def build_app(
     """Run it with `handler_cancellation=True`, or a client that leaves keeps its workers busy."""
     app = guarded_app(Access(api_key, admin_key, loopback_only))
     app[SERVICE] = service
-    for module in (chat, completions, models, generate, tokenization, vertex, operations):
-        app.add_routes(module.routes)
+    app.add_routes([*STATELESS_ROUTES, *STATEFUL_ROUTES])
     return app
 
 

@@ -22,22 +22,26 @@ SGLANG_NEUTRAL: dict[str, Any] = dict.fromkeys(
     ("background", "return_bytes", "return_entropy", "return_routed_experts"), False
 )
 
-_RANK_HEADER = "X-Data-Parallel-Rank"
+RANK_HEADER = "X-Data-Parallel-Rank"
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 encode = msgspec.json.Encoder().encode
 
 
-async def read_object(http: web.Request) -> dict[str, Any]:
-    """Whatever the content type says, since a plain `curl -d` calls JSON a form."""
+async def read_body(http: web.Request) -> bytes:
     try:
         if (http.content_length or 0) <= limits.MAX_BODY_BYTES:
-            return parse_object(await http.read())
+            return await http.read()
     except web.HTTPRequestEntityTooLarge:
         pass
     except web.RequestPayloadError:
         raise RequestError("The body does not match its Content-Encoding.") from None
     raise RequestError(f"The body is larger than {limits.MAX_BODY_BYTES} bytes.", status=413)
+
+
+async def read_object(http: web.Request) -> dict[str, Any]:
+    """Whatever the content type says, since a plain `curl -d` calls JSON a form."""
+    return parse_object(await read_body(http))
 
 
 async def read_fields(http: web.Request) -> Fields:
@@ -48,16 +52,16 @@ def take_rank(body: Fields, http: web.Request, spelling: dict[str, str]) -> int 
     """The decode rank that the body or the header pins."""
     key = spelling["data_parallel_rank"] = body.spelling("data_parallel_rank", "routed_dp_rank")
     rank: int | None = body.take(key, int)
-    if (header := http.headers.get(_RANK_HEADER)) is None:
+    if (header := http.headers.get(RANK_HEADER)) is None:
         return rank
     try:
         header_rank = int(header)
     except ValueError:
-        raise invalid(_RANK_HEADER, "must be an integer") from None
+        raise invalid(RANK_HEADER, "must be an integer") from None
     if rank is None:
-        spelling["data_parallel_rank"] = _RANK_HEADER
+        spelling["data_parallel_rank"] = RANK_HEADER
     elif rank != header_rank:
-        raise invalid(key, f"disagrees with the {_RANK_HEADER} header")
+        raise invalid(key, f"disagrees with the {RANK_HEADER} header")
     return header_rank
 
 

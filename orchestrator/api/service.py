@@ -1,7 +1,7 @@
 """What all dialects share: the model's text handling, and the way from a raw request to a run."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ class Service:
         self.tokenizer = Tokenizer(folder)
         self.chat = ChatFormat(folder, config.vision is not None, self.tokenizer.as_plain_text)
         self.sessions = Sessions()
+        self.abort_in_fronts: Callable[[str | None], Awaitable[int]] | None = None  # in a hub
         suggested = read_settings(folder / "generation_config.json")
         # The `SamplingParams` that the model's makers suggest.
         self.sampling_defaults: dict[str, Any] = {

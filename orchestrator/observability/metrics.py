@@ -1,10 +1,13 @@
 """The Prometheus metrics. No label holds anything that a client chose."""
 
+import contextlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import psutil
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -54,6 +57,38 @@ class BulkHistogram:
         yield HistogramMetricFamily(self._name, self._described, buckets, self._sum)
 
 
+@dataclass
+class FrontState:
+    number: int
+    pid: int | None = None  # None between one process and the next
+    open_requests: Sized = ()
+    restarts: int = 0
+
+
+class FrontMetrics:
+    """Of the processes of `--routers`."""
+
+    def __init__(self) -> None:
+        self.states: list[FrontState] = []
+
+    def collect(self) -> Iterator[Metric]:
+        name, labels = "twinpool_front_{}".format, ["front"]
+        restarts = CounterMetricFamily(name("restarts"), "Processes replaced.", labels=labels)
+        cpu = CounterMetricFamily(name("cpu_seconds"), "Of its present process.", labels=labels)
+        memory = GaugeMetricFamily(name("memory_bytes"), "Its resident memory.", labels=labels)
+        requests = GaugeMetricFamily(name("open_requests"), "Those that it holds.", labels=labels)
+        for state in self.states:
+            front = [str(state.number)]
+            restarts.add_metric(front, state.restarts)
+            requests.add_metric(front, len(state.open_requests))
+            if state.pid:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process = psutil.Process(state.pid)
+                    cpu.add_metric(front, sum(process.cpu_times()[:2]))
+                    memory.add_metric(front, process.memory_info().rss)
+        yield from (restarts, cpu, memory, requests)
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -80,6 +115,8 @@ class Metrics:
             "twinpool_token_gap_seconds", "Between two tokens of a stream.", _buckets(0.001, 10)
         )
         self.registry.register(self.gaps)
+        self.fronts = FrontMetrics()
+        self.registry.register(self.fronts)
 
         self.open = self._gauge("open_requests", "Requests accepted and not yet ended.")
         self.waiting = self._gauge("router_waiting_requests", "Open, and given to no worker yet.")

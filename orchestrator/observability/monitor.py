@@ -79,6 +79,9 @@ class Monitor:
         self.metrics.requests.labels(Outcome.REFUSED).inc()
         return RequestError(message, status=status)
 
+    def count_response(self, route: str, status: int) -> None:
+        self.metrics.responses.labels(route, status).inc()
+
     def update(self) -> None:
         """Brings the metrics, the history and the open records up to date."""
         for record in self.open_records:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 HEADER = "X-Request-Id"
+TRACE_HEADER = "traceparent"
 LONGEST_ID = 128
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9._:/=+@-]")
@@ -19,18 +20,32 @@ class Caller:
     minted: int = 0
 
 
-_caller: ContextVar[Caller] = ContextVar("caller")
+_caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 
 def begin(headers: Mapping[str, str]) -> None:
     """Call this in the task that handles a request. An id that is unsafe to log is replaced."""
     offered = headers.get(HEADER, "")
     is_sane = 0 < len(offered) <= LONGEST_ID and not _UNSAFE.search(offered)
-    _caller.set(Caller(offered if is_sane else _random_id(), headers.get("traceparent")))
+    trace = headers.get(TRACE_HEADER, "")
+    resume(offered if is_sane else _random_id(), trace if trace and trace.isascii() else None)
+
+
+def resume(request_id: str | None, traceparent: str | None) -> None:
+    """Takes up a request that another process began."""
+    _caller.set(Caller(request_id, traceparent) if request_id else None)
+
+
+def headers() -> dict[str, str]:
+    """Those with which another process's `begin` takes up this request."""
+    if not (caller := current()):
+        return {}
+    trace = {TRACE_HEADER: caller.traceparent} if caller.traceparent else {}
+    return {HEADER: caller.request_id} | trace
 
 
 def current() -> Caller | None:
-    return _caller.get(None)
+    return _caller.get()
 
 
 def mint() -> str:

@@ -24,6 +24,7 @@ PAGE_FILES = {
     for file in (files(__package__) / "page").iterdir()
     if file.name.rpartition(".")[2] in _TYPES
 }
+OBSERVED_PATHS = ("/metrics", "/overview", *PAGE_FILES)
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -36,7 +37,10 @@ _PAGE_HEADERS = {
 
 
 def observe(
-    app: web.Application, monitor: Monitor, workers: Callable[[], list[dict[str, Any]]]
+    app: web.Application,
+    monitor: Monitor,
+    workers: Callable[[], list[dict[str, Any]]],
+    counts_responses: bool = True,
 ) -> None:
     """`workers` gives the entries of `/workers`. The app's own middleware guards these routes."""
 
@@ -50,25 +54,31 @@ def observe(
         headers = {"Cache-Control": "no-store"}
         return web.Response(body=body, content_type="application/json", headers=headers)
 
-    async def on_response(http: web.Request, response: web.StreamResponse) -> None:
-        if caller := request_ids.current():
-            response.headers[request_ids.HEADER] = caller.request_id
-        resource = http.match_info.route.resource
-        route = resource.canonical if resource else "other"
-        monitor.metrics.responses.labels(route, response.status).inc()
-
     async def keep_history(_: web.Application) -> AsyncIterator[None]:
         task = asyncio.create_task(_update_for_ever(monitor))
         yield
         task.cancel()
 
-    app.middlewares.insert(0, _identify)
-    app.on_response_prepare.append(on_response)
+    identify(app, monitor.count_response if counts_responses else None)
     app.cleanup_ctx.append(keep_history)
     app.router.add_get("/metrics", get_metrics)
     app.router.add_get("/overview", get_overview)
     for path in PAGE_FILES:
         app.router.add_get(path, _get_page_file)
+
+
+def identify(app: web.Application, count: Callable[[str, int], None] | None) -> None:
+    """Gives each request an id, and tells `count` the route and status of each response."""
+
+    async def on_response(http: web.Request, response: web.StreamResponse) -> None:
+        if caller := request_ids.current():
+            response.headers[request_ids.HEADER] = caller.request_id
+        if count:
+            resource = http.match_info.route.resource
+            count(resource.canonical if resource else "other", response.status)
+
+    app.middlewares.insert(0, _identify)
+    app.on_response_prepare.append(on_response)
 
 
 @web.middleware

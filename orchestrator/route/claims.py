@@ -81,7 +81,7 @@ class Claims:
             return 0
         if info.context_length < router.context_length:
             log.warning("%s limits sequences to %d tokens", worker.url, info.context_length)
-            router.context_length = info.context_length
+            router.limit_context(info.context_length)
         is_leaving = may_leave = info.state is WorkerState.DRAINING
         with contextlib.suppress(RequestError):  # none of its ranks has joined
             if is_leaving:

@@ -48,7 +48,8 @@ class Ticket(Protocol):
     def cancel(self) -> None:
         """Ends every choice. Harmless when they have ended."""
 
-    def route(self, choice: int) -> Route: ...
+    def route(self, choice: int) -> Route:
+        """It is the same object for as long as nothing in it changes."""
 
 
 class Pools(Protocol):

@@ -8,6 +8,8 @@ from orchestrator.observability.record import RequestRecord
 from orchestrator.routing.contract import Listener, Route
 from orchestrator.routing.fleet import RankView
 from orchestrator.routing.load import Prompt
+from wire_protocol.errors import RequestError
+from wire_protocol.mailbox import encode
 from wire_protocol.outputs import TokenReport
 from wire_protocol.request import Leg, TokenizedGenerateReqInput
 
@@ -88,6 +90,13 @@ class Attempt:
 def without_prompt_payloads(request: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:
     """Leaves out what only prefill reads. `input_digests` stands for it in page keys."""
     return replace(request, input_embeds=None, multimodal_inputs=None, input_ids_unpadded=None)
+
+
+def check_encodable(request: TokenizedGenerateReqInput) -> None:
+    try:
+        encode(without_prompt_payloads(request))
+    except OverflowError:
+        raise RequestError("an integer in this request does not fit in 64 bits") from None
 
 
 def continuation(job: Job, choices: list[Choice], rid: str) -> TokenizedGenerateReqInput:

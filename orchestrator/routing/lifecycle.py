@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from engine_core.page_keys import extend_keys, reuse_limit
 from orchestrator.observability.record import Handoff, RequestRecord
 from orchestrator.routing.admission import Admission
@@ -208,9 +210,12 @@ class Lifecycle:
                 if not attempt.request.output_ids:
                     job.record.decode_began = now
                 for choice in attempt.live_choices:
-                    choice.route.transport = event.transport
-                    choice.route.transferred_tokens = event.transferred_tokens
-                    choice.route.handoff_ms = round(event.handoff_ms, 3)
+                    choice.route = replace(
+                        choice.route,
+                        transport=event.transport,
+                        transferred_tokens=event.transferred_tokens,
+                        handoff_ms=round(event.handoff_ms, 3),
+                    )
             case Released():
                 chosen = [c for i, c in enumerate(attempt.choices) if event.choice in (None, i)]
                 failed = event.cause == Cause.HANDOFF_FAILED
@@ -303,8 +308,9 @@ class Lifecycle:
         for choice in choices:
             self.attempts.detach(choice, tell_ranks=True)
             choice.fruitless += failed
-            choice.route.attempts += failed
-            choice.route.preemptions += not failed
+            choice.route = route = replace(choice.route)
+            route.attempts += failed
+            route.preemptions += not failed
         if any(choice.fruitless >= MAX_FRUITLESS_ATTEMPTS for choice in choices):
             message = f"this request failed on {MAX_FRUITLESS_ATTEMPTS} workers in a row"
             self.fail(attempt.job, RequestError(message, status=500))

@@ -5,21 +5,23 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from engine_core.inputs.tiles import tiles_in
 from orchestrator.observability.monitor import Monitor
-from orchestrator.observability.record import Outcome
-from orchestrator.routing.contract import Listener, Route, Ticket
+from orchestrator.routing.contract import Listener
 from orchestrator.routing.fleet import Group, RankView, State
-from orchestrator.routing.job import without_prompt_payloads
+from orchestrator.routing.job import check_encodable
 from orchestrator.routing.lifecycle import Lifecycle
 from orchestrator.routing.profile import Profile
 from orchestrator.routing.scaling import Pool, Scaler
 from orchestrator.routing.targets import Targets
+from orchestrator.routing.ticket import RouterTicket
 from wire_protocol.errors import RequestError
-from wire_protocol.mailbox import Mailbox, encode
-from wire_protocol.outputs import Finish, PromptReport, StepOutput, Token
+from wire_protocol.limits import MAX_OPEN_TILES
+from wire_protocol.mailbox import Mailbox
+from wire_protocol.outputs import StepOutput
 from wire_protocol.ranks import HEARTBEAT_SECONDS, Claim, FlushCache, Heartbeat, Link, Role
 from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
@@ -39,70 +41,6 @@ def _surviving_bugs() -> Iterator[None]:
         log.exception("the router could not handle an event")
 
 
-class _Ticket:
-    """Stands between a job and its listener, so that a listener that raises ends only its own."""
-
-    def __init__(
-        self,
-        lifecycle: Lifecycle,
-        monitor: Monitor,
-        request: TokenizedGenerateReqInput,
-        listener: Listener,
-    ) -> None:
-        self._lifecycle = lifecycle
-        self._listener = listener
-        self._monitor = monitor
-        reply_id = request.rid if isinstance(request.rid, str) else None
-        waiting_since = 0.0 if request.output_ids else request.created_time
-        record = monitor.open(reply_id, request.sampling_params.n, waiting_since)
-        try:
-            self._job = lifecycle.submit(request, self, time.monotonic(), record)
-        except Exception as error:
-            monitor.close(record, error if isinstance(error, RequestError) else Outcome.FAILED)
-            raise
-
-    def stop(self, choice: int) -> None:
-        self._lifecycle.stop(self._job, [self._job.choices[choice]])
-        self._close_if_done()
-
-    def cancel(self) -> None:
-        self._lifecycle.stop(self._job, self._job.choices)
-        self._monitor.close(self._job.record, Outcome.CANCELLED)
-
-    def route(self, choice: int) -> Route:
-        return self._job.choices[choice].route
-
-    def on_prompt(self, report: PromptReport) -> None:
-        try:
-            self._listener.on_prompt(report)
-        except Exception:
-            self._give_up()
-
-    def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
-        try:
-            if finish:
-                self._close_if_done()
-            self._listener.on_token(choice, token, finish)
-        except Exception:
-            self._give_up()
-
-    def on_error(self, error: RequestError) -> None:
-        try:
-            self._monitor.close(self._job.record, error)
-            self._listener.on_error(error)
-        except Exception:
-            log.exception("request %s could not be told of its error", self._job.id)
-
-    def _close_if_done(self) -> None:
-        if self._job not in self._lifecycle.jobs:
-            self._monitor.close(self._job.record, Outcome.COMPLETED)
-
-    def _give_up(self) -> None:
-        log.exception("request %s could not be answered", self._job.id)
-        self._lifecycle.stop(self._job, self._job.choices)
-        self.on_error(RequestError("internal error", status=500))
-
-
 class Router:
     def __init__(
         self,
@@ -118,6 +56,7 @@ class Router:
     ) -> None:
         self.monitor = monitor or Monitor()
         self.context_length = context_length
+        self.on_context_length: Callable[[int], None] | None = None
         self.closing = False
         self._host, self._port = host, port
         self._secret = secret
@@ -164,27 +103,16 @@ class Router:
         return None
 
     def check(self, request: TokenizedGenerateReqInput) -> None:
-        if self.closing:
-            raise self.monitor.refuse("the server is shutting down", 503)
-        if not self._started:
-            raise self.monitor.refuse("the workers are still starting", 503)
-        self._lifecycle.placer.check_pins(request)
-        if len(self._lifecycle.jobs) >= MAX_OPEN_REQUESTS:
-            raise self.monitor.refuse(f"{MAX_OPEN_REQUESTS} requests are open already", 429)
-        if self._lifecycle.prompt_tokens >= MAX_OPEN_PROMPT_TOKENS:
-            raise self.monitor.refuse("too many prompt tokens are open already", 429)
-        try:
-            encode(without_prompt_payloads(request))
-        except OverflowError:
-            raise RequestError("an integer in this request does not fit in 64 bits") from None
+        self._check_room(request)
+        check_encodable(request)
 
-    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> RouterTicket:
         targets = self._fleet.targets
         if not request.output_ids:  # A sequence that is under way is never turned away for load.
-            self.check(request)
+            self._check_room(request)
         elif targets.timeout and time.time() - request.created_time > targets.timeout:
             raise targets.timeout_error()
-        return _Ticket(self._lifecycle, self.monitor, request, listener)
+        return RouterTicket(self._lifecycle, self.monitor, request, listener)
 
     def workers(self) -> list[dict[str, Any]]:
         entries = [rank.describe() for rank in self._fleet]
@@ -213,6 +141,12 @@ class Router:
         """Of the pairs that handoffs cross."""
         pairs = self._pairs()
         return [r.beat.links[source.peer.incarnation] for r, source in pairs if r.can_pull(source)]
+
+    def limit_context(self, tokens: int) -> None:
+        if tokens < self.context_length:
+            self.context_length = tokens
+            if self.on_context_length:
+                self.on_context_length(tokens)
 
     def flush_cache(self) -> None:
         for rank in self._fleet:
@@ -249,6 +183,20 @@ class Router:
         group.role_is_fixed = True
         self._fleet.set_role(group, role)
 
+    def _check_room(self, request: TokenizedGenerateReqInput) -> None:
+        jobs = self._lifecycle.jobs
+        if self.closing:
+            raise self.monitor.refuse("the server is shutting down", 503)
+        if not self._started:
+            raise self.monitor.refuse("the workers are still starting", 503)
+        self._lifecycle.placer.check_pins(request)
+        if len(jobs) >= MAX_OPEN_REQUESTS:
+            raise self.monitor.refuse(f"{MAX_OPEN_REQUESTS} requests are open already", 429)
+        if self._lifecycle.prompt_tokens >= MAX_OPEN_PROMPT_TOKENS:
+            raise self.monitor.refuse("too many prompt tokens are open already", 429)
+        if tiles_in(request) and sum(len(tiles_in(job.request)) for job in jobs) >= MAX_OPEN_TILES:
+            raise self.monitor.refuse("too many pictures are open already", 429)
+
     def _group(self, worker: str) -> Group:
         if worker not in self._fleet.groups:
             raise RequestError(f"there is no worker {worker[:100]!r}; see /workers", "id", 404)
@@ -276,8 +224,7 @@ class Router:
         elif isinstance(message, Heartbeat):
             self._lifecycle.on_heartbeat(message, now)
             # A GPU's pool is sized by its rank.
-            pool = message.pages.total * message.page_tokens
-            self.context_length = min(self.context_length, pool)
+            self.limit_context(message.pages.total * message.page_tokens)
             self._started = self._started or self._all_joined()
 
     def _all_joined(self) -> bool:

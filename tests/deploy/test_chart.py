@@ -23,7 +23,12 @@ from tests.support.server import wait_until
 DNS_LABEL = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
 EXTRAS = {
     "model": "/cache/it's a $(model); #1",
-    "options": {"grpc-port": 9000, "kv-cache-tokens": 2_000_000, "image-hosts": ["a.example"]},
+    "options": {
+        "grpc-port": 9000,
+        "kv-cache-tokens": 2_000_000,
+        "image-hosts": ["a.example"],
+        "routers": 2,
+    },
     "decode": {"extraResources": {"rdma/hca": 1}, "nodeSelector": {"disk": "ssd"}},
     "modelCache": {"existingClaim": "models"},
     "secrets": {"apiKey": "0123", "hubToken": "hf_private", "rayTokenSecret": "ray-token"},
@@ -184,7 +189,7 @@ def test_pods_are_unprivileged_and_outlast_a_drain(release):
 def test_optional_parts(extras, tmp_path, monkeypatch):
     settings = settings_of(extras, tmp_path, monkeypatch)
     assert (settings.model, settings.api_key) == (EXTRAS["model"], "0123")
-    assert (settings.kv_cache_tokens, settings.grpc_port) == (2_000_000, 9000)
+    assert (settings.kv_cache_tokens, settings.grpc_port, settings.routers) == (2_000_000, 9000, 2)
     decode = extras.workers[1]
     assert container(decode)["resources"]["limits"]["rdma/hca"] == 1
     assert decode["template"]["spec"]["nodeSelector"] == {"disk": "ssd"}

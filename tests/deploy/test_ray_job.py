@@ -16,7 +16,7 @@ from tests.support.tiny_models import make_tiny_model
 
 POOL_TOKENS = 1024
 OPTIONS = f"""--port 0 --transport tcp --disaggregate always --kv-cache-tokens {POOL_TOKENS}
-    --gap-target 10 --max-decode 2 --scale-down-delay 1"""
+    --gap-target 10 --max-decode 2 --scale-down-delay 1 --routers 2"""
 
 
 def documented(verb):

@@ -49,7 +49,7 @@ sharedPod:
   affinity: {}
   podAnnotations: {}
 
-# Ray's head and the router. No rank runs here.
+# Ray's head and the router. No rank runs here. With options.routers, add a CPU for each.
 head:
   cpus: 2
   memoryGi: 4

@@ -41,4 +41,8 @@ async def abort_request(http: web.Request) -> web.Response:
     body = await read_fields(http)
     rid = None if body.take("abort_all", bool) else body.require("rid", str)
     body.finish(harmless=["rid"])
-    return json_response({"aborted": http.app[SERVICE].abort(rid)})
+    service = http.app[SERVICE]
+    count = service.abort(rid)
+    if service.abort_in_fronts:
+        count += await service.abort_in_fronts(rid)
+    return json_response({"aborted": count})

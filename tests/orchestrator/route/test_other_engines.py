@@ -265,6 +265,7 @@ def test_workers_that_cannot_pair_are_refused_in_one_line(sglang, vllm):
         (sglang.decode, sglang.prefill, KEYS, "not started with --disaggregation-mode prefill"),
         (vllm.prefill, vllm.decode, (), "Check --worker-key"),
         (vllm.prefill, vllm.decode, (*KEYS, "--advertise-host", "::1"), "needs Twinpool workers"),
+        (vllm.prefill, vllm.decode, (*KEYS, "--routers", 2), "--routers needs Twinpool workers"),
         (vllm.prefill, vllm.prefill, KEYS, "is listed twice"),
     ):
         assert message in refusal("route", *pool_flags(prefill, decode), *options)

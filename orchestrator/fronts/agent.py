@@ -1,0 +1,139 @@
+"""The hub's end of a channel: it holds a front's tickets, and passes on what they hear."""
+
+import asyncio
+import logging
+from collections import deque
+
+import msgspec
+
+from orchestrator.fronts.channel import (
+    AbortRequests,
+    Answer,
+    Channel,
+    Emitted,
+    Errored,
+    Ping,
+    Prompted,
+    Responded,
+    Routed,
+    Stop,
+    Submit,
+    ToHub,
+)
+from orchestrator.observability import request_ids
+from orchestrator.routing.contract import Route
+from orchestrator.routing.router import Router
+from orchestrator.routing.ticket import RouterTicket
+from wire_protocol.errors import RequestError
+from wire_protocol.outputs import Finish, PromptReport, Token
+from wire_protocol.request import TokenizedGenerateReqInput
+
+log = logging.getLogger(__name__)
+
+_decode_request = msgspec.msgpack.Decoder(TokenizedGenerateReqInput).decode
+
+
+class Agent:
+    def __init__(self, router: Router, channel: Channel[ToHub]) -> None:
+        self.channel = channel
+        self.errands: dict[int, _Errand] = {}
+        self._router = router
+        self._questions: deque[asyncio.Future[int | None]] = deque()
+        self._has_front = True
+
+    async def listen(self) -> None:
+        """Returns once the front has gone, having freed all that it held."""
+        try:
+            async for batch in self.channel.batches():
+                for message in batch:
+                    self._receive(message)
+        finally:
+            self._has_front = False
+            while self._questions:
+                self._answer(None)
+            for errand in list(self.errands.values()):
+                errand.ticket.fail(RequestError("its front process ended", status=500))
+
+    async def ask(self, question: Ping | AbortRequests) -> int | None:
+        """None if the front has gone."""
+        if not self._has_front:
+            return None
+        self._questions.append(answer := asyncio.get_running_loop().create_future())
+        self.channel.send(question)
+        return await answer
+
+    def _receive(self, message: ToHub) -> None:
+        match message:
+            case Submit():
+                self._submit(message)
+            case Stop() if errand := self.errands.get(message.ticket):
+                errand.stop(message.choice)
+            case Responded():
+                self._router.monitor.count_response(message.route, message.status)
+            case Answer():
+                self._answer(message.aborted)
+
+    def _answer(self, answer: int | None) -> None:
+        if not (question := self._questions.popleft()).cancelled():
+            question.set_result(answer)
+
+    def _submit(self, submit: Submit) -> None:
+        request_ids.resume(submit.request_id, submit.traceparent)
+        errand = _Errand(self, submit.ticket)
+        try:
+            errand.start(self._router, _decode_request(submit.request))
+        except RequestError as error:
+            errand.on_error(error)
+        except Exception:
+            log.exception("request %s failed", request_ids.log_name())
+            errand.on_error(RequestError("The server failed. See its log.", status=500))
+
+
+class _Errand:
+    """The `Listener` of one ticket."""
+
+    ticket: RouterTicket
+
+    def __init__(self, agent: Agent, number: int) -> None:
+        self._errands = agent.errands
+        self._send = agent.channel.send
+        self._number = number
+        self._running: dict[int, Route | None] = {}  # to the route that the front has been told
+
+    def start(self, router: Router, request: TokenizedGenerateReqInput) -> None:
+        self.ticket = router.submit(request, self)
+        self._errands[self._number] = self
+        self._running = dict.fromkeys(range(request.sampling_params.n))
+        for choice in self._running:
+            self._tell_route(choice)
+
+    def stop(self, choice: int | None) -> None:
+        if choice is None:
+            del self._errands[self._number]
+            self.ticket.cancel()
+        elif choice in self._running:
+            self._end(choice)
+            self.ticket.stop(choice)
+
+    def on_prompt(self, report: PromptReport) -> None:
+        self._send(Prompted(self._number, report))
+
+    def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
+        self._tell_route(choice)
+        self._send(Emitted(self._number, choice, token, finish))
+        if finish:
+            self._end(choice)
+
+    def on_error(self, error: RequestError) -> None:
+        self._errands.pop(self._number, None)
+        self._send(Errored(self._number, error.message, error.field, error.status))
+
+    def _tell_route(self, choice: int) -> None:
+        if (route := self.ticket.route(choice)) is not self._running[choice]:
+            self._running[choice] = route
+            self._send(Routed(self._number, choice, route))
+
+    def _end(self, choice: int) -> None:
+        del self._running[choice]
+        if not self._running:
+            del self._errands[self._number]

@@ -1,0 +1,156 @@
+"""What a front and the hub say to each other, and the socket pair that carries it.
+
+Only those two hold the pair, so it needs no secret. It loses nothing, and closes when either dies.
+"""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from typing import Generic, Self, TypeVar
+
+import msgspec
+
+from orchestrator.routing.contract import Route
+from wire_protocol.outputs import Finish, PromptReport, Token
+from wire_protocol.request import Message
+
+_LENGTH_BYTES = 8
+_READ_AHEAD_BYTES = 1 << 20
+
+
+class Setup(msgspec.Struct, kw_only=True):
+    """On a front's standard input, as a command line would show the keys to every user."""
+
+    channel: int  # this and the next are inherited sockets
+    listening: int
+    pem: bytes | None  # the certificate chain and its key
+    api_key: str | None
+    admin_key: str | None
+    loopback_only: bool
+    hub_url: str
+    hub_key: str
+    folder: str
+    model_name: str
+    image_hosts: tuple[str, ...]
+    context_length: int
+
+
+class Submit(Message):
+    ticket: int
+    request: msgspec.Raw  # decoded apart, so that a bad one fails alone
+    request_id: str | None
+    traceparent: str | None
+
+
+class Stop(Message):
+    ticket: int
+    choice: int | None  # None cancels the ticket
+
+
+class Responded(Message):
+    route: str
+    status: int
+
+
+class Answer(Message):
+    """To the oldest `Ping` or `AbortRequests` that has had none."""
+
+    aborted: int
+
+
+class Prompted(Message):
+    ticket: int
+    report: PromptReport
+
+
+class Routed(Message):
+    ticket: int
+    choice: int
+    route: Route
+
+
+class Emitted(Message):
+    ticket: int
+    choice: int
+    token: Token | None
+    finish: Finish | None
+
+
+class Errored(Message):
+    ticket: int
+    message: str
+    field: str | None
+    status: int
+
+
+class ContextLength(Message):
+    tokens: int
+
+
+class Ping(Message):
+    pass
+
+
+class AbortRequests(Message):
+    rid: str | None
+
+
+ToHub = Submit | Stop | Responded | Answer
+ToFront = Prompted | Routed | Emitted | Errored | ContextLength | Ping | AbortRequests
+
+Incoming = TypeVar("Incoming")
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Channel(Generic[Incoming]):
+    """All that is sent in one turn of the loop, such as a step's tokens, goes in one write."""
+
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        decoder: msgspec.msgpack.Decoder[list[Incoming]],
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._decode = decoder.decode
+        self._unsent: list[Message] = []
+        self._is_open = True
+
+    @classmethod
+    async def over(
+        cls, sock: socket.socket, decoder: msgspec.msgpack.Decoder[list[Incoming]]
+    ) -> Self:
+        return cls(*await asyncio.open_unix_connection(sock=sock, limit=_READ_AHEAD_BYTES), decoder)
+
+    def send(self, message: Message) -> None:
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(message)
+
+    async def batches(self) -> AsyncIterator[list[Incoming]]:
+        """Ends when the other side has finished or died."""
+        while True:
+            try:
+                length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+                frame = await self._reader.readexactly(length)
+            except (asyncio.IncompleteReadError, ConnectionError):
+                return
+            yield self._decode(frame)
+
+    def finish(self) -> None:
+        """The other side hears all that was sent, and then the end."""
+        self._flush()
+        self._is_open = False
+        if not self._writer.is_closing():
+            self._writer.write_eof()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    def _flush(self) -> None:
+        batch, self._unsent = self._unsent, []
+        if batch and self._is_open and not self._writer.is_closing():
+            frame = encode(batch)
+            self._writer.writelines((len(frame).to_bytes(_LENGTH_BYTES), frame))

@@ -1,0 +1,197 @@
+"""Starts the fronts, replaces any that dies or hangs, and ends them."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+
+from orchestrator.api.app import build_app
+from orchestrator.api.service import Service
+from orchestrator.cluster.connection import LOOPBACK
+from orchestrator.fronts.agent import Agent
+from orchestrator.fronts.channel import (
+    AbortRequests,
+    Channel,
+    ContextLength,
+    Ping,
+    Setup,
+    ToHub,
+    encode,
+)
+from orchestrator.http_site import FLUSH_SECONDS, serving
+from orchestrator.listener import HttpListener
+from orchestrator.observability.metrics import FrontState
+from orchestrator.observability.routes import observe
+from orchestrator.routing.router import Router
+from wire_protocol.errors import StartupError
+from wire_protocol.request import Address
+from wire_protocol.settings import RouterOptions
+
+log = logging.getLogger(__name__)
+
+PING_SECONDS = 5.0
+HUNG_SECONDS = 60.0  # without an answer, which a start on a busy host must also give in time
+RESTART_SECONDS = 0.5
+EXIT_SECONDS = 3 * FLUSH_SECONDS
+
+
+class _Front:
+    """One place at the port, and whichever process fills it."""
+
+    def __init__(self, number: int, router: Router, setup: Callable[..., Setup]) -> None:
+        self.state = FrontState(number)
+        self.agent: Agent | None = None
+        self.has_started: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._router = router
+        self._setup = setup
+
+    async def keep_filled(self) -> None:
+        try:
+            while True:
+                status = await self._run_process()
+                if not self.has_started.done():
+                    return
+                log.warning("front %d ended with status %d", self.state.number, status)
+                self.state.restarts += 1
+                await asyncio.sleep(RESTART_SECONDS)
+        finally:
+            self._tell_start(False)
+
+    async def _run_process(self) -> int:
+        ours, theirs = socket.socketpair()
+        channel = await Channel.over(ours, msgspec.msgpack.Decoder(list[ToHub]))
+        with contextlib.closing(channel):
+            try:
+                process = self._spawn(theirs)
+            except OSError as error:
+                log.error("cannot start front %d: %s", self.state.number, error)
+                return 1
+            self.agent = agent = Agent(self._router, channel)
+            self.state.pid, self.state.open_requests = process.pid, agent.errands
+            watch = asyncio.create_task(self._watch(agent, process))
+            try:
+                await agent.listen()
+            except Exception:
+                log.exception("lost the channel to front %d", self.state.number)
+            finally:
+                watch.cancel()
+                self.agent = self.state.pid = None
+                channel.finish()
+                await _reap(process)
+        return process.returncode
+
+    def _spawn(self, channel: socket.socket) -> subprocess.Popen[bytes]:
+        with channel:
+            length = self._router.context_length
+            setup = self._setup(channel=channel.fileno(), context_length=length)
+            process = subprocess.Popen(
+                [sys.executable, "-m", "orchestrator.fronts.process"],
+                stdin=subprocess.PIPE,
+                pass_fds=(setup.channel, setup.listening),
+                cwd=Path(__file__).parents[2],  # so that it imports no file of the user's
+                start_new_session=True,  # out of the reach of Ctrl-C
+            )
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(encode(setup))
+        return process
+
+    async def _watch(self, agent: Agent, process: subprocess.Popen[bytes]) -> None:
+        try:
+            while await asyncio.wait_for(agent.ask(Ping()), HUNG_SECONDS) is not None:
+                self._tell_start(True)
+                await asyncio.sleep(PING_SECONDS)
+        except TimeoutError:
+            log.error("front %d has not answered for %g s", self.state.number, HUNG_SECONDS)
+            process.kill()
+
+    def _tell_start(self, is_up: bool) -> None:
+        if not self.has_started.done():
+            self.has_started.set_result(is_up)
+
+
+async def _reap(process: subprocess.Popen[bytes]) -> None:
+    try:
+        await asyncio.to_thread(process.wait, EXIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        pass
+    finally:
+        process.kill()
+        process.wait()
+
+
+class Hub:
+    def __init__(
+        self,
+        router: Router,
+        service: Service,
+        folder: Path,
+        listener: HttpListener,
+        settings: RouterOptions,
+    ) -> None:
+        self._router = router
+        self._service = service
+        self._key = secrets.token_hex(32)
+        self._sock = socket.create_server((LOOPBACK, 0))  # for what the fronts relay
+        files = filter(None, (settings.tls_cert, settings.tls_key))
+        setup = partial(
+            Setup,
+            listening=listener.sock.fileno(),
+            pem=b"\n".join(Path(file).read_bytes() for file in files) or None,
+            api_key=settings.api_key,
+            admin_key=settings.admin_key,
+            loopback_only=listener.loopback_only,
+            hub_url=f"http://{Address(*self._sock.getsockname())}",
+            hub_key=self._key,
+            folder=str(folder.absolute()),
+            model_name=service.model_name,
+            image_hosts=settings.image_hosts,
+        )
+        self._fronts = [_Front(number, router, setup) for number in range(settings.routers)]
+        router.monitor.metrics.fronts.states = [front.state for front in self._fronts]
+        router.on_context_length = self._tell_context_length
+        service.abort_in_fronts = self._abort
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """The fronts start while the caller goes on. `until_up` waits for them."""
+        tasks = [asyncio.create_task(front.keep_filled()) for front in self._fronts]
+        try:
+            async with serving(self._app(), self._sock, None):
+                yield
+        finally:
+            self._sock.close()
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def until_up(self) -> None:
+        if not all(await asyncio.gather(*(front.has_started for front in self._fronts))):
+            raise StartupError("A front process of --routers could not start. See the lines above.")
+
+    def _app(self) -> web.Application:
+        """The fronts have checked the client's key, and they count the response."""
+        key = self._key
+        app = build_app(self._service, api_key=key, admin_key=key, loopback_only=False)
+        observe(app, self._router.monitor, self._router.workers, counts_responses=False)
+        return app
+
+    def _agents(self) -> list[Agent]:
+        return [front.agent for front in self._fronts if front.agent]
+
+    def _tell_context_length(self, tokens: int) -> None:
+        for agent in self._agents():
+            agent.channel.send(ContextLength(tokens))
+
+    async def _abort(self, rid: str | None) -> int:
+        counts = await asyncio.gather(*(agent.ask(AbortRequests(rid)) for agent in self._agents()))
+        return sum(filter(None, counts))

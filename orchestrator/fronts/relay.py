@@ -1,0 +1,77 @@
+"""A front's HTTP application. It answers what needs no shared state, and relays the rest."""
+
+from collections.abc import AsyncIterator
+
+import aiohttp
+import msgspec
+from aiohttp import hdrs, web
+from yarl import URL
+
+from orchestrator.api.access import Access
+from orchestrator.api.app import STATEFUL_ROUTES, STATELESS_ROUTES, guarded_app
+from orchestrator.api.generate.handler import generate
+from orchestrator.api.http import RANK_HEADER, SERVICE, read_body
+from orchestrator.api.service import Service
+from orchestrator.fronts.channel import Setup
+from orchestrator.fronts.remote_pools import shutting_down
+from orchestrator.observability import request_ids
+from orchestrator.observability.routes import OBSERVED_PATHS
+
+_HUB = web.AppKey("hub", aiohttp.ClientSession)
+_OF_ONE_HOP = (hdrs.CONNECTION, hdrs.TRANSFER_ENCODING)
+
+
+class _Turn(msgspec.Struct):
+    session_params: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def front_app(service: Service, setup: Setup) -> web.Application:
+    async def connect(app: web.Application) -> AsyncIterator[None]:
+        async with aiohttp.ClientSession(
+            setup.hub_url,
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={hdrs.AUTHORIZATION: f"Bearer {setup.hub_key}"},
+            timeout=aiohttp.ClientTimeout(),
+        ) as app[_HUB]:
+            yield
+
+    app = guarded_app(Access(setup.api_key, setup.admin_key, setup.loopback_only))
+    app[SERVICE] = service
+    app.cleanup_ctx.append(connect)
+    app.add_routes([*STATELESS_ROUTES, *(web.get(path, _relay) for path in OBSERVED_PATHS)])
+    for route in STATEFUL_ROUTES:
+        assert isinstance(route, web.RouteDef)
+        handler = _generate if route.handler is generate else _relay
+        app.add_routes([web.route(route.method, route.path, handler)])
+    return app
+
+
+async def _generate(http: web.Request) -> web.StreamResponse:
+    try:
+        turn = msgspec.json.decode(await read_body(http), type=_Turn)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        turn = _Turn()  # the handler says what is wrong with it
+    return await (generate(http) if turn == _Turn() else _relay(http))
+
+
+async def _relay(http: web.Request) -> web.StreamResponse:
+    body = await read_body(http)
+    url = URL.build(path=http.rel_url.raw_path, encoded=True)
+    headers = request_ids.headers()
+    if RANK_HEADER in http.headers:
+        headers[RANK_HEADER] = http.headers[RANK_HEADER].encode("ascii", "replace").decode()
+    try:
+        answer = await http.app[_HUB].request(http.method, url, data=body or None, headers=headers)
+    except aiohttp.ClientConnectionError:
+        raise shutting_down() from None
+    async with answer:
+        kept = {name: value for name, value in answer.headers.items() if name not in _OF_ONE_HOP}
+        response = web.StreamResponse(status=answer.status, headers=kept)
+        try:
+            await response.prepare(http)
+            async for data in answer.content.iter_any():
+                await response.write(data)
+        except (aiohttp.ClientError, ConnectionError):
+            if http.transport:  # A reply that was cut short must not look whole.
+                http.transport.abort()
+        return response

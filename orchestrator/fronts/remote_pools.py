@@ -1,0 +1,131 @@
+"""A front's end of its channel: the hub's router, as the front's dialects see it."""
+
+import itertools
+import logging
+from collections.abc import Callable
+
+import msgspec
+
+from orchestrator.fronts.channel import (
+    AbortRequests,
+    Answer,
+    Channel,
+    ContextLength,
+    Emitted,
+    Errored,
+    Ping,
+    Prompted,
+    Routed,
+    Stop,
+    Submit,
+    ToFront,
+    encode,
+)
+from orchestrator.observability import request_ids
+from orchestrator.routing.contract import Listener, Route, Ticket
+from orchestrator.routing.job import check_encodable
+from wire_protocol.errors import RequestError
+from wire_protocol.request import TokenizedGenerateReqInput
+
+log = logging.getLogger(__name__)
+
+
+def shutting_down() -> RequestError:
+    return RequestError("the server is shutting down", status=503)
+
+
+class _RemoteTicket:
+    def __init__(
+        self, number: int, choices: int, listener: Listener, stop: Callable[[Stop], None]
+    ) -> None:
+        self.listener = listener
+        self.running = set(range(choices))
+        self.routes: dict[int, Route] = {}
+        self._number = number
+        self._stop = stop
+
+    def stop(self, choice: int) -> None:
+        if choice in self.running:
+            self.running.remove(choice)
+            self._stop(Stop(self._number, choice))
+
+    def cancel(self) -> None:
+        if self.running:
+            self.running.clear()
+            self._stop(Stop(self._number, None))
+
+    def route(self, choice: int) -> Route:
+        return self.routes.get(choice) or Route()
+
+
+class RemotePools:
+    """The part of `Pools` that generating needs. The hub's refusals reach the listener."""
+
+    def __init__(self, channel: Channel[ToFront], context_length: int) -> None:
+        self.context_length = context_length
+        self._channel = channel
+        self._tickets: dict[int, _RemoteTicket] = {}
+        self._numbers = itertools.count()
+        self._has_hub = True
+
+    def check(self, request: TokenizedGenerateReqInput) -> None:
+        check_encodable(request)
+
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
+        if not self._has_hub:
+            raise shutting_down()
+        number, caller = next(self._numbers), request_ids.current()
+        ids = (caller.request_id, caller.traceparent) if caller else (None, None)
+        self._channel.send(Submit(number, msgspec.Raw(encode(request)), *ids))
+        ticket = _RemoteTicket(number, request.sampling_params.n, listener, self._stop)
+        self._tickets[number] = ticket
+        return ticket
+
+    async def listen(self, abort: Callable[[str | None], int]) -> None:
+        """Returns once the hub has gone, having told every listener."""
+        async for batch in self._channel.batches():
+            for message in batch:
+                try:
+                    self._receive(message, abort)
+                except Exception:
+                    log.exception("a front could not handle an event")
+        self._has_hub = False
+        for number in list(self._tickets):
+            self._fail(number, shutting_down())
+
+    def _receive(self, message: ToFront, abort: Callable[[str | None], int]) -> None:
+        if isinstance(message, Emitted):
+            ticket, choice = self._tickets.get(message.ticket), message.choice
+            if ticket and choice in ticket.running:
+                if message.finish:
+                    ticket.running.remove(choice)
+                    self._forget_if_done(message.ticket)
+                ticket.listener.on_token(choice, message.token, message.finish)
+            return
+        match message:
+            case Routed() if ticket := self._tickets.get(message.ticket):
+                ticket.routes[message.choice] = message.route
+            case Prompted() if ticket := self._tickets.get(message.ticket):
+                ticket.listener.on_prompt(message.report)
+            case Errored():
+                error = RequestError(message.message, message.field, message.status)
+                self._fail(message.ticket, error)
+            case ContextLength():
+                self.context_length = message.tokens
+            case AbortRequests():
+                self._channel.send(Answer(abort(message.rid)))
+            case Ping():
+                self._channel.send(Answer(0))
+
+    def _stop(self, stop: Stop) -> None:
+        self._channel.send(stop)
+        self._forget_if_done(stop.ticket)
+
+    def _forget_if_done(self, number: int) -> None:
+        if not self._tickets[number].running:
+            del self._tickets[number]
+
+    def _fail(self, number: int, error: RequestError) -> None:
+        if ticket := self._tickets.pop(number, None):
+            ticket.running.clear()
+            ticket.listener.on_error(error)

@@ -1,0 +1,48 @@
+"""What any process that serves HTTP does, whether it is a command or a front."""
+
+import contextlib
+import gc
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from orchestrator.listener import BACKLOG
+
+FLUSH_SECONDS = 1.0  # for answers that are complete but not yet sent
+YOUNG_OBJECTS = 20_000  # between collections. Python's 700 are fewer than one step's tokens.
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: web.Application, sock: socket.socket, tls: ssl.SSLContext | None
+) -> AsyncIterator[None]:
+    """The socket stays open afterwards, so that another application can follow this one."""
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=FLUSH_SECONDS
+    )
+    await runner.setup()
+    try:
+        await web.SockSite(runner, sock.dup(), backlog=BACKLOG, ssl_context=tls).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def set_up_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
+
+
+def settle_collector() -> None:
+    gc.freeze()  # so that no later collection walks all that was imported
+    gc.set_threshold(YOUNG_OBJECTS)
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """The error for malformed HTTP holds the bytes at fault, which may be a key or a prompt."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
