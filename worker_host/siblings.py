@@ -41,6 +41,9 @@ def start_process(settings: RankSettings, secret: bytes) -> subprocess.Popen[byt
         env=environment,
         process_group=0,  # out of the reach of Ctrl-C
     )
+    # It starts in another directory.
+    if settings.draft_model and Path(settings.draft_model).is_dir():
+        settings = replace(settings, draft_model=str(Path(settings.draft_model).resolve()))
     assert process.stdin
     with suppress(BrokenPipeError):
         process.stdin.write(msgspec.json.encode((settings, secret)) + b"\n")
