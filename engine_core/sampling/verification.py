@@ -65,5 +65,9 @@ def _after(span: Span, guesses: int) -> Span:
     """The span that follows that many of its guesses. Its sequence shares the `derived` state."""
     if not guesses:
         return span
-    sequence = replace(span.sequence, tokens=span.sequence.tokens + span.draft[:guesses])
+    sequence = span.sequence
+    if _has_state(span):
+        sequence = replace(sequence, tokens=sequence.tokens + span.draft[:guesses])
+    else:  # the draw reads only `generated`, and a long context takes a while to copy
+        sequence = replace(sequence, prompt_length=sequence.prompt_length - guesses)
     return Span(sequence, span.end + guesses - 1, span.end + guesses, draws=1)
