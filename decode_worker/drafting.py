@@ -17,18 +17,23 @@ from engine_core.batch import Ask, Batch, Sequence, Span
 from engine_core.cost_model import work_of
 from engine_core.pages import PageTable
 from wire_protocol.costs import Costs
+from wire_protocol.outputs import Token
 from wire_protocol.ranks import DraftCounts
 
 MOST_STREAMS = 64  # beyond this, searching for guesses would itself hold up the step
 LEAST_GAIN = 1.03  # in token rate; a smaller one is within the error of the costs
 MODEL_PRIOR = 0.75  # a draft model's hit rate, until it is known
+USUAL_LAG = 2  # tokens that a draft model has yet to read, once its whole draft was right
 HORIZON = 256  # tokens that an answer is expected to go on for, if its limit allows
 
 
 @dataclass(slots=True)
 class _Stream:
     lookup: PromptLookup = field(default_factory=PromptLookup)
+    # How often a right guess counts. A slow grammar has no mask in time for the draw after it.
+    in_time: HitRate = field(default_factory=lambda: HitRate(1.0))
     model_rate: HitRate = field(default_factory=lambda: HitRate(MODEL_PRIOR))
+    declined: bool = False  # by the draft model, which is then not asked again
     drafted: int = 0  # leading tokens whose KV the draft model has
     shared_pages: int = 0  # the leading pages of those that other sequences can find
 
@@ -36,23 +41,38 @@ class _Stream:
 class _Offer(NamedTuple):
     tokens: list[int] | None  # None if they are yet to be asked of the draft model
     chances: list[float]  # that each is right, with all those before it
-    seconds: float  # that each adds to the step
+    seconds: float  # that each adds to the step, beside the draft model's passes
 
-    def worth(self, rate: float) -> "_Offer":
-        return self._replace(chances=[p for p in self.chances if p > rate * self.seconds])
+    def within(self, passes: int) -> "_Offer":
+        return self._replace(chances=self.chances[:passes]) if self.tokens is None else self
 
-    def surplus(self, rate: float) -> float:
-        return sum(self.chances) - rate * self.seconds * len(self.chances)
+    def surplus(self, rate: float, added_seconds: float = 0.0) -> float:
+        """The tokens that it gains over a rank that goes on at `rate`."""
+        price = rate * (self.seconds + added_seconds)
+        return sum(chance - price for chance in self.chances if chance > price)
+
+
+class _Plan(NamedTuple):
+    rate: float  # in tokens a second
+    offers: list[_Offer]  # one for each stream
+    counts: list[int]  # of the guesses taken from each
 
 
 class Drafting:
     """A draft model keeps its KV in a pool of its own, under the same page numbers."""
 
-    def __init__(self, pages: PageTable, most_tokens: int, model: Costs | None = None) -> None:
+    def __init__(
+        self,
+        pages: PageTable,
+        most_tokens: int,
+        model: Costs | None = None,
+        guesses_apart: bool = False,
+    ) -> None:
         self.counts = DraftCounts()
         self._pages = pages
         self._most_tokens = most_tokens
         self._model = model
+        self._guesses_apart = guesses_apart
         self._streams: dict[Sequence, _Stream] = defaultdict(_Stream)
         self._drafted_pages: dict[int, bytes] = {}  # the key of what each holds in that pool
 
@@ -63,53 +83,92 @@ class Drafting:
         plain = costs.of(work_of(batch))
         if plain >= seconds:
             return
-        offers = [self._offers(span, costs, len(batch.spans)) for span in batch.spans]
-        catching_up = 0
-        if model := self._model:
-            catching_up = int(min(model.chunk_tokens, (seconds - plain) / model.token))
-        for span, offer in zip(batch.spans, _best(offers, plain, seconds), strict=False):
-            count = self._pages.extend(span.sequence, len(offer.chances), spare)
+        plan = self._plan(batch.spans, costs, plain, seconds)
+        if plan.rate <= LEAST_GAIN * len(batch.spans) / plain:
+            return
+        batch.guesses_apart = self._guesses_apart
+        asked = []
+        for span, offer, wanted in zip(batch.spans, plan.offers, plan.counts, strict=True):
+            count = self._pages.extend(span.sequence, wanted, spare)
             if offer.tokens is not None:
                 span.draft = offer.tokens[:count]
             elif count:
-                start = self._streams[span.sequence].drafted
-                end = min(span.end, start + 2 + max(catching_up, 0))  # it is often 2 behind
-                catching_up -= end - start
-                span.ask = Ask(start, end, count if end == span.end else 0)
+                asked.append((span, count))
+        if self._model:
+            self._ask(self._model, asked, seconds - plain)
 
-    def learn(self, span: Span, drawn: int) -> None:
-        """After a step in which the span drew so many tokens, all but the last of them guessed."""
-        hits = drawn - 1
+    def learn(self, span: Span, drawn: list[Token]) -> None:
+        """After a step in which the span drew these tokens, all but the last of them guessed."""
+        if not (stream := self._streams.get(span.sequence)):
+            return
+        tokens, hits = len(drawn), len(drawn) - 1
         if span.draft:
             guessed, accepted = self.counts.guessed, self.counts.accepted
             self.counts = DraftCounts(guessed + len(span.draft), accepted + hits)
-        if not self._model or not (stream := self._streams.get(span.sequence)):
-            return
+        cut_short = span.draft[hits:tokens] == [drawn[-1].id]
+        stream.in_time.record(hits, hits + cut_short, tokens)
         if not span.ask:
-            stream.model_rate.record(0, guesses=0, tokens=drawn)
+            stream.model_rate.record(0, 0, tokens)
             return
-        stream.model_rate.record(hits, guesses=min(drawn, len(span.draft)), tokens=drawn)
+        stream.model_rate.record(hits, min(tokens, len(span.draft)), tokens)
+        # The model has computed each of its guesses but the last.
         stream.drafted = span.ask.end + min(hits, max(len(span.draft) - 1, 0))
+        stream.declined = span.declined
 
     def discard(self, sequence: Sequence) -> None:
         self._streams.pop(sequence, None)
 
-    def _offers(self, span: Span, costs: Costs, streams: int) -> list[_Offer]:
+    def _plan(self, spans: list[Span], costs: Costs, plain: float, limit: float) -> _Plan:
+        offers = [self._lookup_offer(span, costs) for span in spans]
+        best = _take(offers, plain, limit)
+        if not (model := self._model):
+            return best
+        rate, share = len(spans) / plain, model.step / len(spans)
+        for index, (span, lookup) in enumerate(zip(spans, offers, strict=True)):
+            offer = self._model_offer(model, span, lookup.seconds)
+            if offer.surplus(rate, share) > lookup.surplus(rate):
+                offers[index] = offer
+        # A pass of the model takes its time however few streams are in it.
+        last_rate = 0.0
+        for passes in range(1, self._most_tokens + 1):
+            cut = [offer.within(passes) for offer in offers]
+            plan = _take(cut, plain + passes * model.step, limit)
+            if plan.rate <= last_rate:
+                break
+            last_rate, best = plan.rate, plan if plan.rate > best.rate else best
+        return best
+
+    def _lookup_offer(self, span: Span, costs: Costs) -> _Offer:
         sequence = span.sequence
         stream = self._streams[sequence]
-        left = (sequence.request.sampling_params.max_new_tokens or 0) - sequence.generated - 1
-        count = min(self._most_tokens, left)
-        verifying = costs.token + costs.draw + costs.pair * span.end
+        count = min(self._most_tokens, _left(sequence))
         tokens, chances = stream.lookup.guess(sequence.tokens, count)
-        offers = [_Offer(tokens, [*accumulate(chances, mul)], verifying)]
-        if (model := self._model) and count:
-            self._share_drafted_pages(sequence, stream)
-            horizon = min(left, max(HORIZON, sequence.generated))
-            catching_up = model.prompt(stream.drafted, span.start) / horizon
-            drafting = model.step / streams + model.streams(1, span.end) + catching_up
-            chances = [stream.model_rate.chance**depth for depth in range(1, count + 1)]
-            offers.append(_Offer(None, chances, verifying + drafting))
-        return offers
+        in_time = stream.in_time.chance
+        attending = (costs.context if self._guesses_apart else costs.pair) * span.end
+        chances = [*accumulate((in_time * chance for chance in chances), mul)]
+        return _Offer(tokens, chances, costs.token + costs.draw + attending)
+
+    def _model_offer(self, model: Costs, span: Span, verifying: float) -> _Offer:
+        sequence = span.sequence
+        stream, left = self._streams[sequence], _left(sequence)
+        if stream.declined or not left:
+            return _Offer(None, [], verifying)
+        self._share_drafted_pages(sequence, stream)
+        horizon = min(left, max(HORIZON, sequence.generated))
+        catching_up = model.prompt(stream.drafted, span.start) / horizon
+        chances = [*accumulate([stream.model_rate.chance] * min(self._most_tokens, left), mul)]
+        return _Offer(None, chances, verifying + model.streams(1, span.end) + catching_up)
+
+    def _ask(self, model: Costs, asked: list[tuple[Span, int]], seconds: float) -> None:
+        """A stream that the model is far behind on gets no guess yet, only a part of one chunk."""
+        chunk = model.chunk_tokens
+        for span, count in asked:
+            start, each = self._streams[span.sequence].drafted, model.token + model.pair * span.end
+            behind = max(span.end - start - USUAL_LAG, 0)
+            tokens = int(min(behind, chunk, seconds / each))
+            chunk, seconds = chunk - tokens, seconds - tokens * each
+            end = span.end - behind + tokens
+            span.ask = Ask(start, end, count if end == span.end else 0)
 
     def _share_drafted_pages(self, sequence: Sequence, stream: _Stream) -> None:
         """So the draft model reads a prefix once for all the turns and choices that have it."""
@@ -122,18 +181,22 @@ class Drafting:
             stream.drafted, stream.shared_pages = max(stream.drafted, end), index + 1
 
 
-def _best(offers: list[list[_Offer]], plain: float, limit: float) -> list[_Offer]:
-    """An offer for each stream, cut for the most tokens a second, unless that gains little."""
-    streams = len(offers)
-    asked = least = streams / plain
-    while True:
-        cut = [[offer.worth(asked) for offer in each] for each in offers]
-        picks = [max(each, key=lambda offer: offer.surplus(asked)) for each in cut]
-        seconds = plain + sum(pick.seconds * len(pick.chances) for pick in picks)
-        rate = (streams + sum(sum(pick.chances) for pick in picks)) / seconds
-        if seconds > limit or streams + sum(len(pick.chances) for pick in picks) > MAX_RUNNING:
-            asked *= LEAST_GAIN
-        elif rate > asked * LEAST_GAIN:
-            asked = rate
-        else:
-            return picks if rate > least * LEAST_GAIN else []
+def _left(sequence: Sequence) -> int:
+    """The tokens that its limit allows after the next."""
+    return (sequence.request.sampling_params.max_new_tokens or 0) - sequence.generated - 1
+
+
+def _take(offers: list[_Offer], seconds: float, limit: float) -> _Plan:
+    """Adds the best guesses to a step of `seconds`, for as long as they fit and raise its rate."""
+    guesses = [
+        (chance / offer.seconds, chance, index)
+        for index, offer in enumerate(offers)
+        for chance in offer.chances
+    ]
+    tokens, counts = float(len(offers)), [0] * len(offers)
+    for worth, chance, index in sorted(guesses, reverse=True)[: MAX_RUNNING - len(offers)]:
+        if worth <= tokens / seconds or seconds + offers[index].seconds > limit:
+            break
+        tokens, seconds = tokens + chance, seconds + offers[index].seconds
+        counts[index] += 1
+    return _Plan(tokens / seconds, offers, counts)

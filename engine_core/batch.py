@@ -58,6 +58,7 @@ class Span:
     # Guesses at a stream's next tokens, which are computed too. The runner may drop them.
     draft: list[int] = field(default_factory=list)
     ask: Ask | None = None
+    declined: bool = False  # the draft model failed on this sequence, or is too short for it
 
     @property
     def reach(self) -> int:
@@ -69,6 +70,7 @@ class Batch:
     spans: list[Span] = field(default_factory=list)
     # (source, target) pages, copied before anything is computed.
     copies: list[tuple[int, int]] = field(default_factory=list)
+    guesses_apart: bool = False  # each reads its stream's KV for itself, as in a GPU's graph
 
 
 @dataclass(slots=True)

@@ -19,15 +19,17 @@ class DraftModel:
     def propose(self, batch: Batch, threads: int) -> None:
         """Fills in the draft of each span that asks for one."""
         self.runner.threads = threads
-        steps = {
-            self._first_step(span): span
-            for span in batch.spans
-            if span.ask and span.end + span.ask.tokens <= self._max_positions
-        }
+        steps = {}
+        for span in batch.spans:
+            if span.ask and span.end + span.ask.tokens > self._max_positions:
+                span.declined = True
+            elif span.ask:
+                steps[self._first_step(span)] = span
         while steps:
             results = run_isolated(self.runner, Batch([*steps]))
             following = {}
             for (step, span), result in zip(steps.items(), results, strict=True):
+                span.declined = result.error is not None
                 if not result.drawn:
                     continue
                 span.draft.append(min(result.drawn[0].id, self._last_token))

@@ -61,13 +61,15 @@ class Engine:
         meeting: str = "",
         dummy: bool = False,
         gpu_share: float | None = 1.0,
+        gpu: int | None = None,  # its index, if not that of the shard
         draft: ModelConfig | None = None,
     ) -> None:
         shard.check(config)
         check_quantization(config.quantization, config, on_gpu=device == "cuda")
         self.folder = folder
         self.config = config
-        self.pool, self.ops = _backend(shard.narrow(config), pages, device, shard.index)
+        index = shard.index if gpu is None else gpu
+        self.pool, self.ops = _backend(shard.narrow(config), pages, device, index)
         place = self.pool.tensor.device
         self.mesh = Mesh(shard, meeting, on_gpu=place.type == "cuda")
         checkpoint = RandomCheckpoint(place) if dummy else FileCheckpoint(folder)

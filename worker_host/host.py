@@ -103,7 +103,7 @@ class RankHost:
             busy_flag=self._lending.flag_path,
         )
         identity = Identity(settings, me, os.getpid(), time.time())
-        drafting = Drafting(pages, stepper.draft_tokens, stepper.draft_costs)
+        drafting = Drafting(pages, stepper.draft_tokens, stepper.draft_costs, stepper.guesses_apart)
         self._rank = Rank(identity, pages, stepper.cost_model, stepper.eos, drafting)
         self._router = settings.router
         self._answer_due = time.monotonic() + ANSWER_SECONDS

@@ -215,7 +215,7 @@ class Rank:
                 self.pages.advance(sequence, span.end)
                 self._on_chunk(span, result, now)
             else:
-                self._drafting.learn(span, len(result.drawn))
+                self._drafting.learn(span, result.drawn)
                 self._on_tokens(sequence, result.drawn)
         self.pages.release(self._held_for_step)
         self._held_for_step = []

@@ -72,14 +72,14 @@ def load_engine(settings: RankSettings) -> Engine:
     return engine
 
 
-def load_draft_engine(settings: RankSettings, pages: int) -> Engine | None:
+def load_draft_engine(settings: RankSettings, target: Engine) -> Engine | None:
     """It is whole, on the device of the rank's leader."""
     if not settings.draft_model:
         return None
     dummy = settings.dummy_weights
     folder = fetch_model(settings.draft_model, weights=not dummy)
-    config = ModelConfig.load(folder)
-    return Engine(folder, config, pages, settings.device, dummy=dummy, gpu_share=None)
+    config, pages, gpu = ModelConfig.load(folder), target.pool.pages, target.mesh.shard.index
+    return Engine(folder, config, pages, settings.device, dummy=dummy, gpu_share=None, gpu=gpu)
 
 
 class SocketCrew(Crew):

@@ -25,9 +25,10 @@ class Stepper:
         self.cost_model = _warm_up(self.runner, engine)
         # A hook might refuse a guessed token, which would fail a sound request.
         self.draft_tokens = 0 if engine.config.input_hook else settings.draft_tokens
+        self.guesses_apart = engine.graphs is not None
         self.draft_costs: Costs | None = None
         self._draft_model = None
-        if draft := load_draft_engine(settings, engine.pool.pages):
+        if draft := load_draft_engine(settings, engine):
             self._draft_model = DraftModel(draft, engine.config.vocab_size, threads)
             self.draft_costs = _warm_up(self._draft_model.runner, draft).costs
         self._cores = settings.cores

@@ -1,14 +1,17 @@
 import math
 
 from decode_worker.drafting import Drafting
+from decode_worker.scheduler import MAX_RUNNING
 from engine_core.batch import Batch, Span
 from engine_core.cost_model import work_of
 from engine_core.pages import PageTable
 from tests.support.sampling import make_sequence
 from wire_protocol.costs import Costs
+from wire_protocol.outputs import Token
 
 COSTS = Costs(0.009, 0.002, 0.0007, 0, 0, 0, 48)
 SMALL_MODEL = Costs(0.001, 0.0002, 0.0001, 0, 0, 0, 48)
+GPU = Costs(0.005, 8e-6, 2e-6, 1e-9, 4e-8, 0, 2048)
 QUOTING = [*range(100, 160), *range(100, 140)]
 NOVEL = list(range(100))
 
@@ -56,7 +59,7 @@ def run_model(drafting, pages, sequence, steps, right):
         asks.append(span.ask)
         span.draft = [0] * span.ask.tokens if span.ask else []
         drawn = 1 + right * len(span.draft)
-        drafting.learn(span, drawn)
+        drafting.learn(span, [Token(1)] * drawn)
         sequence.tokens += range(1000 + len(sequence.tokens), 1000 + len(sequence.tokens) + drawn)
         pages.advance(sequence, len(sequence.tokens) - 1)
     return asks
@@ -79,3 +82,52 @@ def test_a_long_prompt_is_not_read_again_for_a_short_answer():
     pages = PageTable(999, "")
     sequence = streams(pages, list(range(4000)), max_new_tokens=20).spans[0].sequence
     assert not any(run_model(Drafting(pages, 8, SMALL_MODEL), pages, sequence, 10, right=True))
+
+
+def test_guesses_that_cost_next_to_nothing_fill_the_rows_that_a_step_may_have():
+    pages = PageTable(999, "")
+    batch = streams(pages, QUOTING, 60)
+    Drafting(pages, 8).add(batch, Costs(0.005, 1e-9, 0, 0, 0, 0, 48), 0.045, spare=0)
+    assert work_of(batch).tokens == MAX_RUNNING
+
+
+def test_the_draft_model_is_not_run_for_one_stream_among_many():
+    pages = PageTable(999, "")
+    batch = streams(pages, NOVEL, 32, max_new_tokens=2)
+    batch.spans[:1] = streams(pages, NOVEL).spans
+    Drafting(pages, 8, Costs(0.001, 1e-6, 1e-6, 0, 0, 0, 2048)).add(batch, GPU, 0.045, spare=0)
+    assert not any(span.ask for span in batch.spans)
+
+
+def test_a_draft_model_reads_a_long_context_within_the_time():
+    pages, model = PageTable(999, ""), Costs(1e-4, 1e-9, 0, 1e-8, 0, 0, 2048)
+    batch = streams(pages, list(range(8000)))
+    Drafting(pages, 8, model).add(batch, COSTS, 0.02, spare=0)
+    assert 2 < batch.spans[0].ask.end < 0.02 / (model.pair * 8000)
+
+
+def test_guesses_that_each_read_a_long_context_must_be_likelier():
+    def drafts(apart):
+        pages = PageTable(9999, "")
+        batch = streams(pages, [*range(1, 100_000), 50])
+        Drafting(pages, 8, guesses_apart=apart).add(batch, GPU, math.inf, spare=0)
+        return batch
+
+    assert drafts(apart=False).spans[0].draft and not drafts(apart=True).spans[0].draft
+    batch = drafts(apart=False)
+    batch.guesses_apart = True
+    assert work_of(batch).context > 200_000 and not work_of(batch).pairs
+
+
+def test_right_guesses_that_a_slow_grammar_wastes_are_given_up():
+    pages, guessed = PageTable(999, ""), []
+    sequence, drafting = streams(pages, [7] * 50).spans[0].sequence, Drafting(pages, 8)
+    for _ in range(60):
+        assert pages.grow(sequence)
+        span = Span(sequence, sequence.computed, len(sequence.tokens), 1)
+        drafting.add(Batch([span]), COSTS, math.inf, spare=0)
+        guessed.append(len(span.draft))
+        drafting.learn(span, [Token(7)])
+        pages.advance(sequence, len(sequence.tokens))
+        sequence.tokens.append(7)
+    assert guessed[0] > 5 and sum(guessed[30:]) < 20

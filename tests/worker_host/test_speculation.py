@@ -1,7 +1,11 @@
 """Guesses change how many steps an answer takes, and nothing else about it."""
 
+import json
 import random
 import shutil
+import subprocess
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -14,6 +18,7 @@ from engine_core.engine import Engine
 from engine_core.model_config import ModelConfig
 from engine_core.pages import PageTable
 from engine_core.runner import Runner
+from engine_core.sharding import Shard
 from tests.support.cluster import make_request
 from tests.support.rig import Rig, prompt_of
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, make_tiny_model
@@ -23,6 +28,8 @@ from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address, Peer
 from worker_host.presence import Identity
 from worker_host.rank import Rank
+from worker_host.shards import load_draft_engine
+from worker_host.siblings import start_process
 
 PAGES = 96
 COSTS = Costs(1, 0.001, 0.001, 0, 0, 0, 48)  # at which nearly every guess is worth checking
@@ -52,6 +59,12 @@ CASES = {
 }
 
 
+NOWHERE = Address("", 1)
+settings_of = partial(
+    RankSettings, model="", group="", role=Role.DECODE, router=NOWHERE, kv_cache_tokens=0
+)
+
+
 class LoneRank:
     def __init__(self, folder, draft_tokens, draft=None, device="cpu"):
         config = ModelConfig.load(folder)
@@ -60,14 +73,11 @@ class LoneRank:
         self.draft_model = draft and DraftModel(
             Engine(draft, draft_config, PAGES, device, gpu_share=None), config.vocab_size, 1
         )
-        self.pages, nowhere = PageTable(PAGES, ""), Address("", 1)
+        self.pages = PageTable(PAGES, "")
         self.drafting = Drafting(
             self.pages, draft_tokens, draft and Costs(0.01, 1e-5, *[0] * 4, 48)
         )
-        settings = RankSettings(
-            model="", group="", role=Role.DECODE, router=nowhere, kv_cache_tokens=0
-        )
-        identity = Identity(settings, Peer("", nowhere, "", (), 0, b""), 0, 0)
+        identity = Identity(settings_of(), Peer("", NOWHERE, "", (), 0, b""), 0, 0)
         self.rank = Rank(
             identity, self.pages, CostModel(COSTS), config.eos_token_ids, self.drafting
         )
@@ -124,6 +134,36 @@ def test_a_twin_of_the_model_guesses_even_its_random_draws(folder):
     rank.answer([*prompt, *(token.id for _, _, token, _ in answer), 5], 30, {})
     assert rank.asks[0].start >= 160, "the next turn does not reuse the draft model's KV"
     assert rank.drafting.counts.accepted == rank.drafting.counts.guessed > 80
+
+
+@pytest.mark.parametrize("flaw", ["short", "broken"])
+def test_a_draft_model_that_cannot_answer_leaves_the_stream_to_lookup(folder, tmp_path, flaw):
+    positions = 32 if flaw == "short" else 2048
+    draft = make_tiny_model("llama", tmp_path, max_position_embeddings=positions)
+    rank, request = LoneRank(folder, 8, draft), (prompt_of(40), 60, FEW)
+    if flaw == "broken":
+        rank.draft_model.runner.run = lambda batch: 1 / 0
+    assert rank.answer(*request) == LoneRank(folder, 0).answer(*request)
+    assert len(rank.asks) == 1 and rank.drafting.counts.accepted
+
+
+def test_a_draft_model_is_on_the_gpu_of_its_rank(emulated_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "_capture", lambda self: None)  # which is slow to emulate
+    folder = str(make_tiny_model("llama", tmp_path, num_hidden_layers=1))
+    second_rank = SimpleNamespace(
+        pool=SimpleNamespace(pages=2), mesh=SimpleNamespace(shard=Shard(0, 2, 1, 2))
+    )
+    draft = load_draft_engine(settings_of(device="cuda", draft_model=folder), second_rank)
+    assert draft.pool.gpu.uuid == emulated_gpu(2).uuid
+
+
+def test_a_child_process_finds_a_draft_model_by_its_relative_path(tmp_path, monkeypatch):
+    (tmp_path / "draft").mkdir()
+    monkeypatch.chdir(tmp_path)
+    echo = partial(subprocess.Popen, ["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: echo())
+    sent, _ = start_process(settings_of(draft_model="./draft"), b"").communicate()
+    assert json.loads(sent)[0]["draft_model"] == str(tmp_path / "draft")
 
 
 def test_a_wrong_guess_that_overflows_fails_nothing(folder, tmp_path):
