@@ -92,6 +92,7 @@ class _Search:
         self._prefill_pin = demand.request.disagg_prefill_dp_rank
         self._depth, holders = self._fleet.prefixes.deepest(demand.keys)
         self._holders = list(islice(reversed(holders), SAMPLED_HOLDERS))
+        self._decodes: dict[RankView, bool] = {}
 
     def mixing_pays(self) -> bool:
         """Under load one pool beats two, if streams cost a rank that reads prompts little extra."""
@@ -215,6 +216,11 @@ class _Search:
         return self._can_decode(reader)
 
     def _can_decode(self, rank: RankView) -> bool:
+        if rank not in self._decodes:
+            self._decodes[rank] = self._has_room_to_decode(rank)
+        return self._decodes[rank]
+
+    def _has_room_to_decode(self, rank: RankView) -> bool:
         """Without missing a target or running out of pages."""
         demand, load, costs = self._demand, rank.load, rank.beat.costs
         if not demand.streams:
