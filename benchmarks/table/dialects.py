@@ -11,7 +11,7 @@ from functools import partial
 
 from benchmarks.table.bench import Bench, Subject, cpu_seconds
 from benchmarks.table.limits import HARDWARE, Model
-from benchmarks.table.load import SAMPLED, post_seconds, throughput
+from benchmarks.table.load import HOT, post_seconds, throughput
 from benchmarks.table.rows import Figure, Row, combine, in_turns
 from orchestrator.bench.workload import prompt_for
 from orchestrator.traces import Item
@@ -82,7 +82,7 @@ def _openai(server: Server, chat: bool) -> float:
 
 
 def _generate(server: Server) -> float:
-    params = SAMPLED | {"max_new_tokens": OUTPUT, "ignore_eos": True}
+    params = HOT | {"max_new_tokens": OUTPUT, "ignore_eos": True}
 
     def stream() -> None:
         events = server.post(
@@ -94,7 +94,7 @@ def _generate(server: Server) -> float:
 
 
 def _daisi(server: Server) -> float:
-    fields = {"max_tokens": OUTPUT, "PreventEOS": True, "RepeatPenalty": 1.0}  # else as SAMPLED
+    fields = {"max_tokens": OUTPUT, "PreventEOS": True, "RepeatPenalty": 1.0} | HOT
     with daisi_client(grpc_port(server)) as client:
         chats = [Chat(client) for _ in range(STREAMS)]
         rate = _rate([partial(chat.send, _prompt(), **fields) for chat in chats])
@@ -106,7 +106,7 @@ def _engine_wire(frontend: Frontend, _: Server) -> float:
     started, tokens, finished = time.perf_counter(), 0, 0
     for _ in range(STREAMS):
         prompt = random.choices(range(100, 10_000), k=PROMPT)
-        frontend.add(uuid.uuid4().hex, prompt, SAMPLED | {"max_new_tokens": OUTPUT}, stream=True)
+        frontend.add(uuid.uuid4().hex, prompt, HOT | {"max_new_tokens": OUTPUT}, stream=True)
     while finished < STREAMS:
         for row in frontend.rows():
             tokens += len(row["output_ids"])

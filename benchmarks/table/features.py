@@ -9,13 +9,13 @@ from typing import Any
 
 from benchmarks.table.bench import Bench, Subject
 from benchmarks.table.limits import ARITHMETIC, HARDWARE, Model
-from benchmarks.table.load import first_token_seconds, post_seconds, throughput
+from benchmarks.table.load import SAMPLED, first_token_seconds, post_seconds, throughput
 from benchmarks.table.rows import Row, growth, in_turns
 from orchestrator.bench.workload import prompt_for
 from orchestrator.traces import Item
 from tests.support.server import Server
 
-PLAIN = {"prompt": "Write a list of towns as JSON:"}
+PLAIN = SAMPLED | {"prompt": "Write a list of towns as JSON:"}
 TOWN = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "people": {"type": "integer"}},

@@ -18,7 +18,7 @@ from engine_core.ops.cpu.simd import multiply_add as fma
 
 ARITHMETIC, MEMORY, HARDWARE = "fp32 FMA limit", "memory's limit", "FMA and memory limit"
 CORES = sorted(os.sched_getaffinity(0))
-TRIES = 8
+SECONDS = 1.0  # of tries, of which the best counts
 READ_BYTES = 512 << 20  # far more than a cache holds
 READ_STREAMS = 4  # a core fetches faster from several places at once
 CHAINS, CHAIN_STEPS = 8, 20_000_000
@@ -89,7 +89,7 @@ def _best_seconds(work: Callable[[int], object]) -> float:
 
     times = []
     with ThreadPoolExecutor(len(CORES)) as threads:
-        for _ in range(TRIES):
+        while sum(times[1:]) < SECONDS:  # the first try also compiles
             started = time.perf_counter()
             list(threads.map(pinned, range(len(CORES))))
             times.append(time.perf_counter() - started)

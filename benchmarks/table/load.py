@@ -13,8 +13,9 @@ from orchestrator.bench.client import Answer, Client
 from orchestrator.traces import Item
 from tests.support.server import Server
 
-# Greedy answers to random words soon loop, which would flatter whichever server speculates.
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
+# Cooler answers to random words soon loop, which would flatter whichever server speculates.
+HOT = SAMPLED | {"temperature": 1.5}
 
 Request = tuple[Item, dict[str, Any]]  # its size, and more fields for its body
 
@@ -44,7 +45,7 @@ def first_token_seconds(server: Server, prompt: int, fields: dict[str, Any] | No
 
 
 def lone_rate(server: Server, prompt: int, output: int) -> float:
-    return decode_rate(ask_at_once(server, [(Item(0, prompt, output), SAMPLED)])[0])
+    return decode_rate(ask_at_once(server, [(Item(0, prompt, output), HOT)])[0])
 
 
 def throughput(
@@ -56,7 +57,7 @@ def throughput(
     chat: bool = False,
 ) -> float:
     """Output tokens a second, with the prompts in the time."""
-    request = Item(0, prompt, output), SAMPLED | (fields or {})
+    request = Item(0, prompt, output), HOT | (fields or {})
     answers, seconds = ask_at_once(server, [request] * streams, chat)
     return sum(answer.output_tokens for answer in answers) / seconds
 

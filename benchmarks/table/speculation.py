@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Callable, Iterator
 
 from benchmarks.table.bench import LLAMA, LLAMA_LOOKUP, Bench, Subject
-from benchmarks.table.generation import LARGER_MODEL
-from benchmarks.table.load import SAMPLED, chat, decode_rate
+from benchmarks.table.generation import LARGER_MODEL, OUTPUT, PROMPT
+from benchmarks.table.load import SAMPLED, chat, decode_rate, lone_rate
 from benchmarks.table.rows import Figure, Row, combine, in_turns
 from tests.support.server import Server
 
@@ -61,10 +61,14 @@ def rows(bench: Bench) -> Iterator[Row]:
             means = (combine(_mean, *rates.values()) for rates in (ours, theirs))
             name, target = "Lone stream that edits or quotes: all four", {LLAMA: 2}.get(beside)
             yield Row(name, "tokens/s", next(means), beside, next(means), target)
-        rate, free[NO_DRAFTS] = in_turns([each.turn(_free_rate) for each in (drafting, plain)], 5)
+        rate, free[NO_DRAFTS] = in_turns([each.turn(_free_rate) for each in (drafting, plain)], 3)
+        # Random words are of so few kinds that lookup keeps finding matches, which predict nothing.
+        turns = [each.turn(lone_rate, PROMPT, OUTPUT) for each in (drafting, plain)]
+        missing, without = in_turns(turns, 9)
     for beside, theirs in free.items():
-        target = {LLAMA: 0.9, NO_DRAFTS: 0.97}.get(beside)
+        target = {LLAMA: 0.9}.get(beside)
         yield Row("Lone stream of free text", "tokens/s", rate, beside, theirs, target)
+    yield Row("Lone stream whose drafts miss", "tokens/s", missing, NO_DRAFTS, without, 0.97)
 
 
 def draft_model(bench: Bench) -> Iterator[Row]:
