@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -22,6 +22,7 @@ from benchmarks.gpu_serving import Workload, serve_with_transformers, serve_with
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
 from engine_core.engine import Engine
 from engine_core.model_config import ModelConfig
+from engine_core.ops.cuda.device import FP8_CAPABILITY
 from engine_core.runner import Runner
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
@@ -30,6 +31,7 @@ GPU_TESTS = [
     "tests/engine_core/ops/test_cuda_backend.py",
     "tests/engine_core/test_quantization.py",
     "tests/bootstrap/test_transports.py",
+    "tests/worker_host/test_speculation.py",
 ]
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -135,26 +137,38 @@ def row(figure: str, measured: str, target: str, met: bool) -> None:
     print(f"| {figure} | {measured} | {target} | {'yes' if met else 'NO'} |", flush=True)
 
 
-def measure(folder: Path, sizes: Sizes) -> None:
+def measure_steps(folder: Path, config: ModelConfig, sizes: Sizes, bandwidth: float) -> float:
+    """Prints the rows for decode, and returns the seconds of the long prompt."""
+    decode, prefill = time_steps(folder, config, sizes)
+    release_memory()
+    weights = replace(config, tied_embeddings=True).weight_bytes  # a step reads no embeddings
+    kind = f" in {config.quantization}" if config.quantization else ""
+    for streams, seconds in decode.items():
+        kv = streams * (sizes.context + sizes.steps / 2) * config.kv_bytes_per_token
+        share = (weights + kv) / bandwidth / seconds
+        figure = f"Decode step{kind}, {streams} x {sizes.context:,} tokens"
+        row(figure, f"{seconds * 1e3:.2f} ms, {share:.0%}", "75% of the floor", share >= 0.75)
+    return prefill
+
+
+def measure(folder: Path, sizes: Sizes, quantization: str | None) -> None:
     config, work = ModelConfig.load(folder), sizes.workload
     bandwidth, rate = card_limits(sizes)
     print(f"Copies: {bandwidth / 1e9:,.0f} GB/s. Matrix products: {rate / 1e12:,.1f} TFLOP/s.\n")
     print("| Figure | Measured | Must reach | Met |\n|---|---|---|---|")
-    decode, prefill = time_steps(folder, config, sizes)
-    release_memory()
+    prefill = measure_steps(folder, config, sizes, bandwidth)
 
     table = 2 * config.vocab_size * config.hidden_size  # the embeddings, and again the head
-    for streams, seconds in decode.items():
-        kv = streams * (sizes.context + sizes.steps / 2) * config.kv_bytes_per_token
-        share = (config.weight_bytes - table + kv) / bandwidth / seconds
-        figure = f"Decode step, {streams} x {sizes.context:,} tokens"
-        row(figure, f"{seconds * 1e3:.2f} ms, {share:.0%}", "75% of the floor", share >= 0.75)
-
     attention = 2 * config.layers * config.heads * config.head_dim * work.long_prompt**2
     operations = (config.weight_bytes - 2 * table) * work.long_prompt + attention
     share = operations / rate / prefill
     measured = f"{prefill * 1e3:.1f} ms, {share:.0%}"
     row(f"Prefill of {work.long_prompt:,} tokens", measured, "65% of the rate", share >= 0.65)
+
+    if quantization:
+        seconds = measure_steps(folder, ModelConfig.load(folder, quantization), sizes, bandwidth)
+        measured, gain = f"{seconds * 1e3:.1f} ms", prefill / seconds
+        row(f"Prefill in {quantization}", f"{measured}, {gain:.2f}x", "1.25x that", gain >= 1.25)
 
     served = serve_with_twinpool(folder, sizes.device, work)
     share = served.handoff_ms / 1e3 / prefill
@@ -173,10 +187,12 @@ def main() -> int:
     parser.add_argument("--skip-tests", action="store_true")
     args = parser.parse_args()
     status = 0
+    quantization: str | None = "int8"
     if not args.tiny:
         if not torch.cuda.is_available():
             parser.error("torch sees no GPU")
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+        quantization = "fp8" if torch.cuda.get_device_capability() >= FP8_CAPABILITY else None
         if not args.skip_tests:
             command = [
                 sys.executable,
@@ -192,7 +208,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         config = LLAMA_8B | (TINY_WIDTHS if args.tiny else {})
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        measure(Path(folder), TINY if args.tiny else Sizes())
+        measure(Path(folder), TINY if args.tiny else Sizes(), quantization)
     return status
 
 

@@ -1,6 +1,6 @@
 """One decoder for every supported family, over a backend's operations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,11 +85,7 @@ class Decoder:
             attended=x.new_empty(len(x), config.heads * config.head_dim),
             gated=x.new_empty(len(x), config.intermediate_size),
         )
-        if config.experts or self._mesh.shard.count > 1:
-            self._store_every_layer(plan, buffers, rows)
-        else:
-            self._ops.repeat(self._store_every_layer, plan, buffers)
-
+        self._run(self._store_every_layer, plan, buffers, rows)
         if tails and len(rows) == 1:  # no other rank counts on our rows
             if not (count := len(tails.rows)):
                 return x[:0]
@@ -98,8 +94,7 @@ class Decoder:
                 x[tails.rows], normed[:count], qkv[tails.rows], attended[:count], gated[:count]
             )
             plan, tails = tails.plan, None
-        self._finish_layer(config.layers - 1, plan, buffers, rows)
-        self._ops.rms_norm(buffers.x, self._norm, buffers.normed)
+        self._run(self._finish_pass, plan, buffers, rows)
         return buffers.normed[tails.rows] if tails else buffers.normed
 
     def serve_experts(self, nothing: Tensor, rows: list[int]) -> None:
@@ -113,6 +108,14 @@ class Decoder:
         self._ops.linear(hidden, self._head, logits)
         return logits.float()
 
+    def _run(
+        self, part: Callable[..., None], plan: Plan, buffers: Buffers, rows: list[int]
+    ) -> None:
+        if self._config.experts or self._mesh.shard.count > 1:  # which take more than kernels
+            part(plan, buffers, rows)
+        else:
+            self._ops.repeat(part, plan, buffers)
+
     def _store_every_layer(self, plan: Plan, buffers: Buffers, rows: Sequence[int] = ()) -> None:
         """All of the pass that every row needs. It stops before the last layer's attention."""
         for index, layer in enumerate(self._layers):
@@ -121,6 +124,10 @@ class Decoder:
             self._ops.rms_norm(buffers.x, layer.attention_norm, buffers.normed)
             self._ops.linear(buffers.normed, layer.qkv, buffers.qkv)
             self._ops.rotate_and_store(buffers.qkv, plan, index, layer.head_norms)
+
+    def _finish_pass(self, plan: Plan, buffers: Buffers, rows: Sequence[int] = ()) -> None:
+        self._finish_layer(len(self._layers) - 1, plan, buffers, rows)
+        self._ops.rms_norm(buffers.x, self._norm, buffers.normed)
 
     def _finish_layer(self, index: int, plan: Plan, buffers: Buffers, rows: Sequence[int]) -> None:
         ops, layer = self._ops, self._layers[index]

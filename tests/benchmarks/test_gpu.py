@@ -13,9 +13,7 @@ def test_the_gpu_benchmark_prints_its_whole_table(monkeypatch, capsys):
     assert gpu.main() == 0
     rows = re.findall(r"^\| (.+?) \| .+ \| (?:yes|NO) \|$", capsys.readouterr().out, re.MULTILINE)
     assert [row.split()[0] for row in rows] == [
-        "Decode",
-        "Decode",
-        "Prefill",
+        *2 * ["Decode", "Decode", "Prefill"],
         "`handoff_ms`",
         "Served",
     ]

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import torch
 
@@ -5,9 +7,11 @@ from engine_core.engine import Engine
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
 from tests.support import oracle
+from tests.support.cluster import Answer, cluster, make_request
 from tests.support.rig import EVERYTHING, VARIANTS, Rig, prompt_of, tokens_of
 from tests.support.tiny_models import REAL_MODEL, make_tiny_model
 from wire_protocol.errors import StartupError
+from wire_protocol.ranks import Role
 
 
 def errors_of(rig, prompt):
@@ -31,12 +35,28 @@ def test_int8_copes_with_the_real_models_large_activations():
     assert errors_of(rig, [1, *range(2000, 2040)]).mean() < 0.15
 
 
-@pytest.mark.parametrize("variant", ["llama-biases", "llama-odd-sizes"])
-def test_fp8_stays_near_transformers(gpu, variant, tmp_path):
+def test_int8_hands_off_between_pools_of_unequal_tensor_parallelism(tmp_path):
+    folder, prompt = make_tiny_model("llama", tmp_path, intermediate_size=71), prompt_of(40)
+
+    async def serve():
+        pools = {Role.PREFILL: {"tp_size": 1}, Role.DECODE: {"tp_size": 2}}
+        async with cluster(folder, pools=pools, quantization="int8") as router:
+            return await Answer(router, make_request(prompt, 12, return_logprob=True))
+
+    answer = asyncio.run(serve())
+    assert answer.route.transferred_tokens == len(prompt)
+    rig = Rig(folder, quantization="int8")
+    [results] = rig.finish([rig.sequence(prompt + answer.ids(), **EVERYTHING)], new_tokens=1)
+    alone = [token.logprob for token in tokens_of(results)[-13:-1]]
+    assert [token.logprob for token in answer.tokens[0]] == pytest.approx(alone, abs=0.005)
+
+
+def test_fp8_stays_near_transformers(gpu, tmp_path):
     if not gpu.has_fp8:
         pytest.skip("this GPU has no fp8")
-    family, overrides = VARIANTS[variant]
-    rig = Rig(make_tiny_model(family, tmp_path, **overrides), device="cuda", quantization="fp8")
+    odd_sizes = VARIANTS["llama-odd-sizes"][1]
+    make_tiny_model("llama", tmp_path, attention_bias=True, mlp_bias=True, **odd_sizes)
+    rig = Rig(tmp_path, device="cuda", quantization="fp8")
     assert 0.02 < errors_of(rig, prompt_of(10)).mean() < 0.5
 
 

@@ -122,21 +122,29 @@ def _clear(softmax: Floats, dim: int) -> None:
 
 
 @inline
-def _weigh(scores: Floats, count: int, seen_end: int, window: int, softmax: Floats) -> None:
-    """Turns one query's scores into weights, of which those that it may not see are 0."""
+def _hide_unseen(scores: Floats, count: int, seen_end: int, window: int) -> None:
     for i in range(min(seen_end - window, count)):
         scores[i] = -math.inf
     for i in range(max(seen_end, 0), count):
         scores[i] = -math.inf
+
+
+@inline
+def _find_peak(scores: Floats, count: int, softmax: Floats) -> None:
     highest = splat(LOWEST)
     for i in range(0, count, LANES):
         highest = maximum(load(scores + i), highest)
-    peak, mass = splat(largest(highest)), splat(0.0)
+    store(softmax + PEAK, splat(largest(highest)))
+
+
+@inline
+def _weigh(scores: Floats, count: int, softmax: Floats) -> None:
+    """Turns one query's scores into weights."""
+    peak, mass = load(softmax + PEAK), splat(0.0)
     for i in range(0, count, LANES):
         weights = exp2(load(scores + i) - peak)
         store(scores + i, weights)
         mass = mass + weights
-    store(softmax + PEAK, peak)
     store(softmax + MASS, mass)
 
 
@@ -145,9 +153,9 @@ def _merge(whole: Floats, part: Floats, dim: int) -> None:
     """A part in which every weight is 0 changes no bit."""
     peak = maximum(load(whole + PEAK), load(part + PEAK))
     kept, added = exp2(load(whole + PEAK) - peak), exp2(load(part + PEAK) - peak)
-    store(whole + PEAK, peak)
     for i in range(MASS, MIXED + dim, LANES):
         store(whole + i, multiply_add(load(part + i), added, load(whole + i) * kept))
+    store(whole + PEAK, peak)  # last, or LLVM would make it a slow masked store
 
 
 @inline
@@ -177,13 +185,18 @@ def _attend_to_block(
         if tokens <= 0:
             continue
         multiply_keys(
-            queries + first * dim, dim, rows, dim, tokens, keys, pages, scores, BLOCK_TOKENS,
-            keys + tile * dim * LANES // tiles, later, ahead_step,
+            queries + first * MAX_HEAD_DIM, MAX_HEAD_DIM, rows, dim, tokens, keys, pages,
+            scores, BLOCK_TOKENS, keys + tile * dim * LANES // tiles, later, ahead_step,
         )  # fmt: skip
         count = (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
+        if _position(job, run, first) + 1 - low < count or seen > job.window:
+            for i in range(rows):
+                seen_end = _position(job, run, first + i) + 1 - low
+                _hide_unseen(scores + i * BLOCK_TOKENS, count, seen_end, job.window)
         for i in range(rows):
-            seen_end = _position(job, run, first + i) + 1 - low
-            _weigh(scores + i * BLOCK_TOKENS, count, seen_end, job.window, parts + i * size)
+            _find_peak(scores + i * BLOCK_TOKENS, count, parts + i * size)
+        for i in range(rows):  # apart, so that no row waits for its peak
+            _weigh(scores + i * BLOCK_TOKENS, count, parts + i * size)
         multiply_values(
             scores, BLOCK_TOKENS, rows, dim, tokens, values, pages, parts + MIXED, size,
             values + tile * PAGE_TOKENS * LANES // tiles, later, ahead_step,
@@ -205,7 +218,7 @@ def attention_task(address: Ints, item: int) -> None:
         row, head = _row_and_head(job, run, kv_head, query)
         source = job.qkv + (row * (job.heads + 2 * job.kv_heads) + head) * dim
         for i in range(0, dim, LANES):
-            store(queries + (query * dim + i), load(source + i) * scale)
+            store(queries + (query * MAX_HEAD_DIM + i), load(source + i) * scale)
         _clear(wholes + query * size, dim)
 
     first, end = _seen_pages(job, run)

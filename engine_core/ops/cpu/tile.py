@@ -22,7 +22,7 @@ _FEATURES = binding.get_host_cpu_features()
 if _FEATURES.get("avx512f"):
     PANELS_AT_ONCE = {1: 4, 2: 4, 3: 4, 4: 4, 5: 4, 6: 4}
 else:
-    PANELS_AT_ONCE = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
+    PANELS_AT_ONCE = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
 
 I64 = ir.IntType(64)
 
@@ -56,6 +56,8 @@ class Tile:
         """One more term: the column of A that starts at `a`, times each panel's row at `b`."""
         builder = self._builder
         for address, sums in zip(b, self._sums, strict=True):
+            if len(sums) == 3:  # LLVM would keep A in registers across panels, and spill a sum
+                _forget_memory(builder, a)
             for row, cell in enumerate(sums):
                 factor = at(builder, a, (row, a_stride))
                 builder.store(self._multiply_add(factor, address, builder.load(cell)), cell)
@@ -95,6 +97,12 @@ class IntegerTile(Tile):
 
     def _as_floats(self, sums: ir.Value) -> ir.Value:
         return self._builder.sitofp(sums, simd.FLOAT_VECTOR)
+
+
+def _forget_memory(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """An empty instruction that, for all LLVM knows, writes there."""
+    signature = ir.FunctionType(ir.VoidType(), [address.type])
+    builder.asm(signature, "", "r,~{memory}", [address], side_effect=True)
 
 
 def _pairs(bits: int) -> ir.VectorType:
