@@ -17,6 +17,7 @@ class Detokenizer:
     ) -> None:
         """If `spaced`, a space goes between special tokens that follow each other."""
         self._token_bytes = tokenizer.token_bytes
+        self._whole_text = tokenizer.whole_text
         self._hidden_ids = hidden_ids
         self._spaced_ids = tokenizer.special_ids if spaced else frozenset()
         self._after_spaced = False
@@ -25,6 +26,8 @@ class Detokenizer:
     def feed(self, token_id: int) -> str:
         if token_id in self._hidden_ids:
             return ""
+        if not self._incomplete and not self._spaced_ids and (text := self._whole_text(token_id)):
+            return text
         raw = self._incomplete + self._token_bytes(token_id)
         if self._spaced_ids:
             is_spaced = token_id in self._spaced_ids

@@ -3,17 +3,18 @@
 import asyncio
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 
 import tokenizers
 from tokenizers import normalizers
 
+from orchestrator.text.word_cache import Encode, with_word_cache
 from wire_protocol.errors import StartupError
 
-# Below this, tokenizing costs about as much as the trip to a thread.
-_INLINE_CHARS = 1024
+# This much holds up other streams for a few milliseconds at worst.
+_INLINE_CHARS = 4096
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Noncharacters, which Unicode sets aside for a program's own use. Inside a special token's text
 # they stop it from matching, and the normalizer, which runs next, takes them out again.
@@ -60,21 +61,35 @@ class Tokenizer:
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self._special_text = re.compile(_any_of(added[id].content for id in self.special_ids))
-        self.longest_token = max(map(len, self._backend.get_vocab()))
+        pieces = self._backend.get_vocab()
+        self.longest_token = max(map(len, pieces))
 
         decoder = self._backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["a", "Ġa"]) == "a a"
         self._has_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
         self.token_bytes = cache(self._token_bytes)
+        self.whole_text = cache(self._whole_text)
+
+        self._encode_short: Encode = partial(self._encode, add_special_tokens=False)
+        if self._is_byte_level:
+            self._encode_short = with_word_cache(self._encode_short, pieces, added.values())
+        # What `add_special_tokens` puts around a text.
+        framed = self._backend.encode("a")
+        own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]
+        self._opening, self._closing = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) <= _INLINE_CHARS:
-            return self._encode(text, add_special_tokens)
-        return await asyncio.to_thread(self._encode, text, add_special_tokens)
+        if len(text) > _INLINE_CHARS:
+            return await asyncio.to_thread(self._encode, text, add_special_tokens)
+        ids = self._encode_short(text)
+        return self._opening + ids + self._closing if add_special_tokens else ids
 
     def as_plain_text(self, text: str) -> str:
         """Marks the text, so that `encode` finds no special token in it wherever it is put."""
         return self._special_text.sub(lambda found: _BREAK.join(found[0]), text)
+
+    def special_ids_but(self, shown: Iterable[str]) -> frozenset[int]:
+        return self.special_ids.difference(map(self.added_ids.get, shown))
 
     def decode(self, ids: Sequence[int]) -> str:
         """Releases the GIL. Special tokens are shown."""
@@ -86,11 +101,16 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         """A token on its own. Part of a character is written in OpenAI's way, as `bytes:\\xe2`."""
-        raw = self.token_bytes(token_id)
+        if (text := self.whole_text(token_id)) is not None:
+            return text
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token_id))
+
+    def _whole_text(self, token_id: int) -> str | None:
+        """None if the token has part of a character."""
         try:
-            return raw.decode()
+            return self.token_bytes(token_id).decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+            return None
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Unlike the backend's `encode`, its batch call skips the offsets and releases the GIL."""
