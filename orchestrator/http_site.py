@@ -13,7 +13,8 @@ from aiohttp.http import HttpProcessingError
 from orchestrator.listener import BACKLOG
 
 FLUSH_SECONDS = 1.0  # for answers that are complete but not yet sent
-YOUNG_OBJECTS = 20_000  # between collections. Python's 700 are fewer than one step's tokens.
+# Python's own collect the young every few requests. These reach the old about as often as those do.
+COLLECTOR_THRESHOLDS = 10_000, 3, 3
 
 
 @contextlib.asynccontextmanager
@@ -39,7 +40,7 @@ def set_up_logging() -> None:
 
 def settle_collector() -> None:
     gc.freeze()  # so that no later collection walks all that was imported
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(*COLLECTOR_THRESHOLDS)
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:

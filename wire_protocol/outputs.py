@@ -7,7 +7,7 @@ import msgspec
 from wire_protocol.request import Message
 
 
-class Token(msgspec.Struct, array_like=True, omit_defaults=True):
+class Token(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """A token with whatever was asked about it. Logprobs are the model's own, before sampling."""
 
     id: int
@@ -39,7 +39,7 @@ class PromptReport(Event):
     hidden: list[list[float]] = []  # one final hidden state for each prompt position
 
 
-class TokenReport(Event):
+class TokenReport(Event, gc=False):
     choice: int
     position: int  # among the generated tokens
     token: Token | None  # None only when `max_new_tokens` is 0

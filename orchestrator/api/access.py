@@ -2,6 +2,7 @@
 
 import hmac
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from aiohttp import web
 
@@ -47,7 +48,7 @@ class Access:
         if origin is not None and origin.lower().partition("://")[2] != host:
             raise RequestError("Requests from another site's page are refused.", status=403)
         # A page can also point its own name at 127.0.0.1, and so become the same origin.
-        if self.loopback_only and host and not is_loopback(_name_in(host)):
+        if self.loopback_only and host and not _names_loopback(host):
             problem = "Without --api-key, the Host header must be localhost or a loopback address."
             raise RequestError(problem, status=403)
 
@@ -62,5 +63,7 @@ def _offered_key(http: web.Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else http.headers.get("X-Goog-Api-Key", "")
 
 
-def _name_in(host: str) -> str:
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+@lru_cache(maxsize=8)
+def _names_loopback(host: str) -> bool:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return is_loopback(name)

@@ -10,9 +10,11 @@ from orchestrator.api.access import Access
 from orchestrator.api.generate import handler as generate
 from orchestrator.api.http import SERVICE, error_response
 from orchestrator.api.openai import chat, completions, models
+from orchestrator.api.reply import WRITES, write_all
 from orchestrator.api.service import Service
 from orchestrator.api.vertex import rest as vertex
 from orchestrator.observability import request_ids
+from orchestrator.per_turn import PerTurn
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
 
@@ -27,9 +29,15 @@ def build_app(
     service: Service, *, api_key: str | None, admin_key: str | None, loopback_only: bool
 ) -> web.Application:
     """Run it with `handler_cancellation=True`, or a client that leaves keeps its workers busy."""
-    app = guarded_app(Access(api_key, admin_key, loopback_only))
-    app[SERVICE] = service
+    app = service_app(service, Access(api_key, admin_key, loopback_only))
     app.add_routes([*STATELESS_ROUTES, *STATEFUL_ROUTES])
+    return app
+
+
+def service_app(service: Service, access: Access) -> web.Application:
+    """One with all that the dialects' handlers need, and no routes yet."""
+    app = guarded_app(access)
+    app[SERVICE], app[WRITES] = service, PerTurn(write_all)
     return app
 
 

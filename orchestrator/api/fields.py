@@ -1,7 +1,9 @@
 """Reads a JSON request key by key, so that each error names its field and no key goes unread."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, Self, get_args, get_origin
 
 import msgspec
 
@@ -35,6 +37,12 @@ def parse_object(body: bytes) -> dict[str, Any]:
         return _decode_object(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The body is not a JSON object: {error}") from None
+
+
+@cache
+def _needs_no_check(kind: Any) -> frozenset[Any]:
+    """The types and the strings that `kind` takes as they are. `convert` studies it every time."""
+    return frozenset(get_args(kind) if get_origin(kind) in (UnionType, Literal) else [kind])
 
 
 class Fields:
@@ -71,6 +79,9 @@ class Fields:
         value = self._values.pop(key)
         if type(value) is kind:
             return value
+        plain = _needs_no_check(kind)
+        if type(value) in plain or (type(value) is str and value in plain):
+            return value
         try:
             return msgspec.convert(value, kind)
         except msgspec.ValidationError as error:
@@ -96,7 +107,9 @@ class Fields:
         return type(self)(self.take(key, dict, {}), self.path(key))
 
     def each(self, key: str, limit: int) -> list[Self]:
-        items = self.take(key, list[dict[str, Any]], [])
+        given = self.peek(key)
+        are_objects = isinstance(given, list) and {*map(type, given)} == {dict}
+        items = self.take(key, list if are_objects else list[dict[str, Any]], [])
         check_size(self.path(key), len(items), limit, "entries")
         return [type(self)(item, f"{self.path(key)}[{i}]") for i, item in enumerate(items)]
 

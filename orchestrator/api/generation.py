@@ -154,7 +154,16 @@ class Generation:
 
     def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
         try:
-            self._advance(choice, token, finish)
+            own = self.choices[choice]
+            if token is not None:
+                own.add(token, finish)
+            if own.ending:
+                self._conclude(choice, stop=finish is None)
+            elif finish:
+                own.end(Ending(finish.value))
+                self._conclude(choice, stop=False)
+            elif (count := len(own.tokens)) % self._interval == 0 or count == 1:
+                self._sink.on_output(self, own)
         except Exception:
             # The caller is in the middle of delivering other requests' tokens.
             logger.exception("request %s could not be answered", self._log_name)
@@ -179,18 +188,6 @@ class Generation:
             if self.ticket:
                 self.ticket.cancel()
             self._on_close(self)
-
-    def _advance(self, number: int, token: Token | None, finish: Finish | None) -> None:
-        choice = self.choices[number]
-        if token is not None:
-            choice.add(token, finish)
-        if choice.ending:
-            self._conclude(number, stop=finish is None)
-        elif finish:
-            choice.end(Ending(finish.value))
-            self._conclude(number, stop=False)
-        elif (count := len(choice.tokens)) % self._interval == 0 or count == 1:
-            self._sink.on_output(self, choice)
 
     def _conclude(self, number: int, stop: bool) -> None:
         choice = self.choices[number]

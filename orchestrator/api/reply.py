@@ -11,11 +11,14 @@ from aiohttp import HttpVersion11, web
 from orchestrator.api.generation import Choice, Generation
 from orchestrator.api.http import SERVICE, encode, error_body, json_response, respelled
 from orchestrator.observability import request_ids
+from orchestrator.per_turn import PerTurn
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import TokenizedGenerateReqInput
 
 logger = logging.getLogger(__name__)
+
+WRITES = web.AppKey[PerTurn["Reply"]]("writes")
 
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -33,6 +36,11 @@ class _EventStream(web.StreamResponse):
 
 def event(body: Any) -> bytes:
     return b"data: %b\n\n" % encode(body)
+
+
+def write_all(replies: list["Reply"]) -> None:
+    for reply in replies:
+        reply.write()
 
 
 class Reply(ABC):
@@ -53,7 +61,7 @@ class Reply(ABC):
         self._held: dict[Choice, Generation] = {}  # have news that is in no event yet
         self._held_logprobs = 0
         self._socket: asyncio.Transport | None = None  # set while the handler's task sleeps
-        self._soon = asyncio.get_running_loop().call_soon
+        self._write_soon = http.app[WRITES].add
         self._chunked = http.version >= HttpVersion11
         self._progress = asyncio.Event()
 
@@ -86,6 +94,7 @@ class Reply(ABC):
             return json_response(self.whole())
         finally:
             self._cancel()
+            self.generations = []  # which refer back to this
 
     def on_output(self, generation: Generation, choice: Choice) -> None:
         if choice.ending:
@@ -101,12 +110,22 @@ class Reply(ABC):
             if self._socket is None or not self._unfinished:
                 self._wake()
             elif not earlier:
-                self._soon(self._write)
+                self._write_soon(self)
 
     def on_error(self, error: RequestError) -> None:
         self._error = self._error or error
         self._cancel()
         self._wake()
+
+    def write(self) -> None:
+        socket, data = self._socket, self._unsent
+        if socket is None or not data:
+            return
+        if socket.is_closing() or self._http.protocol.writing_paused:
+            self._wake()
+        else:
+            self._unsent = b""
+            socket.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     async def _stream(self) -> web.StreamResponse:
         response = _EventStream(headers=STREAM_HEADERS)
@@ -130,16 +149,6 @@ class Reply(ABC):
         finally:
             self._socket = None
         return response
-
-    def _write(self) -> None:
-        socket, data = self._socket, self._unsent
-        if socket is None or not data:
-            return
-        if socket.is_closing() or self._http.protocol.writing_paused:
-            self._wake()
-        else:
-            self._unsent = b""
-            socket.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def _wake(self) -> None:
         self._socket = None

@@ -10,6 +10,7 @@ from typing import Generic, Self, TypeVar
 
 import msgspec
 
+from orchestrator.per_turn import PerTurn
 from orchestrator.routing.contract import Route
 from wire_protocol.outputs import Finish, PromptReport, Token
 from wire_protocol.request import Message
@@ -69,7 +70,7 @@ class Routed(Message):
     route: Route
 
 
-class Emitted(Message):
+class Emitted(Message, gc=False):
     ticket: int
     choice: int
     token: Token | None
@@ -115,19 +116,15 @@ class Channel(Generic[Incoming]):
         self._reader = reader
         self._writer = writer
         self._decode = decoder.decode
-        self._unsent: list[Message] = []
+        self._unsent = PerTurn(self._write)
         self._is_open = True
+        self.send = self._unsent.add
 
     @classmethod
     async def over(
         cls, sock: socket.socket, decoder: msgspec.msgpack.Decoder[list[Incoming]]
     ) -> Self:
         return cls(*await asyncio.open_unix_connection(sock=sock, limit=_READ_AHEAD_BYTES), decoder)
-
-    def send(self, message: Message) -> None:
-        if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent.append(message)
 
     async def batches(self) -> AsyncIterator[list[Incoming]]:
         """Ends when the other side has finished or died."""
@@ -141,7 +138,7 @@ class Channel(Generic[Incoming]):
 
     def finish(self) -> None:
         """The other side hears all that was sent, and then the end."""
-        self._flush()
+        self._unsent.flush()
         self._is_open = False
         if not self._writer.is_closing():
             self._writer.write_eof()
@@ -149,8 +146,7 @@ class Channel(Generic[Incoming]):
     def close(self) -> None:
         self._writer.transport.abort()
 
-    def _flush(self) -> None:
-        batch, self._unsent = self._unsent, []
-        if batch and self._is_open and not self._writer.is_closing():
+    def _write(self, batch: list[Message]) -> None:
+        if self._is_open and not self._writer.is_closing():
             frame = encode(batch)
             self._writer.writelines((len(frame).to_bytes(_LENGTH_BYTES), frame))

@@ -8,9 +8,9 @@ from aiohttp import hdrs, web
 from yarl import URL
 
 from orchestrator.api.access import Access
-from orchestrator.api.app import STATEFUL_ROUTES, STATELESS_ROUTES, guarded_app
+from orchestrator.api.app import STATEFUL_ROUTES, STATELESS_ROUTES, service_app
 from orchestrator.api.generate.handler import generate
-from orchestrator.api.http import RANK_HEADER, SERVICE, read_body
+from orchestrator.api.http import RANK_HEADER, read_body
 from orchestrator.api.service import Service
 from orchestrator.fronts.channel import Setup
 from orchestrator.fronts.remote_pools import shutting_down
@@ -35,8 +35,7 @@ def front_app(service: Service, setup: Setup) -> web.Application:
         ) as app[_HUB]:
             yield
 
-    app = guarded_app(Access(setup.api_key, setup.admin_key, setup.loopback_only))
-    app[SERVICE] = service
+    app = service_app(service, Access(setup.api_key, setup.admin_key, setup.loopback_only))
     app.cleanup_ctx.append(connect)
     app.add_routes([*STATELESS_ROUTES, *(web.get(path, _relay) for path in OBSERVED_PATHS)])
     for route in STATEFUL_ROUTES:

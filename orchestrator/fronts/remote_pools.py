@@ -35,10 +35,7 @@ def shutting_down() -> RequestError:
 
 
 class _RemoteTicket:
-    def __init__(
-        self, number: int, choices: int, listener: Listener, stop: Callable[[Stop], None]
-    ) -> None:
-        self.listener = listener
+    def __init__(self, number: int, choices: int, stop: Callable[[Stop], None]) -> None:
         self.running = set(range(choices))
         self.routes: dict[int, Route] = {}
         self._number = number
@@ -64,7 +61,7 @@ class RemotePools:
     def __init__(self, channel: Channel[ToFront], context_length: int) -> None:
         self.context_length = context_length
         self._channel = channel
-        self._tickets: dict[int, _RemoteTicket] = {}
+        self._tickets: dict[int, tuple[_RemoteTicket, Listener]] = {}
         self._numbers = itertools.count()
         self._has_hub = True
 
@@ -77,8 +74,8 @@ class RemotePools:
         number, caller = next(self._numbers), request_ids.current()
         ids = (caller.request_id, caller.traceparent) if caller else (None, None)
         self._channel.send(Submit(number, msgspec.Raw(encode(request)), *ids))
-        ticket = _RemoteTicket(number, request.sampling_params.n, listener, self._stop)
-        self._tickets[number] = ticket
+        ticket = _RemoteTicket(number, request.sampling_params.n, self._stop)
+        self._tickets[number] = ticket, listener
         return ticket
 
     async def listen(self, abort: Callable[[str | None], int]) -> None:
@@ -94,19 +91,18 @@ class RemotePools:
             self._fail(number, shutting_down())
 
     def _receive(self, message: ToFront, abort: Callable[[str | None], int]) -> None:
-        if isinstance(message, Emitted):
-            ticket, choice = self._tickets.get(message.ticket), message.choice
-            if ticket and choice in ticket.running:
-                if message.finish:
-                    ticket.running.remove(choice)
-                    self._forget_if_done(message.ticket)
-                ticket.listener.on_token(choice, message.token, message.finish)
-            return
         match message:
-            case Routed() if ticket := self._tickets.get(message.ticket):
-                ticket.routes[message.choice] = message.route
-            case Prompted() if ticket := self._tickets.get(message.ticket):
-                ticket.listener.on_prompt(message.report)
+            case Emitted() if entry := self._tickets.get(message.ticket):
+                (ticket, listener), choice = entry, message.choice
+                if choice in ticket.running:
+                    if message.finish:
+                        ticket.running.remove(choice)
+                        self._forget_if_done(message.ticket)
+                    listener.on_token(choice, message.token, message.finish)
+            case Routed() if entry := self._tickets.get(message.ticket):
+                entry[0].routes[message.choice] = message.route
+            case Prompted() if entry := self._tickets.get(message.ticket):
+                entry[1].on_prompt(message.report)
             case Errored():
                 error = RequestError(message.message, message.field, message.status)
                 self._fail(message.ticket, error)
@@ -122,10 +118,12 @@ class RemotePools:
         self._forget_if_done(stop.ticket)
 
     def _forget_if_done(self, number: int) -> None:
-        if not self._tickets[number].running:
+        ticket, _ = self._tickets[number]
+        if not ticket.running:
             del self._tickets[number]
 
     def _fail(self, number: int, error: RequestError) -> None:
-        if ticket := self._tickets.pop(number, None):
+        if number in self._tickets:
+            ticket, listener = self._tickets.pop(number)
             ticket.running.clear()
-            ticket.listener.on_error(error)
+            listener.on_error(error)

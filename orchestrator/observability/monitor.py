@@ -8,7 +8,10 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from operator import sub
+
+from prometheus_client import Counter
 
 from orchestrator.observability import request_ids
 from orchestrator.observability.history import History
@@ -34,6 +37,7 @@ class Monitor:
         self.open_records: dict[RequestRecord, None] = {}
         self._uncounted_gaps: list[float] = []
         self._uncounted_tokens = 0
+        self._labelled = cache(Counter.labels)  # which checks its arguments, and takes a lock
 
     @property
     def waiting(self) -> int:
@@ -80,7 +84,7 @@ class Monitor:
         return RequestError(message, status=status)
 
     def count_response(self, route: str, status: int) -> None:
-        self.metrics.responses.labels(route, status).inc()
+        self._labelled(self.metrics.responses, route, status).inc()
 
     def update(self) -> None:
         """Brings the metrics, the history and the open records up to date."""
@@ -122,7 +126,7 @@ class Monitor:
 
     def _count_end(self, record: RequestRecord, now: float) -> None:
         metrics, slot = self.metrics, self.history.latest
-        metrics.requests.labels(record.outcome).inc()
+        self._labelled(metrics.requests, record.outcome).inc()
         if record.outcome is Outcome.COMPLETED:
             metrics.duration.observe(now - record.arrived)
         if record.first_token is not None:
@@ -130,8 +134,9 @@ class Monitor:
             metrics.cached_tokens.inc(record.cached_tokens)
             slot.prompt_tokens += record.prompt_tokens
             slot.cached_tokens += record.cached_tokens
-        metrics.recoveries.inc(record.recoveries)
-        metrics.preemptions.inc(record.preemptions)
+        if record.recoveries or record.preemptions:
+            metrics.recoveries.inc(record.recoveries)
+            metrics.preemptions.inc(record.preemptions)
         for transport, tokens, seconds in record.handoffs:
             metrics.handoff.observe(seconds)
             if transport:
@@ -151,7 +156,7 @@ class Monitor:
         if record.gap_target and record.mean_gap is not None:
             met["gap"] = record.mean_gap <= record.gap_target
         for target, is_met in met.items():
-            self.metrics.targets.labels(target, "met" if is_met else "missed").inc()
+            self._labelled(self.metrics.targets, target, "met" if is_met else "missed").inc()
         if met:
             self.history.latest.judged += 1
             self.history.latest.in_target += all(met.values())

@@ -119,9 +119,14 @@ class Lifecycle:
         self.fleet.hear_output(output)
         frees_capacity = False
         for event in output.events:
-            if attempt := self.attempts.by_rid.get(event.rid):
+            if not (attempt := self.attempts.by_rid.get(event.rid)):
+                continue
+            if not isinstance(event, TokenReport):
                 self._on_event(attempt, event, now)
-                frees_capacity |= not isinstance(event, TokenReport) or bool(event.finish)
+                frees_capacity = True
+            elif 0 <= event.choice < len(attempt.choices):
+                self._on_token(attempt, event, now)
+                frees_capacity |= event.finish is not None
         if frees_capacity:
             self._start_deferred(now, thorough=False)
 
@@ -194,8 +199,6 @@ class Lifecycle:
     def _on_event(self, attempt: Attempt, event: AnyEvent, now: float) -> None:
         job = attempt.job
         match event:
-            case TokenReport() if 0 <= event.choice < len(attempt.choices):
-                self._on_token(attempt, event, now)
             case ChunkReport():
                 self.attempts.count_chunk(attempt, event.computed)
             case PromptReport():
@@ -249,7 +252,7 @@ class Lifecycle:
                 self.attempts.detach(choice, tell_ranks=False)
                 self._retire(job)
             job.listener.on_token(choice.index, due.token, due.finish)
-            due = choice.early.pop(len(choice.tokens), None)
+            due = choice.early.pop(len(choice.tokens), None) if choice.early else None
         if attempt.gap_since and not any(other.early for other in attempt.live_choices):
             attempt.gap_since = None
 

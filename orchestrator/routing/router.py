@@ -1,15 +1,15 @@
 """Runs the life cycle on real sockets and a real clock, as the `Pools` that dialects use."""
 
 import asyncio
-import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 from engine_core.inputs.tiles import tiles_in
 from orchestrator.observability.monitor import Monitor
+from orchestrator.per_turn import PerTurn
 from orchestrator.routing.contract import Listener
 from orchestrator.routing.fleet import Group, RankView, State
 from orchestrator.routing.job import check_encodable
@@ -32,13 +32,16 @@ MAX_OPEN_PROMPT_TOKENS = 32 << 20  # about a gigabyte of lists
 DRAIN_POLL_SECONDS = 0.05
 
 
-@contextlib.contextmanager
-def _surviving_bugs() -> Iterator[None]:
+class _SurvivingBugs:
     """A loop that ended would hang every request. Heartbeats mend what one event left undone."""
-    try:
-        yield
-    except Exception:
-        log.exception("the router could not handle an event")
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if is_bug := isinstance(error, Exception):
+            log.error("the router could not handle an event", exc_info=error)
+        return is_bug
 
 
 class Router:
@@ -62,6 +65,7 @@ class Router:
         self._secret = secret
         self.expected_ranks = expected_ranks
         self._started = False
+        self._unsent = PerTurn(self._send_all)
         self._lifecycle = Lifecycle(disaggregate, targets, self._send, random.Random())
         self._fleet = self._lifecycle.fleet
 
@@ -83,6 +87,7 @@ class Router:
         for task in self._loops:
             task.cancel()
         await asyncio.wait(self._loops)
+        self._unsent.flush()
         self._mailbox.close()
 
     @property
@@ -214,10 +219,19 @@ class Router:
         return [(reader, source) for reader in readers for source in sources]
 
     def _send(self, to: Address, message: Message) -> None:
-        self._mailbox.send(to, message)
+        self._unsent.add((to, message))
 
-    @_surviving_bugs()
+    def _send_all(self, messages: list[tuple[Address, Message]]) -> None:
+        """Together they wake ZeroMQ's thread once, which costs more than a message does."""
+        for to, message in messages:
+            with _SurvivingBugs():
+                self._mailbox.send(to, message)
+
     def _receive(self, message: Message) -> None:
+        with _SurvivingBugs():
+            self._handle(message)
+
+    def _handle(self, message: Message) -> None:
         now = time.monotonic()
         if isinstance(message, StepOutput):
             self._lifecycle.on_output(message, now)
@@ -232,15 +246,15 @@ class Router:
             reader.can_pull(source) for reader, source in self._pairs()
         )
 
-    @_surviving_bugs()
     def _on_hangup(self, address: Address) -> None:
         for rank in self._fleet:
             if rank.address == address and not self.closing:
-                self._lifecycle.on_death(rank, time.monotonic())
+                with _SurvivingBugs():
+                    self._lifecycle.on_death(rank, time.monotonic())
 
     async def _tick_for_ever(self) -> None:
         while True:
-            with _surviving_bugs():
+            with _SurvivingBugs():
                 self._lifecycle.tick(time.monotonic())
                 self._mailbox.close_idle()
             await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -14,6 +14,17 @@ from wire_protocol.request import TokenizedGenerateReqInput
 log = logging.getLogger(__name__)
 
 
+class _Nobody:
+    def on_prompt(self, report: PromptReport) -> None:
+        pass
+
+    def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
+        pass
+
+    def on_error(self, error: RequestError) -> None:
+        pass
+
+
 class RouterTicket:
     """Stands between a job and its listener, so that a listener that raises ends only its own."""
 
@@ -39,10 +50,12 @@ class RouterTicket:
     def stop(self, choice: int) -> None:
         self._lifecycle.stop(self._job, [self._job.choices[choice]])
         self._close_if_done()
+        self._let_go_if_closed()
 
     def cancel(self) -> None:
         self._lifecycle.stop(self._job, self._job.choices)
         self._monitor.close(self._job.record, Outcome.CANCELLED)
+        self._let_go_if_closed()
 
     def fail(self, error: RequestError) -> None:
         self._lifecycle.fail(self._job, error)
@@ -63,6 +76,8 @@ class RouterTicket:
             self._listener.on_token(choice, token, finish)
         except Exception:
             self._give_up()
+        if finish:
+            self._let_go_if_closed()
 
     def on_error(self, error: RequestError) -> None:
         try:
@@ -70,10 +85,16 @@ class RouterTicket:
             self._listener.on_error(error)
         except Exception:
             log.exception("request %s could not be told of its error", self._job.id)
+        self._let_go_if_closed()
 
     def _close_if_done(self) -> None:
         if self._job not in self._lifecycle.jobs:
             self._monitor.close(self._job.record, Outcome.COMPLETED)
+
+    def _let_go_if_closed(self) -> None:
+        """Without these cycles, a request's memory is freed at once and not by the collector."""
+        if self._job.record.outcome:
+            self._listener = self._job.listener = _Nobody()
 
     def _give_up(self) -> None:
         log.exception("request %s could not be answered", self._job.id)

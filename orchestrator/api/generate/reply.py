@@ -11,11 +11,17 @@ from aiohttp import web
 from orchestrator.api.generate.request import GenerateBody
 from orchestrator.api.generation import Choice, Generation
 from orchestrator.api.http import encode
-from orchestrator.api.reply import Reply, event
+from orchestrator.api.reply import Reply
 from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput
 
-_WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
+# One is made for every token, and filling this in is quicker than building and encoding it.
+# `default` is SGLang's name for the weights that a server started with.
+_RESULT = (
+    b'{"text":%b,"output_ids":%b,"meta_info":{"id":%b,"finish_reason":%b,"prompt_tokens":%d,'
+    b'"completion_tokens":%d,"cached_tokens":%d,"reasoning_tokens":%d,'
+    b'"weight_version":"default","num_retractions":%d%b}%b}'
+)
 _PROMPT_TAIL = 8  # tokens, enough to see whether the prompt ends by opening a thinking block
 
 
@@ -26,11 +32,12 @@ class _Growing:
         self._encoded = bytearray(empty)
         self._separator = separator
 
-    def extend(self, more: list[Any] | str) -> msgspec.Raw:
+    def extend(self, more: list[Any] | str) -> bytearray:
+        """Returns its own buffer, which the next call changes."""
         if more:
             separator = self._separator if len(self._encoded) > 2 else b""
             self._encoded[-1:] = separator + encode(more)[1:]
-        return msgspec.Raw(bytes(self._encoded))
+        return self._encoded
 
 
 class _Sent:
@@ -40,6 +47,7 @@ class _Sent:
         self.tokens = 0
         self.text = _Growing(b'""', b"")
         self.columns: defaultdict[str, _Growing] = defaultdict(_Growing)
+        self.ids = _Growing()
         self.has_prompt = False
         self.reasoning_tokens = 0
         self.is_thinking: bool | None = None  # None before the first event
@@ -51,57 +59,61 @@ class GenerateReply(Reply):
         first, _ = body.requests[0]
         self._is_list = body.is_batch or first.sampling_params.n > 1
         self._text_in_logprobs = body.text_in_logprobs
+        added_ids = self.service.tokenizer.added_ids
+        self._tag_ids = [added_ids.get(tag) for tag in self.service.chat.thinking_tags]
         self._sent: defaultdict[int, _Sent] = defaultdict(_Sent)
 
     def whole(self) -> Any:
         results = [
-            self._result(generation, choice)
+            msgspec.Raw(self._result(generation, choice))
             for generation in self.generations
             for choice in generation.choices
         ]
         return results if self._is_list else results[0]
 
     def events(self, generation: Generation, choice: Choice) -> bytes:
-        result = self._result(generation, choice)
-        if self._is_list:
-            result["index"] = choice.index
-        return event(result)
+        return b"data: %b\n\n" % self._result(generation, choice)
 
-    def _result(self, generation: Generation, choice: Choice) -> dict[str, Any]:
+    def _result(self, generation: Generation, choice: Choice) -> bytes:
         request, sent = generation.request, self._sent[choice.index]
         new_tokens, sent.tokens = choice.tokens[sent.tokens :], len(choice.tokens)
-        meta: dict[str, Any] = {
-            "id": generation.rid,
-            "finish_reason": None,
-            "prompt_tokens": generation.prompt_tokens,
-            "completion_tokens": len(choice.tokens),
-            "cached_tokens": generation.prompt.cached_tokens,
-            "reasoning_tokens": self._count_reasoning(request, sent, new_tokens),
-            "weight_version": _WEIGHT_VERSION,
-            "num_retractions": generation.route(choice).preemptions,
-        }
-        if request.return_logprob:
-            scored, sent.has_prompt = [] if sent.has_prompt else generation.prompt.scored, True
-            for side, tokens in (("input", scored), ("output", new_tokens)):
-                for name, entries in self._logprobs(request, tokens).items():
-                    meta[f"{side}_{name}"] = sent.columns[f"{side}_{name}"].extend(entries)
+        more_meta = (
+            self._logprob_meta(generation, sent, new_tokens) if request.return_logprob else b""
+        )
         if choice.ending:
-            meta |= _final_meta(generation, choice)
-        return {
-            "text": sent.text.extend(choice.take_text()),
-            "output_ids": sent.columns["ids"].extend([token.id for token in new_tokens]),
-            "meta_info": meta,
-        }
+            more_meta += b"," + encode(_final_meta(generation, choice))[1:-1]
+        return _RESULT % (
+            sent.text.extend(choice.take_text()),
+            sent.ids.extend([token.id for token in new_tokens]),
+            encode(generation.rid),
+            encode(generation.finish_reason(choice)) if choice.ending else b"null",
+            generation.prompt_tokens,
+            sent.tokens,
+            generation.prompt.cached_tokens,
+            self._count_reasoning(request, sent, new_tokens),
+            generation.route(choice).preemptions,
+            more_meta,
+            b',"index":%d' % choice.index if self._is_list and request.stream else b"",
+        )
+
+    def _logprob_meta(self, generation: Generation, sent: _Sent, new: Sequence[Token]) -> bytes:
+        scored, sent.has_prompt = [] if sent.has_prompt else generation.prompt.scored, True
+        members = []
+        for side, tokens in (("input", scored), ("output", new)):
+            for name, entries in self._logprobs(generation.request, tokens).items():
+                key = f"{side}_{name}"
+                members.append(b',"%b":%b' % (key.encode(), sent.columns[key].extend(entries)))
+        return b"".join(members)
 
     def _count_reasoning(
         self, request: TokenizedGenerateReqInput, sent: _Sent, new_tokens: Sequence[Token]
     ) -> int:
         """The tokens so far in thinking blocks, tags included, where the tags are tokens."""
-        tokenizer, tags = self.service.tokenizer, self.service.chat.thinking_tags
-        opener, closer = map(tokenizer.added_ids.get, tags)
+        opener, closer = self._tag_ids
         if opener is None:
             return 0
         if sent.is_thinking is None:
+            tokenizer, tags = self.service.tokenizer, self.service.chat.thinking_tags
             tail = b"".join(map(tokenizer.token_bytes, (request.input_ids or [])[-_PROMPT_TAIL:]))
             sent.is_thinking = tail.rstrip().endswith(tags.opener.encode())
         for token in new_tokens:
@@ -131,8 +143,7 @@ class GenerateReply(Reply):
 
 def _final_meta(generation: Generation, choice: Choice) -> dict[str, Any]:
     request = generation.request
-    meta = {
-        "finish_reason": generation.finish_reason(choice),
+    meta: dict[str, Any] = {
         "e2e_latency": time.time() - request.created_time if generation.ticket else 0.0,
         "dp_rank": choice.route.decode_dp_rank,
         "route": choice.route,

@@ -1,0 +1,25 @@
+"""Gathers what one turn of the event loop produces, to be dealt with together."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class PerTurn(Generic[T]):
+    """It waits for nothing but the work that the loop has ready now."""
+
+    def __init__(self, handle: Callable[[list[T]], None]) -> None:
+        self._handle = handle
+        self._items: list[T] = []
+
+    def add(self, item: T) -> None:
+        if not self._items:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._items.append(item)
+
+    def flush(self) -> None:
+        items, self._items = self._items, []
+        if items:
+            self._handle(items)
