@@ -1,43 +1,41 @@
 """Finds stop strings and markers in text that arrives in pieces."""
 
-from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import lru_cache
 
 
-@dataclass(slots=True, eq=False)
 class _State:
-    """A prefix of some pattern, in an Aho-Corasick automaton."""
+    """A prefix of some patterns, in an Aho-Corasick automaton that grows only where text leads."""
 
-    depth: int
-    following: dict[str, "_State"] = field(default_factory=dict)
-    fallback: "_State | None" = None  # the longest proper suffix that is also a state
-    match: str | None = None  # the longest pattern that ends here
+    __slots__ = ("_following", "_longer", "depth", "fallback", "match")
+
+    def __init__(self, depth: int, patterns: Sequence[str], fallback: "_State | None") -> None:
+        self.depth = depth
+        self.fallback = fallback  # the longest proper suffix that is also a state
+        self.match: str | None = fallback.match if fallback else None  # the longest that ends here
+        self._longer: dict[str, list[str]] = {}  # by their next character
+        self._following: dict[str, _State] = {}
+        for pattern in patterns:
+            if len(pattern) == depth:
+                self.match = pattern
+            else:
+                self._longer.setdefault(pattern[depth], []).append(pattern)
 
     def after(self, char: str) -> "_State":
         state = self
-        while char not in state.following and state.fallback:
+        while char not in state._longer:
+            if not state.fallback:
+                return state
             state = state.fallback
-        return state.following.get(char, state)
+        if char not in state._following:
+            fallback = state.fallback.after(char) if state.fallback else state
+            state._following[char] = _State(state.depth + 1, state._longer[char], fallback)
+        return state._following[char]
 
 
 @lru_cache(maxsize=16)
 def _automaton(patterns: tuple[str, ...]) -> _State:
-    root = _State(0)
-    for pattern in patterns:
-        state = root
-        for char in pattern:
-            state = state.following.setdefault(char, _State(state.depth + 1))
-        state.match = pattern
-
-    queue = deque([root])
-    while queue:
-        parent = queue.popleft()
-        for char, state in parent.following.items():
-            state.fallback = parent.fallback.after(char) if parent.fallback else root
-            state.match = state.match or state.fallback.match
-            queue.append(state)
-    return root
+    return _State(0, patterns, None)
 
 
 class Scanner:

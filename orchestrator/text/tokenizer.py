@@ -3,18 +3,16 @@
 import asyncio
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
 import tokenizers
 from tokenizers import normalizers
 
-from orchestrator.text.word_cache import Encode, with_word_cache
+from orchestrator.text.word_cache import SHORT_CHARS, Encode, with_word_cache
 from wire_protocol.errors import StartupError
 
-# This much holds up other streams for a few milliseconds at worst.
-_INLINE_CHARS = 4096
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Noncharacters, which Unicode sets aside for a program's own use. Inside a special token's text
 # they stop it from matching, and the normalizer, which runs next, takes them out again.
@@ -70,18 +68,17 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
         self.whole_text = cache(self._whole_text)
 
-        self._encode_short: Encode = partial(self._encode, add_special_tokens=False)
+        self._encode: Encode = self._ask_backend
         if self._is_byte_level:
-            self._encode_short = with_word_cache(self._encode_short, pieces, added.values())
+            self._encode = with_word_cache(self._encode, pieces, added.values())
         # What `add_special_tokens` puts around a text.
         framed = self._backend.encode("a")
         own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]
         self._opening, self._closing = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > _INLINE_CHARS:
-            return await asyncio.to_thread(self._encode, text, add_special_tokens)
-        ids = self._encode_short(text)
+        is_short = len(text) <= SHORT_CHARS
+        ids = self._encode(text) if is_short else await asyncio.to_thread(self._encode, text)
         return self._opening + ids + self._closing if add_special_tokens else ids
 
     def as_plain_text(self, text: str) -> str:
@@ -112,9 +109,9 @@ class Tokenizer:
         except UnicodeDecodeError:
             return None
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _ask_backend(self, text: str) -> list[int]:
         """Unlike the backend's `encode`, its batch call skips the offsets and releases the GIL."""
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return encoding.ids
 
     def _token_bytes(self, token_id: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Tokenizes a short text from the remembered ids of its words.
+"""Tokenizes a short text from the remembered ids of its words, and a long one in parts.
 
 Most of a tokenizer's time goes into finding the words, and most words have been seen before.
 """
@@ -12,6 +12,8 @@ from tokenizers import AddedToken
 
 Encode = Callable[[str], list[int]]
 
+SHORT_CHARS = 4096  # so few hold up other streams for a few milliseconds at worst
+
 # The space after one of these ends a word, and belongs to the next.
 _WORD_END = "[A-Za-z.,]"
 _CUT = re.compile(f" (?<={_WORD_END} )")
@@ -20,6 +22,7 @@ _SPANS_A_CUT = re.compile(f"{_WORD_END}[{''.join(_SPACES)}]")
 _PROBE = "It's A b, c. 12345 d  e \n f \tg \u0301h é (i) 'll j \n\nk 日本 l. . m  "
 _LONGEST_WORD = 48
 _SIMPLE_WORD = re.compile(f"[!-~]{{,{_LONGEST_WORD}}}{_WORD_END}")  # it has no space of its own
+_PART_CHARS = 16_384  # the library's cost for a character grows once it outruns the caches
 _MOST_WORDS = 1 << 15
 _MOST_OPENINGS = 256
 
@@ -45,6 +48,9 @@ class _WordCache(dict[str, tuple[int, ...]]):
         self._spaced_ids = spaced_ids
 
     def encode(self, text: str) -> list[int]:
+        """Only for a long text may it be called from another thread."""
+        if len(text) > SHORT_CHARS:
+            return self._encode_in_parts(text)
         if len(self) >= _MOST_WORDS:
             self.clear()
         first, *words = _CUT.split(text)
@@ -58,6 +64,13 @@ class _WordCache(dict[str, tuple[int, ...]]):
         if len(word) <= _LONGEST_WORD:
             self[word] = ids
         return ids
+
+    def _encode_in_parts(self, text: str) -> list[int]:
+        ids, start = [], 0
+        while cut := _CUT.search(text, start + _PART_CHARS):
+            ids += self._encode(text[start : cut.start()])
+            start = cut.start()
+        return ids + self._encode(text[start:])
 
     def _learn(self, words: list[str]) -> None:
         """In one call, which costs little more than one word's."""

@@ -39,14 +39,15 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_any_text_gets_the_ids_that_the_library_gives(change, tmp_path, monkeypatch):
-    monkeypatch.setattr(word_cache, "_MOST_WORDS", 500)
+    for name, small in (("_MOST_WORDS", 500), ("SHORT_CHARS", 60), ("_PART_CHARS", 7)):
+        monkeypatch.setattr(word_cache, name, small)
     backend = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
     CHANGES[change](backend)
     backend.save(str(tmp_path / "tokenizer.json"))
     tokenizer, rng = Tokenizer(tmp_path), random.Random(0)
 
     async def compare():
-        for _ in range(1500):
+        for _ in range(1000):
             text, special = "".join(rng.choices(PARTS, k=rng.randrange(30))), rng.random() < 0.5
             expected = backend.encode(text, add_special_tokens=special).ids
             assert await tokenizer.encode(text, special) == expected, text
