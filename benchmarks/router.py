@@ -1,8 +1,8 @@
 """What the router costs, beside `smg`: `python -m benchmarks.router [ROUTERS]`.
 
-Both run as their real commands over stub workers. Ours hands each request from a prefill rank to a
-decode rank, over encrypted sockets, while `smg` has one engine on a Unix socket. Every token of
-every stream is checked. The clients and the stubs share this process.
+Both run as their real commands over stub workers. Ours places requests on a prefill rank and a
+decode rank as it does by default, over encrypted sockets, while `smg` has one engine on a Unix
+socket. The text of every stream is checked. The clients and the stubs share this process.
 """
 
 import asyncio
@@ -10,16 +10,19 @@ import contextlib
 import itertools
 import json
 import random
+import re
 import statistics
 import string
 import sys
 import time
 
 import aiohttp
+import grpc
 import msgspec
 
 from benchmarks.stub_workers import SECRET, Words, stub_engine, stub_ranks
 from engine_core.model_files import fetch_model
+from orchestrator.api.daisi.protocol import SCHEMA
 from orchestrator.api.engine_wire.link import handshake_address
 from orchestrator.listener import allow_many_connections
 from tests.support.frontend import smg, smg_worker_url, socket_folder
@@ -51,17 +54,25 @@ class Clients:
         self._model = model
         self._words = words
         self._seeds = itertools.count(1)
+        self._channel = None
+        self._inferences = []
 
     async def __aenter__(self):
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        if address := re.search(r"gRPC at (\S+)", self._server.output):
+            self._channel = grpc.aio.insecure_channel(address[1], [("grpc.enable_http_proxy", 0)])
         return self
 
     async def __aexit__(self, *_):
         await self._session.close()
+        if self._channel:
+            await self._channel.close()
 
     async def stream(self, dialect, tokens):
         """Returns the seconds to the first token, and a function that checks the whole text."""
         seed = next(self._seeds)
+        if dialect == "daisi":
+            return None, await self._send(seed, tokens)
         body = json.dumps(self._body(dialect, seed, tokens))
         url, headers = self._server.url + DIALECTS[dialect], {"Content-Type": "application/json"}
         started = time.perf_counter()
@@ -80,10 +91,12 @@ class Clients:
         async def in_turn():
             return [await self.stream(dialect, tokens) for _ in range(requests)]
 
+        if dialect == "daisi":
+            self._inferences = [await self._new_inference() for _ in range(STREAMS * requests)]
         family = self._server.family()
-        before = [_cpu_seconds(process) for process in family]
+        before = [cpu_seconds(process) for process in family]
         results = await asyncio.gather(*(in_turn() for _ in range(STREAMS)))
-        after = [_cpu_seconds(process) for process in family]
+        after = [cpu_seconds(process) for process in family]
         assert all(is_right() for stream in results for _, is_right in stream), "a wrong text"
         return [(b - a) * 1e6 / (STREAMS * requests) for a, b in zip(before, after, strict=True)]
 
@@ -120,6 +133,26 @@ class Clients:
             "tokens_per_second": whole * MANY_TOKENS / seconds,
         }
 
+    def _daisi(self, path, message, streams=False, **fields):
+        kind = self._channel.unary_stream if streams else self._channel.unary_unary
+        call = kind(
+            f"/daisi.protos.v1.{path}", None, SCHEMA.message(f"{message}Response").FromString
+        )
+        return call(SCHEMA.message(f"{message}Request")(**fields).SerializeToString())
+
+    async def _new_inference(self):
+        session = await self._daisi("SessionsProto/Create", "CreateSession")
+        made = await self._daisi("InferencesProto/Create", "CreateInference", SessionId=session.Id)
+        return {"SessionId": session.Id, "InferenceId": made.InferenceId}
+
+    async def _send(self, seed, tokens):
+        fields = self._inferences.pop() | {"Text": self._prompt(seed), "Seed": seed}
+        call = self._daisi(
+            "InferencesProto/Send", "SendInference", True, MaxTokens=tokens, **fields
+        )
+        text = "".join([message.Content async for message in call])
+        return lambda: text == self._words.text(seed, tokens)
+
     def _prompt(self, seed):
         """Every tenth word is made up, so that no tokenizer can have it cached."""
         words, rng = self._words.text(seed * 7, PROMPT_WORDS).split(), random.Random(seed)
@@ -138,7 +171,7 @@ class Clients:
         return body | {"prompt": prompt}
 
 
-def _cpu_seconds(process):
+def cpu_seconds(process):
     return sum(process.cpu_times()[:2])
 
 
@@ -175,7 +208,7 @@ def servers(loop, routers):
         enter = stack.enter_context
         enter(contextlib.redirect_stdout(None))  # the servers' logs
         ranks = enter(blocking(stub_ranks(model, words, STEP_SECONDS), loop))
-        ours = enter(routed(ranks, "--routers", routers))
+        ours = enter(routed(ranks, "--routers", routers, "--grpc-port", 0))
         url = smg_worker_url(enter(socket_folder()))
         enter(blocking(stub_engine(handshake_address(f"smg+{url}"), words, STEP_SECONDS), loop))
         theirs = enter(smg(url, model, "--log-level", "warn"))
@@ -196,6 +229,7 @@ async def _compare(clients, dialects, rounds):
         for name, costs in runs.items():
             medians = {key: statistics.median(run[key] for run in costs) for key in costs[0]}
             figures[name][dialect] = medians
+    figures["twinpool"]["daisi"] = await clients["twinpool"].costs("daisi")
     for name, each in clients.items():
         figures[name]["lone_ttft_ms"] = await each.lone_ttft_ms()
     figures["twinpool"]["many_streams"] = await clients["twinpool"].many_streams()
@@ -205,8 +239,9 @@ async def _compare(clients, dialects, rounds):
 def measure(routers=1, dialects=tuple(DIALECTS), rounds=ROUNDS):
     """For "twinpool" and "smg": `lone_ttft_ms`, and by dialect `token_us` and `request_us` of CPU.
 
-    Twinpool also has `many_streams`, with `open`, `dropped` and `tokens_per_second`. With several
-    routers, that CPU is of all processes, and `hub_token_us` and `hub_request_us` are the hub's.
+    Twinpool also has the dialect `daisi`, and `many_streams` with `open`, `dropped` and
+    `tokens_per_second`. With several routers, that CPU is of all processes, and `hub_token_us` and
+    `hub_request_us` are the hub's.
     """
     allow_many_connections()
     with background_loop() as loop, servers(loop, routers) as clients:

@@ -10,6 +10,7 @@ from aiohttp import web
 from orchestrator.api.fields import Fields, parse_object
 from orchestrator.api.service import Service
 from orchestrator.api.validation import invalid
+from orchestrator.per_turn import next_stage
 from wire_protocol import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import BOOTSTRAP_FIELDS
@@ -41,7 +42,9 @@ async def read_body(http: web.Request) -> bytes:
 
 async def read_object(http: web.Request) -> dict[str, Any]:
     """Whatever the content type says, since a plain `curl -d` calls JSON a form."""
-    return parse_object(await read_body(http))
+    body = await read_body(http)
+    await next_stage()
+    return parse_object(body)
 
 
 async def read_fields(http: web.Request) -> Fields:

@@ -19,6 +19,7 @@ from orchestrator.api.inputs.model_inputs import ModelInputs
 from orchestrator.api.sessions import Sessions
 from orchestrator.api.validation import check_size, invalid
 from orchestrator.observability import request_ids
+from orchestrator.per_turn import next_stage
 from orchestrator.routing.contract import Pools
 from orchestrator.text.chat import ChatFormat
 from orchestrator.text.chat_template import read_settings
@@ -96,12 +97,10 @@ class Service:
         validation.normalize_sampling(params, self.config.vocab_size)
         validation.normalize_options(request, self.config.vocab_size)
 
-        # Requests that came together go through each stage together. Its code then stays in the
-        # processor's caches, which saves a sixth of their cost.
-        await asyncio.sleep(0)
+        await next_stage()
         history = self.sessions.context(request)
         await self._resolve_prompt(request, add_special_tokens and not history)
-        await asyncio.sleep(0)
+        await next_stage()
         if history:
             request.input_ids = history + (request.input_ids or [])
         longest = self.pools.context_length

@@ -11,6 +11,7 @@ import msgspec
 from orchestrator.api.fields import Fields
 from orchestrator.api.inputs.model_inputs import text_only
 from orchestrator.api.validation import check_free_form, check_size, invalid
+from orchestrator.per_turn import next_stage
 from orchestrator.text.chat import ChatFormat, Conversation, Message, Picture
 from orchestrator.text.tool_formats import Tool, ToolFormat
 from wire_protocol import limits
@@ -40,6 +41,7 @@ async def read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
         and all(_is_plain(message) for message in messages)
     )
     if is_small:
+        await next_stage()
         return _read_prompt(body, chat)
     return await asyncio.to_thread(_read_prompt, body, chat)
 
