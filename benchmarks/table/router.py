@@ -14,6 +14,9 @@ def rows(_: object) -> Iterator[Row]:
         for unit in ("token", "request"):
             name = f"Router CPU for each {unit}, {router.STREAMS} streams: {dialect}"
             yield Row(name, "µs", ours[dialect][f"{unit}_us"], "smg", smg[dialect][f"{unit}_us"], 1)
+    for unit in ("token", "request"):
+        name = f"Router CPU for each {unit}, {router.STREAMS} streams: Daisi"
+        yield Row(name, "µs", ours["daisi"][f"{unit}_us"], "our chat", ours["chat"][f"{unit}_us"])
     name, ttft = "Unloaded TTFT over stub workers, with the client's share", ours["lone_ttft_ms"]
     yield Row(name, "ms", ttft, LIMIT, 2, target=1)
     yield Row(name, "ms", ttft, "smg", smg["lone_ttft_ms"])
