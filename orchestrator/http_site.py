@@ -1,5 +1,6 @@
 """What any process that serves HTTP does, whether it is a command or a front."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -13,8 +14,8 @@ from aiohttp.http import HttpProcessingError
 from orchestrator.listener import BACKLOG
 
 FLUSH_SECONDS = 1.0  # for answers that are complete but not yet sent
-# Python's own collect the young every few requests. These reach the old about as often as those do.
-COLLECTOR_THRESHOLDS = 10_000, 3, 3
+YOUNG_OBJECTS = 100_000
+FULL_COLLECTION_SECONDS = 60
 
 
 @contextlib.asynccontextmanager
@@ -39,8 +40,15 @@ def set_up_logging() -> None:
 
 
 def settle_collector() -> None:
+    """Python would walk the open requests every few arrivals, though only failures leave cycles."""
     gc.freeze()  # so that no later collection walks all that was imported
-    gc.set_threshold(*COLLECTOR_THRESHOLDS)
+    gc.set_threshold(YOUNG_OBJECTS)
+    _collect_each_second(1)
+
+
+def _collect_each_second(second: int) -> None:
+    gc.collect(1 if second % FULL_COLLECTION_SECONDS else 2)
+    asyncio.get_running_loop().call_later(1, _collect_each_second, second + 1)
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:

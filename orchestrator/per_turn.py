@@ -1,18 +1,20 @@
 """Gathers what one turn of the event loop produces, to be dealt with together."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Callable, Generator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
-def next_stage() -> Awaitable[None]:
+@types.coroutine
+def next_stage() -> Generator[None, None, None]:
     """Lets requests that came together go through each stage of their handling together.
 
     A stage's code then stays in the processor's caches, which saves a sixth of their cost.
     """
-    return asyncio.sleep(0)
+    yield  # as `asyncio.sleep(0)` does
 
 
 class PerTurn(Generic[T]):

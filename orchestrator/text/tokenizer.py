@@ -70,7 +70,7 @@ class Tokenizer:
 
         self._encode: Encode = self._ask_backend
         if self._is_byte_level:
-            self._encode = with_word_cache(self._encode, pieces, added.values())
+            self._encode = with_word_cache(self._encode, self.token_bytes, pieces, added.values())
         # What `add_special_tokens` puts around a text.
         framed = self._backend.encode("a")
         own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]

@@ -4,48 +4,47 @@ Most of a tokenizer's time goes into finding the words, and most words have been
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import chain, filterfalse, pairwise
+from itertools import accumulate, chain, count, filterfalse
 
 from tokenizers import AddedToken
 
 Encode = Callable[[str], list[int]]
+TokenBytes = Callable[[int], bytes]
 
 SHORT_CHARS = 4096  # so few hold up other streams for a few milliseconds at worst
 
 # The space after one of these ends a word, and belongs to the next.
 _WORD_END = "[A-Za-z.,]"
 _CUT = re.compile(f" (?<={_WORD_END} )")
-_SPACES = ("Ġ", " ")  # as a byte-level vocabulary spells one, and as an added token does
-_SPANS_A_CUT = re.compile(f"{_WORD_END}[{''.join(_SPACES)}]")
+# A byte-level vocabulary spells a space as Ġ, but its added tokens are plain text.
+_SPANS_A_CUT = re.compile(f"{_WORD_END}[Ġ ]")
 _PROBE = "It's A b, c. 12345 d  e \n f \tg \u0301h é (i) 'll j \n\nk 日本 l. . m  "
 _LONGEST_WORD = 48
-_SIMPLE_WORD = re.compile(f"[!-~]{{,{_LONGEST_WORD}}}{_WORD_END}")  # it has no space of its own
 _PART_CHARS = 16_384  # the library's cost for a character grows once it outruns the caches
 _MOST_WORDS = 1 << 15
 _MOST_OPENINGS = 256
 
 
 def with_word_cache(
-    encode: Encode, vocabulary: Mapping[str, int], added: Iterable[AddedToken]
+    encode: Encode, token_bytes: TokenBytes, vocabulary: Iterable[str], added: Iterable[AddedToken]
 ) -> Encode:
     """For a byte-level tokenizer. It is `encode` itself if words depend on their neighbours."""
     swallows_spaces = any(token.lstrip or token.rstrip for token in added)
     if swallows_spaces or _SPANS_A_CUT.search("\n".join(vocabulary)):
         return encode
-    spaced_ids = frozenset(id for piece, id in vocabulary.items() if piece.startswith(_SPACES))
-    cached = _WordCache(encode, spaced_ids).encode
+    cached = _WordCache(encode, token_bytes).encode
     return cached if cached(_PROBE) == encode(_PROBE) else encode
 
 
 class _WordCache(dict[str, tuple[int, ...]]):
     """The ids of each word with a space before it."""
 
-    def __init__(self, encode: Encode, spaced_ids: frozenset[int]) -> None:
+    def __init__(self, encode: Encode, token_bytes: TokenBytes) -> None:
         self._encode = encode
         self._encode_opening = lru_cache(_MOST_OPENINGS)(encode)
-        self._spaced_ids = spaced_ids
+        self._token_bytes = token_bytes
 
     def encode(self, text: str) -> list[int]:
         """Only for a long text may it be called from another thread."""
@@ -54,16 +53,14 @@ class _WordCache(dict[str, tuple[int, ...]]):
         if len(self) >= _MOST_WORDS:
             self.clear()
         first, *words = _CUT.split(text)
-        if new := list(filter(_SIMPLE_WORD.fullmatch, filterfalse(self.__contains__, words))):
+        unknown = filterfalse(self.__contains__, words)
+        if new := [word for word in unknown if len(word) <= _LONGEST_WORD]:
             self._learn(new)
         opening = self._encode_opening if len(first) <= _LONGEST_WORD else self._encode
         return [*opening(first), *chain.from_iterable(map(self.__getitem__, words))]
 
     def __missing__(self, word: str) -> tuple[int, ...]:
-        ids = tuple(self._encode(" " + word))
-        if len(word) <= _LONGEST_WORD:
-            self[word] = ids
-        return ids
+        return tuple(self._encode(" " + word))
 
     def _encode_in_parts(self, text: str) -> list[int]:
         ids, start = [], 0
@@ -74,8 +71,12 @@ class _WordCache(dict[str, tuple[int, ...]]):
 
     def _learn(self, words: list[str]) -> None:
         """In one call, which costs little more than one word's."""
-        ids = tuple(self._encode(" " + " ".join(words)))
-        starts = [at for at, id in enumerate(ids) if id in self._spaced_ids]
-        if len(starts) == len(words):
-            spans = pairwise([*starts, len(ids)])
-            self.update(zip(words, (ids[start:end] for start, end in spans), strict=True))
+        text = " " + " ".join(words)
+        ids = tuple(self._encode(text))
+        pieces = list(map(self._token_bytes, ids))
+        if b"".join(pieces) == text.encode():  # or else it was normalized
+            index_at = dict(zip(accumulate(map(len, pieces), initial=0), count(), strict=False))
+            offset = 0
+            for word in words:
+                start, offset = offset, offset + 1 + len(word.encode())
+                self[word] = ids[index_at[start] : index_at[offset]]

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processor
 
 from orchestrator.text import word_cache
 from orchestrator.text.tokenizer import Tokenizer
-from tests.support.scripted_pools import model_folder
+from tests.support.scripted_pools import model_folder, model_tokenizer
 
 PARTS = [
     *(" ", " ", " ", " ", "  ", "\n", "\t", "\u00a0", ".", ",", "'s", "'", "(", "-", "12345"),
@@ -62,7 +62,7 @@ def test_known_words_do_not_reach_the_library():
         asked.append(text)
         return backend.encode(text).ids
 
-    cached = word_cache.with_word_cache(encode, backend.get_vocab(), [])
+    cached = word_cache.with_word_cache(encode, model_tokenizer().token_bytes, [], [])
     cached("Say one two, three")
     asked.clear()
     cached("Say three two, one four five")
