@@ -42,7 +42,7 @@ class EmulatedFp8(CpuOps):
         return super().gated_matrix(*parts)
 
     def vocabulary(self, weight: Tensor) -> PackedMatrix:
-        return super().matrix(Projection(weight))
+        return super().matrix(Projection(weight), exact=True)
 
     def repeat(self, work: Any, plan: Any, buffers: Any) -> None:
         work(plan, buffers)

@@ -62,7 +62,7 @@ class Ops(Protocol):
     chunk_tokens: int  # the smallest prefill chunk that runs at nearly full speed
 
     def matrix(self, *parts: Projection, exact: bool = False) -> Matrix:
-        """A layer with the outputs of `parts` side by side. An `exact` one is never quantized."""
+        """A layer with the outputs of `parts` side by side. An `exact` one stays in floats."""
 
     def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
         """A layer whose output is `silu(gate(x)) * up(x)`."""

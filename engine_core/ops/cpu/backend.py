@@ -12,12 +12,14 @@ from engine_core.kv_pool import KvPool
 from engine_core.model_config import ModelConfig
 from engine_core.ops.cpu.attention import AttentionJob, attention_task, merge_task
 from engine_core.ops.cpu.jobs import Job, JobTable, Recording
-from engine_core.ops.cpu.linear import LinearJob, linear_task
+from engine_core.ops.cpu.linear import FP16, INT8, INT16, LinearJob, linear_task
 from engine_core.ops.cpu.packing import PackedMatrix, Packer
 from engine_core.ops.cpu.plan import CpuPlan, Planner, integers
+from engine_core.ops.cpu.products import BLOCK_INPUTS
+from engine_core.ops.cpu.rounding import RoundingJob, rounding_task
 from engine_core.ops.cpu.rowwise import ROWS_PER_ITEM, NormJob, StoreJob, norm_task, store_task
 from engine_core.ops.cpu.team import Team
-from engine_core.ops.cpu.tile import TILE_ROWS
+from engine_core.ops.cpu.tile import HAS_FAST_INTEGERS, TILE_ROWS
 from engine_core.ops.interface import Buffers, Expert, Projection, Segment
 
 NO_WINDOW = 1 << 40
@@ -41,20 +43,18 @@ class CpuOps:
         self._layers = [layer.data_ptr() for layer in pool.tensor[0, 0]]
         page_stride, head_stride = pool.tensor.stride()[:2]
         self._geometry = (config.heads, config.kv_heads, config.head_dim, page_stride, head_stride)
-        self._int8 = None
-        if config.quantization:
-            from engine_core.ops.cpu.int8 import Int8Layers  # compiled only for those who use it
-
-            self._int8 = Int8Layers()
+        # Each is twice the last or more. None is freed, since recorded jobs may point into it.
+        self._rounded = [self.empty(0)]
+        self._kind = INT8 if config.quantization else INT16 if HAS_FAST_INTEGERS else FP16
 
     def matrix(self, *parts: Projection, exact: bool = False) -> PackedMatrix:
-        return self._packer.side_by_side(parts, int8=bool(self._int8) and not exact)
+        return self._packer.side_by_side(parts, FP16 if exact else self._kind)
 
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        return self._packer.gated(gate, up, int8=bool(self._int8))
+        return self._packer.gated(gate, up, self._kind)
 
     def vocabulary(self, weight: Tensor) -> PackedMatrix:
-        return self.matrix(Projection(weight))
+        return self.matrix(Projection(weight), exact=self._kind != INT8)
 
     def experts(self, experts: list[Expert]) -> list[tuple[PackedMatrix, PackedMatrix]]:
         return [(self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
@@ -102,25 +102,23 @@ class CpuOps:
 
     def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor, add: bool = False) -> None:
         rows = x.shape[0]
-        fields = LinearJob(
-            x.data_ptr(),
+        inputs, scales = (x.data_ptr(), 0) if matrix.kind == FP16 else self._round(x, matrix.depth)
+        job = LinearJob(
+            inputs,
             out.data_ptr(),
             rows,
             add,
             matrix.panels.data_ptr(),
+            matrix.kind,
             _address(matrix.bias),
             matrix.bias is not None,
             matrix.gated,
             matrix.depth,
             matrix.outputs,
-            0,
+            scales,
             _address(matrix.scales),
         )
-        job = Job(linear_task, fields, matrix.groups * -(-rows // TILE_ROWS))
-        if self._int8 and matrix.scales is not None:
-            rounding, job = self._int8.jobs(fields, matrix.inputs, job.items)
-            self._run(rounding)
-        self._run(job)
+        self._run(Job(linear_task, job, matrix.groups * -(-rows // TILE_ROWS)))
 
     def mix(
         self,
@@ -180,6 +178,18 @@ class CpuOps:
 
     def overflowed(self, plan: CpuPlan) -> set[int]:
         return {plan.owners[row] for row in np.flatnonzero(plan.tables.overflowed.numpy())}
+
+    def _round(self, x: Tensor, pairs: int) -> tuple[int, int]:
+        """The addresses of its rows as integers and of their scales, until the next call."""
+        rows, columns = x.shape
+        size = rows * (pairs + -(-columns // BLOCK_INPUTS))
+        if size > self._rounded[-1].shape[0]:
+            self._rounded.append(self.empty(2 * size))
+        rounded = self._rounded[-1].data_ptr()
+        scales = rounded + 4 * rows * pairs
+        job = RoundingJob(x.data_ptr(), rounded, scales, rows, columns, 2 * pairs)
+        self._run(Job(rounding_task, job, -(-rows // ROWS_PER_ITEM)))
+        return rounded, scales
 
     def _run(self, job: Job) -> None:
         if self._recorded is None:

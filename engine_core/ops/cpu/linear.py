@@ -8,7 +8,14 @@ tile of rows times one group of panels.
 from typing import NamedTuple
 
 from engine_core.ops.cpu.jit import Floats, Halves, Ints, inline, job_reader, task
-from engine_core.ops.cpu.products import GROUP_COLUMNS, multiply_floats
+from engine_core.ops.cpu.products import (
+    BLOCK_INPUTS,
+    GROUP_COLUMNS,
+    GROUP_PANELS,
+    multiply_fp16,
+    multiply_int8,
+    multiply_int16,
+)
 from engine_core.ops.cpu.simd import (
     LANES,
     LOG2_E,
@@ -22,24 +29,27 @@ from engine_core.ops.cpu.simd import (
 )
 from engine_core.ops.cpu.tile import TILE_ROWS
 
+FP16, INT16, INT8 = range(3)  # what weights are held as
+
 
 class LinearJob(NamedTuple):
-    x: Floats
+    x: Floats  # for integer weights, pairs of 16-bit integers
     out: Floats
     rows: int
     add: bool
     weights: Halves
+    kind: int
     bias: Floats
     has_bias: bool
     gated: bool
     depth: int  # of a panel
     outputs: int
-    row_scales: Floats  # these two are for int8 weights only
+    x_scales: Floats  # these two are for integer weights only
     column_scales: Floats
 
 
-read_linear_job = job_reader(LinearJob)
-tile_of_sums = scratch(TILE_ROWS * GROUP_COLUMNS)
+_read_job = job_reader(LinearJob)
+_tile_of_sums = scratch(TILE_ROWS * GROUP_COLUMNS)
 
 
 @inline
@@ -48,7 +58,11 @@ def _silu(x: Vector) -> Vector:
 
 
 @inline
-def finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
+def _finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
+    if job.kind != FP16:
+        scales = job.column_scales + group * GROUP_COLUMNS
+        for i in range(0, GROUP_COLUMNS, LANES):
+            store(sums + i, load(sums + i) * load(scales + i))
     if job.has_bias:
         for i in range(0, GROUP_COLUMNS, LANES):
             store(sums + i, load(sums + i) + load(job.bias + (group * GROUP_COLUMNS + i)))
@@ -67,23 +81,28 @@ def finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
         out[i] = out[i] + sums[i] if job.add else sums[i]
 
 
-@inline
-def locate_tile(job: LinearJob, item: int) -> tuple[int, int, int, Halves, Halves, int]:
-    """An item's group, first row, rows and weights, and its share of the next group to prefetch."""
+@task
+def linear_task(address: Ints, item: int) -> None:
+    job = _read_job(address)
     tiles = (job.rows + TILE_ROWS - 1) // TILE_ROWS
     group, tile = divmod(item, tiles)
     row = job.rows * tile // tiles  # even tiles, as a thin one is slow
     rows = job.rows * (tile + 1) // tiles - row
-    weights = job.weights + group * GROUP_COLUMNS * job.depth
-    ahead = weights + (GROUP_COLUMNS * job.depth + tile * LANES * job.depth // tiles)
-    return group, row, rows, weights, ahead, (LANES + tiles - 1) // tiles
-
-
-@task
-def linear_task(address: Ints, item: int) -> None:
-    job = read_linear_job(address)
-    group, row, rows, weights, ahead, ahead_step = locate_tile(job, item)
-    sums = tile_of_sums()
-    multiply_floats(job.x + row * job.depth, rows, job.depth, weights, sums, ahead, ahead_step)
+    depth, width = job.depth, 2 * LANES if job.kind == INT16 else LANES
+    x, sums = job.x + row * depth, _tile_of_sums()
+    weights = job.weights + group * GROUP_PANELS * depth * width
+    # Each tile of rows prefetches its share of the next group.
+    ahead = weights + (GROUP_PANELS * depth * width + tile * depth * width // tiles)
+    ahead_step = (width + tiles - 1) // tiles
+    if job.kind == FP16:
+        multiply_fp16(x, rows, depth, weights, sums, ahead, ahead_step)
+    else:
+        for i in range(0, TILE_ROWS * GROUP_COLUMNS, LANES):
+            store(sums + i, splat(0.0))
+        scales = job.x_scales + row * ((2 * depth + BLOCK_INPUTS - 1) // BLOCK_INPUTS)
+        if job.kind == INT16:
+            multiply_int16(x, rows, depth, weights, sums, ahead, ahead_step, scales)
+        else:
+            multiply_int8(x, rows, depth, weights, sums, ahead, ahead_step, scales)
     for i in range(rows):
-        finish_row(job, sums + i * GROUP_COLUMNS, row + i, group)
+        _finish_row(job, sums + i * GROUP_COLUMNS, row + i, group)

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_core.ops.cpu.products import GROUP_COLUMNS, GROUP_PANELS
+from engine_core.ops.cpu.linear import FP16, INT8, INT16
+from engine_core.ops.cpu.products import BLOCK_INPUTS, GROUP_COLUMNS, GROUP_PANELS
+from engine_core.ops.cpu.rounding import LARGEST_INT16, LEAST_SCALE
 from engine_core.ops.cpu.simd import LANES
 from engine_core.ops.interface import Projection
 
@@ -14,14 +16,16 @@ ARENA_BYTES = 256 << 20
 CACHE_LINE = 64
 PIECE_VALUES = 1 << 17  # converted at a time, so that the temporary copy stays in the cache
 LARGEST_INT8 = 127
+WEIGHT_TYPES = {FP16: torch.float16, INT16: torch.int16, INT8: torch.int8}
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
-    # [panels, depth, 16], padded with zeros to whole groups. Each is an fp16 weight, or else the
-    # int8 weights of two consecutive inputs.
+    # [panels, depth, 16], padded with zeros to whole groups. Each holds the bits of an fp16 weight,
+    # or else of two consecutive inputs' integer weights.
     panels: Tensor
-    scales: Tensor | None  # [panels, 16], of int8 weights
+    kind: int
+    scales: Tensor | None  # [panels, 16], of integer weights
     bias: Tensor | None  # [panels, 16]
     inputs: int
     depth: int
@@ -33,10 +37,10 @@ class PackedMatrix:
         """The weights of some outputs, in fp32."""
         panel, lane = np.divmod(outputs, LANES)
         packed = torch.from_numpy(np.ascontiguousarray(self.panels.numpy()[panel, :, lane]))
-        if self.scales is None:
-            return packed.view(torch.float16).float()
-        scales = torch.from_numpy(self.scales.numpy()[panel, lane, None])
-        return packed.view(torch.int8)[:, : self.inputs] * scales
+        weights = packed.view(WEIGHT_TYPES[self.kind])[:, : self.inputs].float()
+        if self.scales is not None:
+            weights = weights * torch.from_numpy(self.scales.numpy()[panel, lane, None])
+        return weights
 
 
 class Packer:
@@ -45,53 +49,69 @@ class Packer:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def side_by_side(self, parts: tuple[Projection, ...], int8: bool) -> PackedMatrix:
+    def side_by_side(self, parts: tuple[Projection, ...], kind: int) -> PackedMatrix:
         sizes = [len(part.weight) for part in parts]
         assert all(size % LANES == 0 for size in sizes[:-1])
-        matrix = self._zeros(parts, sum(sizes), int8, gated=False)
+        matrix = self._zeros(parts, sum(sizes), kind, gated=False)
         for index, part in enumerate(parts):
             _fill(matrix, slice(sum(sizes[:index]) // LANES, None), part)
         return matrix
 
-    def gated(self, gate: Projection, up: Projection, int8: bool) -> PackedMatrix:
-        matrix = self._zeros((gate, up), len(gate.weight), int8, gated=True)
+    def gated(self, gate: Projection, up: Projection, kind: int) -> PackedMatrix:
+        matrix = self._zeros((gate, up), len(gate.weight), kind, gated=True)
         _fill(matrix, slice(0, None, 2), gate)
         _fill(matrix, slice(1, None, 2), up)
         return matrix
 
     def _zeros(
-        self, parts: tuple[Projection, ...], outputs: int, int8: bool, gated: bool
+        self, parts: tuple[Projection, ...], outputs: int, kind: int, gated: bool
     ) -> PackedMatrix:
         inputs = parts[0].weight.shape[1]
-        depth = (inputs + -inputs % LANES) // 2 if int8 else inputs
+        depth = inputs if kind == FP16 else (inputs + -inputs % LANES) // 2
+        word = torch.int32 if kind == INT16 else torch.int16
         groups = -(-outputs * (2 if gated else 1) // GROUP_COLUMNS)
-        size = 2 * groups * GROUP_COLUMNS * depth
+        size = word.itemsize * groups * GROUP_COLUMNS * depth
         if size > len(self._free):
             # numpy asks the system for huge pages, and leaves them untouched until they are used.
             arena = torch.from_numpy(np.zeros(max(size, ARENA_BYTES) + CACHE_LINE, np.uint8))
             self._free = arena[-arena.data_ptr() % CACHE_LINE :]
         memory, self._free = self._free[:size], self._free[size:]
-        panels = memory.view(torch.int16).view(groups * GROUP_PANELS, depth, LANES)
-        scales = torch.zeros(len(panels), LANES) if int8 else None
+        panels = memory.view(word).view(groups * GROUP_PANELS, depth, LANES)
+        scales = None if kind == FP16 else torch.zeros(len(panels), LANES)
         has_bias = any(part.bias is not None for part in parts)
         bias = torch.zeros(len(panels), LANES) if has_bias else None
-        return PackedMatrix(panels, scales, bias, inputs, depth, outputs, groups, gated)
+        return PackedMatrix(panels, kind, scales, bias, inputs, depth, outputs, groups, gated)
 
 
 def _fill(matrix: PackedMatrix, which: slice, part: Projection) -> None:
     step = max(PIECE_VALUES // (LANES * matrix.inputs), 1)
     for panel in range(0, -(-len(part.weight) // LANES), step):
         outputs = slice(panel * LANES, (panel + step) * LANES)
-        if matrix.scales is None:
-            piece = part.weight[outputs].to(torch.float16)
-        else:
-            scaled, scales = part.scaled(LARGEST_INT8, outputs)
+        piece = part.weight[outputs]
+        if matrix.scales is not None:
+            if matrix.kind == INT16:
+                piece, scales = _to_16_bits(piece)
+            else:
+                piece, scales = part.scaled(LARGEST_INT8, outputs)
             _put(scales, matrix.scales[which][panel:])
-            padding = (0, 2 * matrix.depth - matrix.inputs)
-            piece = torch.nn.functional.pad(scaled.round_().to(torch.int8), padding)
-        _put(piece.contiguous().view(torch.int16), matrix.panels[which][panel:].transpose(1, 2))
+            piece = piece.round_()
+            if padding := 2 * matrix.depth - matrix.inputs:
+                piece = torch.nn.functional.pad(piece, (0, padding))
+        words = piece.to(WEIGHT_TYPES[matrix.kind]).contiguous().view(matrix.panels.dtype)
+        _put(words, matrix.panels[which][panel:].transpose(1, 2))
     if matrix.bias is not None and part.bias is not None:
         _put(part.bias, matrix.bias[which])
+
+
+def _to_16_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Like `Projection.scaled`, but so that no block is longer than the largest int16.
+
+    Each scale is a power of two, so all but the smallest of bf16 weights stay exact.
+    """
+    values = weight.to(torch.float32, copy=True)
+    lengths = torch.stack([block.norm(dim=1) for block in values.split(BLOCK_INPUTS, dim=1)])
+    scales = (lengths.amax(0) / LARGEST_INT16 + LEAST_SCALE).log2().ceil().exp2()
+    return values.div_(scales[:, None]), scales
 
 
 def _put(rows: Tensor, panels: Tensor) -> None:

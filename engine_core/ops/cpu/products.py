@@ -1,6 +1,6 @@
 """The matrix products that kernels call, each for up to `TILE_ROWS` rows.
 
-While one reads its matrix, it prefetches `ahead_step` values at `ahead` for each 16 that it reads,
+While one reads its matrix, it prefetches `ahead_step` values at `ahead` for each row of a panel,
 so that memory works while the core computes. Each panel has a stream of its own, since a core reads
 several a third faster than it reads one.
 """
@@ -11,31 +11,61 @@ from numba import types
 from engine_core.batch import PAGE_TOKENS
 from engine_core.ops.cpu.jit import FLOATS, HALVES, INT, INTS, Function, instruction
 from engine_core.ops.cpu.simd import LANES, prefetch
-from engine_core.ops.cpu.tile import I64, IntegerTile, Tile, at, loop
+from engine_core.ops.cpu.tile import I64, Int8Tile, Int16Tile, Tile, at, loop, smaller
 
 GROUP_PANELS = 4  # a group of panels stays in the cache while every row passes over it
 GROUP_COLUMNS = GROUP_PANELS * LANES
+BLOCK_INPUTS = 128  # that are summed as integers, before those sums are added up as floats
 
 
-def _group_product(kind: type[Tile]) -> Function:
-    @instruction(types.void(FLOATS, INT, INT, HALVES, FLOATS, HALVES, INT))
+def _add_terms(
+    builder: ir.IRBuilder,
+    tile: Tile,
+    arguments: tuple[ir.Value, ...],
+    first: ir.Value,
+    end: ir.Value,
+) -> None:
+    x, _, depth, group, _, ahead, ahead_step = arguments
+    starts = [builder.mul(panel, depth) for panel in tile.panels]
+    width = tile.panel_width
+    with loop(builder, first, end) as k:
+        for start in starts:
+            prefetch(builder, at(builder, ahead, (width, start), (k, ahead_step)))
+        weights = [at(builder, group, (width, start), (width, k)) for start in starts]
+        tile.add(at(builder, x, (1, k)), depth, weights)
+
+
+_OVER_GROUP = (FLOATS, INT, INT, HALVES, FLOATS, HALVES, INT)
+
+
+@instruction(types.void(*_OVER_GROUP))
+def multiply_fp16(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
+    """sums[rows][64] = x[rows][depth] @ a group of panels, which are each [depth][16]."""
+    _, rows, depth, _, sums, _, _ = arguments
+    for tile in Tile.covering(builder, rows, I64(GROUP_PANELS)):
+        _add_terms(builder, tile, arguments, I64(0), depth)
+        tile.store(sums, I64(GROUP_COLUMNS))
+
+
+def _integer_product(kind: type[Int16Tile]) -> Function:
+    @instruction(types.void(*_OVER_GROUP, FLOATS))
     def multiply(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
-        """sums[rows][64] = x[rows][depth] @ a group of panels, which are each [depth][16]."""
-        x, rows, depth, group, sums, ahead, ahead_step = arguments
+        """Adds to `sums`. `depth` counts pairs, and `scales` has one for each block of each row."""
+        _, rows, depth, _, sums, _, _, scales = arguments
+        pairs = I64(BLOCK_INPUTS // 2)
+        blocks = _pieces(builder, depth, pairs)
         for tile in kind.covering(builder, rows, I64(GROUP_PANELS)):
-            starts = [builder.mul(panel, depth) for panel in tile.panels]
-            with loop(builder, I64(0), depth) as k:
-                for start in starts:
-                    prefetch(builder, at(builder, ahead, (LANES, start), (k, ahead_step)))
-                weights = [at(builder, group, (LANES, start), (LANES, k)) for start in starts]
-                tile.add(at(builder, x, (1, k)), depth, weights)
-            tile.store(sums, I64(GROUP_COLUMNS))
+            with loop(builder, I64(0), blocks) as block:
+                first = builder.mul(block, pairs)
+                end = smaller(builder, builder.add(first, pairs), depth)
+                _add_terms(builder, tile, arguments[:-1], first, end)
+                tile.empty_into(sums, I64(GROUP_COLUMNS), at(builder, scales, (1, block)), blocks)
 
     return multiply
 
 
-multiply_floats = _group_product(Tile)
-multiply_integers = _group_product(IntegerTile)
+multiply_int16 = _integer_product(Int16Tile)
+multiply_int8 = _integer_product(Int8Tile)
 
 # In both of these, a page is at `pool + pages[i]`, and the one to prefetch at `ahead + later[i]`.
 _OVER_PAGES = types.void(FLOATS, INT, INT, INT, INT, HALVES, INTS, FLOATS, INT, HALVES, INTS, INT)
@@ -46,7 +76,7 @@ def multiply_keys(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
     """scores = queries @ keys. Each page is one panel, [dim][16], and the last is read whole."""
     queries, query_stride, rows, dim, tokens, pool, pages, scores, score_stride = arguments[:9]
     ahead, later, ahead_step = arguments[9:]
-    for tile in Tile.covering(builder, rows, _pages_of(builder, tokens)):
+    for tile in Tile.covering(builder, rows, _pieces(builder, tokens, I64(PAGE_TOKENS))):
         keys = [_page(builder, pool, pages, panel) for panel in tile.panels]
         coming = [_page(builder, ahead, later, panel) for panel in tile.panels]
         with loop(builder, I64(0), dim) as k:
@@ -63,11 +93,10 @@ def multiply_values(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
     weights, weight_stride, rows, dim, tokens, pool, pages, mixed, mixed_stride = arguments[:9]
     ahead, later, ahead_step = arguments[9:]
     for tile in Tile.covering(builder, rows, builder.udiv(dim, I64(LANES))):
-        with loop(builder, I64(0), _pages_of(builder, tokens)) as page:
+        with loop(builder, I64(0), _pieces(builder, tokens, I64(PAGE_TOKENS))) as page:
             values, coming = _page(builder, pool, pages, page), _page(builder, ahead, later, page)
             left = builder.sub(tokens, builder.mul(page, I64(PAGE_TOKENS)))
-            full = builder.icmp_signed(">", left, I64(PAGE_TOKENS))
-            with loop(builder, I64(0), builder.select(full, I64(PAGE_TOKENS), left)) as k:
+            with loop(builder, I64(0), smaller(builder, left, I64(PAGE_TOKENS))) as k:
                 for panel in tile.panels:
                     stream = (PAGE_TOKENS * LANES, panel)
                     prefetch(builder, at(builder, coming, stream, (k, ahead_step)))
@@ -76,8 +105,8 @@ def multiply_values(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
         tile.store(mixed, mixed_stride)
 
 
-def _pages_of(builder: ir.IRBuilder, tokens: ir.Value) -> ir.Value:
-    return builder.udiv(builder.add(tokens, I64(PAGE_TOKENS - 1)), I64(PAGE_TOKENS))
+def _pieces(builder: ir.IRBuilder, count: ir.Value, size: ir.Value) -> ir.Value:
+    return builder.udiv(builder.add(count, builder.sub(size, I64(1))), size)
 
 
 def _page(builder: ir.IRBuilder, base: ir.Value, offsets: ir.Value, index: ir.Value) -> ir.Value:

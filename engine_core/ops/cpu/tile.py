@@ -6,6 +6,7 @@ not depend on the batch that it is in, or on the number of threads.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 from llvmlite import binding, ir
 from numba.core import cgutils
@@ -24,6 +25,9 @@ if _FEATURES.get("avx512f"):
 else:
     PANELS_AT_ONCE = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
 
+# Where one instruction multiplies and adds pairs of 16-bit integers, they beat floats by half.
+HAS_FAST_INTEGERS = bool(_FEATURES.get("avx2"))
+
 I64 = ir.IntType(64)
 
 
@@ -31,6 +35,7 @@ class Tile:
     """Emits C = A @ B for a few rows of floats in A, and a few panels of 16 fp16 columns in B."""
 
     zeros = simd.constant(0.0)
+    panel_width = LANES  # in 16-bit words
 
     def __init__(self, builder: ir.IRBuilder, height: int, first: ir.Value, width: int) -> None:
         self._builder = builder
@@ -41,7 +46,7 @@ class Tile:
         ]
 
     @classmethod
-    def covering(cls, builder: ir.IRBuilder, rows: ir.Value, panels: ir.Value) -> Iterator["Tile"]:
+    def covering(cls, builder: ir.IRBuilder, rows: ir.Value, panels: ir.Value) -> Iterator[Self]:
         """Each shape of tile, inside the branch and the loop that run it."""
         for height, width in PANELS_AT_ONCE.items():
             with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
@@ -63,30 +68,42 @@ class Tile:
                 builder.store(self._multiply_add(factor, address, builder.load(cell)), cell)
 
     def store(self, c: ir.Value, c_stride: ir.Value) -> None:
-        builder = self._builder
+        for _, cell, target in self._outputs(c, c_stride):
+            simd.store(self._builder, target, self._builder.load(cell))
+
+    def _outputs(self, c: ir.Value, c_stride: ir.Value) -> Iterator[tuple[int, ir.Value, ir.Value]]:
+        """Each vector of sums, between its row and its address in C."""
         for panel, sums in zip(self.panels, self._sums, strict=True):
             for row, cell in enumerate(sums):
-                target = at(builder, c, (row, c_stride), (LANES, panel))
-                simd.store(builder, target, self._as_floats(builder.load(cell)))
+                yield row, cell, at(self._builder, c, (row, c_stride), (LANES, panel))
 
     def _multiply_add(self, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
         builder = self._builder
         factors = simd.splat(builder, builder.load(a)), simd.load_halves(builder, b)
         return simd.multiply_add(builder, *factors, sums)
 
-    def _as_floats(self, sums: ir.Value) -> ir.Value:
-        return sums
 
-
-class IntegerTile(Tile):
-    """Takes two terms at a time: two int16 in each float's place, and two int8 in each fp16's."""
+class Int16Tile(Tile):
+    """Takes two terms at a time, as one x86 instruction does: A and B hold pairs of integers."""
 
     zeros = simd.INT_VECTOR(None)
+    panel_width = 2 * LANES
+
+    def empty_into(self, c: ir.Value, c_stride: ir.Value, scales: ir.Value, step: ir.Value) -> None:
+        """Adds the sums to the floats of C, times each row's scale, and starts them again."""
+        builder = self._builder
+        for row, cell, target in self._outputs(c, c_stride):
+            sums = builder.sitofp(builder.load(cell), simd.FLOAT_VECTOR)
+            scale = simd.splat(builder, builder.load(at(builder, scales, (row, step))))
+            added = simd.multiply_add(builder, sums, scale, simd.load(builder, target))
+            simd.store(builder, target, added)
+            builder.store(self.zeros, cell)
 
     def _multiply_add(self, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
         builder = self._builder
         pair = builder.load(builder.bitcast(a, simd.I32.as_pointer()))
-        weights = builder.load(builder.bitcast(b, _pairs(8).as_pointer()), align=1)
+        bits = 8 * self.panel_width // LANES
+        weights = builder.load(builder.bitcast(b, _pairs(bits).as_pointer()), align=2)
         left = builder.bitcast(simd.splat(builder, pair), _pairs(16))
         products = builder.mul(builder.sext(left, _pairs(32)), builder.sext(weights, _pairs(32)))
         even, odd = (
@@ -95,8 +112,11 @@ class IntegerTile(Tile):
         )
         return builder.add(sums, builder.add(even, odd))
 
-    def _as_floats(self, sums: ir.Value) -> ir.Value:
-        return self._builder.sitofp(sums, simd.FLOAT_VECTOR)
+
+class Int8Tile(Int16Tile):
+    """The same, with 8-bit integers in B."""
+
+    panel_width = LANES
 
 
 def _forget_memory(builder: ir.IRBuilder, address: ir.Value) -> None:
@@ -129,3 +149,7 @@ def loop(
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))
     identity.operands = (identity, module.add_metadata(["llvm.loop.unroll.disable"]))
     last_block.terminator.set_metadata("llvm.loop", identity)
+
+
+def smaller(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)

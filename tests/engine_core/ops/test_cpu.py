@@ -17,7 +17,9 @@ import engine_core
 from engine_core.batch import PAGE_TOKENS
 from engine_core.kv_pool import HostKvPool
 from engine_core.model_config import ModelConfig
+from engine_core.ops.cpu import backend
 from engine_core.ops.cpu.backend import CpuOps
+from engine_core.ops.cpu.linear import INT8
 from engine_core.ops.interface import Projection, Segment
 from engine_core.rope import Rotations
 from tests.support.tiny_models import make_tiny_model
@@ -31,15 +33,17 @@ def config(tmp_path_factory):
 
 
 @pytest.fixture
-def ops(config):
+def ops(config, monkeypatch):
+    monkeypatch.setattr(backend, "HAS_FAST_INTEGERS", False)
     torch.manual_seed(0)
     return CpuOps(config, HostKvPool(config, PAGES))
 
 
-@pytest.fixture
-def int8_ops(config):
+@pytest.fixture(params=[None, "int8"], ids=["int16", "int8"])
+def integer_ops(config, request, monkeypatch):
+    monkeypatch.setattr(backend, "HAS_FAST_INTEGERS", True)
     torch.manual_seed(0)
-    return CpuOps(replace(config, quantization="int8"), HostKvPool(config, PAGES))
+    return CpuOps(replace(config, quantization=request.param), HostKvPool(config, PAGES))
 
 
 def projection(outputs, inputs, bias=False, gain=1.0):
@@ -68,37 +72,38 @@ def test_linear_matches_torch_whatever_the_batch_and_threads(ops, outputs, input
         assert torch.equal(apply(ops, x[:rows], matrix, threads=1 + rows % 3), whole[:rows])
 
 
-def rounded(layer):
-    scales = layer.weight.abs().amax(1, keepdim=True) / 127
-    return (layer.weight / scales).round() * scales, layer.bias
-
-
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (15, 7), (65, 33), (259, 577)])
-def test_int8_rounds_little_but_the_weights_whatever_the_batch(int8_ops, outputs, inputs):
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (15, 7), (65, 128), (259, 577)])
+def test_integer_layers_round_their_inputs_little_whatever_the_batch(integer_ops, outputs, inputs):
     layer = projection(outputs, inputs, bias=True)
-    matrix, x = int8_ops.matrix(layer), torch.randn(31, inputs) * torch.logspace(-3, 3, 31)[:, None]
+    matrix = integer_ops.matrix(layer)
+    weight = integer_ops.embed(matrix, list(range(outputs)))
+    step = layer.weight.abs().amax(1, keepdim=True) / (127 if matrix.kind == INT8 else 2000)
+    assert ((weight - layer.weight).abs() <= 0.501 * step).all()
+
+    x = torch.randn(31, inputs) * torch.logspace(-3, 3, 31)[:, None]
     x[0], x[1:, 0] = 0, 100 * x[1:, 0]
-    whole = apply(int8_ops, x, matrix)
-    error = (whole - functional.linear(x, *rounded(layer))).abs()
+    whole = apply(integer_ops, x, matrix)
+    error = (whole - functional.linear(x, weight, layer.bias)).abs()
     assert (error <= 1e-4 * x.abs().amax(1, keepdim=True) + 1e-6).all()
     for rows in range(1, 15):
-        assert torch.equal(apply(int8_ops, x[:rows], matrix, threads=1 + rows % 3), whole[:rows])
-    ids = [outputs - 1, 0]
-    assert_close(int8_ops.embed(matrix, ids), rounded(layer)[0][ids])
+        assert torch.equal(apply(integer_ops, x[:rows], matrix, 1 + rows % 3), whole[:rows])
 
 
-def test_int8_sums_cannot_overflow_and_bad_rows_harm_no_other(int8_ops):
-    x = torch.ones(4, 30_000)
+@pytest.mark.parametrize("size", [*torch.linspace(1, 2, 8).tolist(), 2**0.5 * 32766.5 / 32768])
+def test_integer_sums_cannot_overflow_and_bad_rows_harm_no_other(integer_ops, size):
+    x = torch.ones(4, 3000)
     x[1], x[2, 5], x[3, -1] = -1, torch.nan, torch.inf
-    out = apply(int8_ops, x, int8_ops.matrix(Projection(torch.ones(1, 30_000)))).flatten()
-    assert out[:2].tolist() == pytest.approx([30_000, -30_000], rel=1e-3)
+    matrix = integer_ops.matrix(Projection(torch.full((1, 3000), size)))
+    out = apply(integer_ops, x, matrix).flatten()
+    assert out[:2].tolist() == pytest.approx([3000 * size, -3000 * size], rel=1e-3)
     assert not out[2:].isfinite().any()
 
 
-def test_a_shards_int8_weights_are_a_slice_of_the_wholes(int8_ops):
+@pytest.mark.parametrize("integer_ops", ["int8"], indirect=True)
+def test_a_shards_int8_weights_are_a_slice_of_the_wholes(integer_ops):
     whole, outputs = projection(20, 64).weight, list(range(20))
-    shard = int8_ops.matrix(Projection(whole[:, 32:], whole=whole))
-    expected = int8_ops.matrix(Projection(whole)).rows(outputs)[:, 32:]
+    shard = integer_ops.matrix(Projection(whole[:, 32:], whole=whole))
+    expected = integer_ops.matrix(Projection(whole)).rows(outputs)[:, 32:]
     assert torch.equal(shard.rows(outputs), expected)
 
 
@@ -222,7 +227,7 @@ def test_kernels_are_cached_until_any_of_their_sources_changes(tmp_path):
     environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
 
     def cache_hits():
-        script = "from engine_core.ops.cpu.linear import *; print(linear_task.cache_hits)"
+        script = "from engine_core.ops.cpu.rowwise import *; print(norm_task.cache_hits)"
         command = [sys.executable, "-c", script]
         return int(subprocess.check_output(command, cwd=tmp_path, env=environment))
 

@@ -86,6 +86,7 @@ def test_the_context_is_what_whole_pages_hold():
         ({"kv_cache_tokens": 10**7}, "Not enough memory"),
         ({"config": LARGE, "memory": 16 * GIB}, "needs 15.2 GiB for the model"),
         ({"prefill": 200}, "Not enough memory"),
+        ({"quantization": "fp8"}, "fp8 does not run on a CPU"),
     ],
 )
 def test_what_cannot_fit_is_refused(options, message):
