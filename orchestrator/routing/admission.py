@@ -1,7 +1,8 @@
 """Decides whether a new request starts now, waits in the router, or is refused.
 
 Starting work that cannot meet its targets makes other work miss them too, so under overload it is
-kept out of the ranks. Then the rate of requests served in time stays level.
+kept out of the ranks. Then the rate of requests served in time stays level. The largest are
+kept out first, since each takes the place of several others.
 """
 
 import math
@@ -11,40 +12,49 @@ from sortedcontainers import SortedKeyList
 
 from orchestrator.routing.job import Job
 from orchestrator.routing.placement import OVERDUE_SECONDS, Demand, Placement
+from orchestrator.routing.survey import Survey
 from wire_protocol.errors import RequestError
 
 LOOKAHEAD = 8  # requests tried behind one that cannot start, as their pins may differ
-OVERDUE_TURN = 16  # an overdue request is passed by at most this many new ones
+OVERDUE_TURN = 16  # an overdue request is passed by at most this many times its own work
 RETRY_SECONDS = 0.02  # between tries, as each costs a placement
 QUIET_SECONDS = 1.0
 # While requests keep coming, those that are late already may fill only this much of a step.
 LATE_SHARE = 0.5
+# Once smaller requests ask for this share of the fleet, a request needs slack in order to start:
+# all that there can be, when they ask for `CROWDING_RANGE` more.
+CROWDING, CROWDING_RANGE = 1.05, 0.25
+# A large one that starts wrongly costs many small ones. So each doubling of size counts as load.
+CAUTION, MOST_DOUBLINGS = 0.125, 3
+LATE_CROWDING = 0.6  # the share beyond which a late request does not start
+ROOMY = 0.6  # of the room for streams; below this, a rank with no prompt is going to waste
 
 
 class Admission:
     """It refuses only if the operator has set the target. Else a late answer beats none."""
 
-    def __init__(self, refuses: bool) -> None:
+    def __init__(self, survey: Survey, refuses: bool) -> None:
+        self._survey = survey
         self._refuses = refuses
         self._waiting: SortedKeyList[Job, tuple[int, float]] = SortedKeyList(
             key=lambda job: (job.request.priority, job.accepted)
         )
         self._last_arrival = self._last_try = -math.inf
-        self._passes = 0
+        self._passed = 0.0  # seconds of work that have gone ahead of an overdue request
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def admits(self, demand: Demand, placement: Placement, now: float) -> bool:
         self._last_arrival = now
-        if not placement.fits:
+        self._survey.count_arrival(placement.size, placement.prompt.seconds, now)
+        if not placement.fits or self._crowds_out(placement, now):
             return False
         if placement.first_token > demand.deadline and placement.prefill.load.prompts:
             return False
         first = self._waiting[0] if self._waiting else None
         if first and _is_overdue(first, now) and first.request.priority <= demand.request.priority:
-            self._passes += 1
-            return self._passes <= OVERDUE_TURN
+            self._passed += placement.size.seconds
         return True
 
     def refusal(self, job: Job, placement: Placement) -> RequestError | None:
@@ -61,7 +71,7 @@ class Admission:
 
     def discard(self, job: Job) -> None:
         if self._waiting and job is self._waiting[0]:
-            self._passes = 0
+            self._passed = 0.0
         self._waiting.discard(job)
 
     def next_up(self, now: float, thorough: bool) -> Iterator[Job]:
@@ -76,13 +86,15 @@ class Admission:
             index += len(self._waiting) == count
 
     def releases(self, job: Job, placement: Placement, now: float) -> bool:
+        if _is_overdue(job, now) and self._passed >= OVERDUE_TURN * placement.size.seconds:
+            return True
         if not placement.fits:
             return False
         if placement.first_token <= job.deadline:
-            return True
-        if self._passes >= OVERDUE_TURN and _is_overdue(job, now):
-            return True
+            return not self._crowds_out(placement, now)
         # It is late whatever happens, so it gets only what would otherwise go unused.
+        if self._load_below(placement) > LATE_CROWDING:
+            return False
         prefill, decode = placement.prefill, placement.decode
         costs = prefill.beat.costs
         if prefill.load.backlog > costs.prompt(0, 2 * costs.chunk_tokens):
@@ -91,6 +103,24 @@ class Admission:
             return True
         step = decode.load.decode_step(decode.beat.costs)
         return not decode.load.streams or step < LATE_SHARE * decode.step_budget
+
+    def _crowds_out(self, placement: Placement, now: float) -> bool:
+        """Whether it would take the time that smaller requests, still to come, will need."""
+        doublings = min(math.log2(self._survey.times_larger(placement.size)), MOST_DOUBLINGS)
+        if (excess := self._load_below(placement) + CAUTION * doublings - CROWDING) <= 0:
+            return False
+        slack = min(1 - self._survey.fullness, 1 - _share_waited(placement, now))
+        return slack < excess / CROWDING_RANGE
+
+    def _load_below(self, placement: Placement) -> float:
+        if not placement.prefill.load.prompts and self._survey.fullness < ROOMY:
+            return 0.0
+        return self._survey.load_below(placement.size)
+
+
+def _share_waited(placement: Placement, now: float) -> float:
+    wait = placement.first_token - now
+    return wait / max(wait, placement.prompt.deadline - now)
 
 
 def _is_overdue(job: Job, now: float) -> bool:

@@ -61,6 +61,7 @@ class Attempts:
         self.by_rid[rid] = attempt
         attempt.prompt = placement.prompt
         prefill.load.add_prompt(attempt.prompt)
+        self._count_coming(attempt, len(choices))
         attempt.incoming = True
         decode.load.incoming += attempt.prompt_tokens
         decode.load.streams += len(choices)
@@ -79,6 +80,7 @@ class Attempts:
         if attempt.prompt:
             attempt.prefill.load.prompts.remove(attempt.prompt)
             attempt.prompt = None
+            self._count_coming(attempt, -len(attempt.live_choices))
         if len(attempt.ranks) == 1:
             self._count_arrived(attempt)
 
@@ -92,6 +94,8 @@ class Attempts:
             return
         choice.attempt = None
         choice.early.clear()
+        if attempt.prompt:
+            self._count_coming(attempt, -1)
         attempt.decode.load.streams -= 1
         attempt.decode.load.context -= len(attempt.request.input_ids or ()) + len(choice.tokens)
         ranks = attempt.ranks
@@ -104,6 +108,11 @@ class Attempts:
         if tell_ranks:
             for rank in ranks:
                 self._send(rank.address, abort)
+
+    def _count_coming(self, attempt: Attempt, streams: int) -> None:
+        if attempt.decode is not attempt.prefill:
+            attempt.decode.load.coming_streams += streams
+            attempt.decode.load.coming_context += streams * attempt.prompt_tokens
 
     def _count_arrived(self, attempt: Attempt) -> None:
         if attempt.incoming:

@@ -64,7 +64,7 @@ class Lifecycle:
         self.placer = Placer(self.fleet, disaggregate, rng)
         self.roles = RoleBalancer(self.fleet)
         self.attempts = Attempts(self.fleet, send, rng)
-        self.admission = Admission(refuses=targets.ttft is not None)
+        self.admission = Admission(self.placer.survey, refuses=targets.ttft is not None)
         self.jobs: dict[Job, int] = {}  # to the length of each prompt
         self.prompt_tokens = 0  # of them all
         self._send = send
@@ -159,6 +159,7 @@ class Lifecycle:
                 self.evacuate(group, now)
         self._retry_stranded(now)
         self._enforce_timeout(now)
+        self.placer.survey.take(now)
         self._start_deferred(now, thorough=True)
         self.roles.measure(now)
         if self.placer.is_flexible:
@@ -250,6 +251,7 @@ class Lifecycle:
             if due.finish:
                 choice.done = True
                 self.attempts.detach(choice, tell_ranks=False)
+                self.placer.survey.count_answer(len(choice.tokens))
                 self._retire(job)
             job.listener.on_token(choice.index, due.token, due.finish)
             due = choice.early.pop(len(choice.tokens), None) if choice.early else None

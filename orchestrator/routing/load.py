@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from wire_protocol.costs import Costs
 
 LEAST_SHARE = 0.1  # of its time, that even a rank full of streams gives to prompts
+# Some streams will have ended by the time that those to be handed over begin.
+COMING_WEIGHT = 0.5
 
 
 def chunk_share(costs: Costs) -> float:
@@ -35,6 +37,8 @@ class Load:
     prompts: list[Prompt] = field(default_factory=list)  # in the order that they are due
     streams: int = 0  # including those whose prompts are still being read
     context: int = 0  # their tokens
+    coming_streams: int = 0  # those whose prompts are being read on other ranks
+    coming_context: int = 0
     incoming: int = 0  # tokens of streams that do not hold pages there yet
     held_pages: int = 0
 
@@ -49,22 +53,32 @@ class Load:
     def add_prompt(self, prompt: Prompt) -> None:
         insort(self.prompts, prompt, key=lambda queued: queued.due)
 
+    def decoding(self, costs: Costs) -> float:
+        """What its streams are expected to add to a step."""
+        coming = costs.streams(self.coming_streams, self.coming_context)
+        return costs.streams(self.streams, self.context) - (1 - COMING_WEIGHT) * coming
+
     def decode_step(self, costs: Costs) -> float:
         """The time of a step that only decodes."""
-        return costs.step + costs.streams(self.streams, self.context)
+        return costs.step + self.decoding(costs)
+
+    def prompt_share(self, costs: Costs, step_budget: float, added_step: float = 0.0) -> float:
+        """Of its time, that prompts get."""
+        if not (self.streams or added_step):
+            return chunk_share(costs)
+        spare = 1 - (self.decode_step(costs) + added_step) / step_budget
+        return min(chunk_share(costs), max(LEAST_SHARE, spare))
 
     def forecast(
         self, costs: Costs, step_budget: float, prompt: Prompt, now: float, added_step: float = 0.0
     ) -> Forecast:
         """If `prompt` joined the queue, and new streams made each step `added_step` longer."""
-        old_share = share = chunk_share(costs)
-        step = costs.token * costs.chunk_tokens if self.prompts else 0.0
-        if self.streams or added_step:
-            decode_step = self.decode_step(costs)
-            share = min(share, max(LEAST_SHARE, 1 - (decode_step + added_step) / step_budget))
-            if self.streams:
-                old_share = min(old_share, max(LEAST_SHARE, 1 - decode_step / step_budget))
-                step = step_budget if self.prompts else decode_step
+        old_share = self.prompt_share(costs, step_budget)
+        share = self.prompt_share(costs, step_budget, added_step) if added_step else old_share
+        if self.streams:
+            step = step_budget if self.prompts else self.decode_step(costs)
+        else:
+            step = costs.token * costs.chunk_tokens if self.prompts else 0.0
         ahead = work = 0.0
         passed, makes_late = 0, False
         for queued in self.prompts:

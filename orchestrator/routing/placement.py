@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from operator import itemgetter
@@ -10,6 +10,7 @@ from operator import itemgetter
 from orchestrator.routing.fleet import Fleet, RankView
 from orchestrator.routing.load import Prompt, chunk_share
 from orchestrator.routing.roles import decode_fullness
+from orchestrator.routing.survey import Size, Survey
 from prefill_worker.scheduler import LEAST_CHUNK
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
@@ -19,12 +20,14 @@ SAMPLED_RANKS = 6  # of a larger pool, only this many are weighed, beside holder
 SAMPLED_HOLDERS = 3
 CLEARLY_BETTER = 1.3  # how much sooner a decode rank must answer to be given the prompt too
 MEMORY_LIMIT = 0.9  # of a pool, that is promised to streams; they grow into the rest
-TYPICAL_OUTPUT = 128  # tokens, over which the cost of a transfer is spread
+STEP_LIMIT = 1.07  # times the step budget, should no stream end before those to come begin
 BRIEF_OUTPUT = 20  # tokens, so few that one slow gap would be their 95th percentile
 OVERDUE_SECONDS = 60.0  # a late prompt yields to those in time, until it is this old
 CHEAP_MIXING = 0.15  # the share of a rank's time that cutting its steps to the gap target may cost
 LONG_QUEUE = 0.25  # of the TTFT target for a short prompt
 HALF_FULL = 0.5  # beyond this, streams are served sooner if they spread over every rank
+# Among streams, a prompt may take this share of each step as its least, and of its time to answer.
+HOSTED_CHUNK, HOSTED_WAIT = 0.2, 0.6
 
 
 @dataclass(slots=True, frozen=True)
@@ -48,6 +51,7 @@ class Placement:
     lent_pages: int = 0
     fits: bool = True  # no stream would miss the gap target, and no other prompt its deadline
     first_token: float = 0.0  # the predicted time
+    size: Size = field(default_factory=Size)
 
 
 class Placer:
@@ -56,6 +60,7 @@ class Placer:
         self.rng = rng
         self.hands_off = disaggregate != "never"
         self.is_flexible = disaggregate == "auto"
+        self.survey = Survey(fleet, roles_are_kept=disaggregate == "always")
 
     def check_pins(self, request: TokenizedGenerateReqInput) -> None:
         decode_pin, prefill_pin = request.data_parallel_rank, request.disagg_prefill_dp_rank
@@ -75,8 +80,13 @@ class Placer:
     def place(self, demand: Demand, now: float, colocate: bool = False) -> Placement | None:
         """The best there is. None means that no rank which may take the request is up."""
         search = _Search(self, demand, now)
-        if not self.hands_off or (self.is_flexible and not colocate and search.mixing_pays()):
+        if not self.hands_off:
             return search.together()
+        if self.is_flexible and not colocate and search.may_ignore_roles():
+            if self.survey.is_sustained:
+                return search.together() if search.mixing_is_cheap() else search.packed()
+            if search.mixing_is_cheap() and search.finds_a_pool_full():
+                return search.together()
         return search.apart(colocate)
 
     def place_decode(self, demand: Demand, now: float) -> RankView | None:
@@ -90,20 +100,27 @@ class _Search:
         self._placer, self._fleet, self._demand, self._now = placer, placer.fleet, demand, now
         self._decode_pin = demand.request.data_parallel_rank
         self._prefill_pin = demand.request.disagg_prefill_dp_rank
+        self._most_output = demand.request.sampling_params.max_new_tokens or 0
+        # A handoff's first gap takes up to two steps, and a brief answer has few others.
+        self._is_brief = self._most_output <= BRIEF_OUTPUT
         self._depth, holders = self._fleet.prefixes.deepest(demand.keys)
         self._holders = list(islice(reversed(holders), SAMPLED_HOLDERS))
         self._decodes: dict[RankView, bool] = {}
 
-    def mixing_pays(self) -> bool:
-        """Under load one pool beats two, if streams cost a rank that reads prompts little extra."""
+    def may_ignore_roles(self) -> bool:
+        is_free = self._decode_pin is None and self._prefill_pin is None
+        has_readers = bool(self._fleet.pool(Role.PREFILL, None))
+        return is_free and has_readers and not self._demand.request.multimodal_inputs
+
+    def mixing_is_cheap(self) -> bool:
+        """Whether streams cost a rank that reads prompts little extra."""
+        rank = self._fleet.pool(None, None)[0]
+        costs = rank.beat.costs
+        return chunk_share(costs) - (1 - costs.step / rank.step_budget) <= CHEAP_MIXING
+
+    def finds_a_pool_full(self) -> bool:
         readers = self._sample(Role.PREFILL, None)
-        is_pinned = self._decode_pin is not None or self._prefill_pin is not None
-        if is_pinned or self._demand.request.multimodal_inputs or not readers:
-            return False
-        costs = readers[0].beat.costs
-        if chunk_share(costs) - (1 - costs.step / readers[0].step_budget) > CHEAP_MIXING:
-            return False
-        long = LONG_QUEUE * self._fleet.targets.first_token(costs, 1)
+        long = LONG_QUEUE * self._fleet.targets.first_token(readers[0].beat.costs, 1)
         if all(rank.load.backlog > long for rank in readers):
             return True
         decode = self.decoder
@@ -113,17 +130,44 @@ class _Search:
         return is_loaded or not self._can_decode(decode)
 
     def together(self) -> Placement | None:
+        """Both phases on one rank, whatever its role."""
         pin = self._prefill_pin if self._decode_pin is None else self._decode_pin
-        ranks = self._sample(None, pin)
-        roomy = [rank for rank in ranks if self._can_decode(rank)]
-        if placement := self._best_reader(roomy or ranks, by_role=False):
-            placement.fits &= bool(roomy)
-        return placement
+        options = self._options(self._sample(None, pin), by_role=False)
+        if roomy := next((each for each in options if self._can_decode(each.prefill)), None):
+            return roomy
+        return replace(options[0], fits=False) if options else None
+
+    def packed(self) -> Placement | None:
+        """Streams fill as few ranks as they can, so that the others read prompts in long steps."""
+        survey = self._placer.survey
+        hosts = sorted(self._some(survey.hosts), key=self._gap, reverse=True) + survey.spare_hosts
+        hosts = [rank for rank in hosts if rank.matches(None, None)]
+        if self._is_brief or not (host := next(filter(self._can_decode, hosts), None)):
+            return self.together()
+        ranks = [rank for rank in self._sample(None, None) if host.can_pull(rank)]
+        options = self._options([*ranks, host], by_role=False)
+        best = next(filter(self._spares_streams, options), options[0])
+        if best.prefill.load.prompts:  # so time that a rank has left beside its streams is of use
+            best = next(filter(self._fills_spare_time, options), best)
+        if best.prefill not in survey.hosts or not self._can_decode(best.prefill):
+            best.decode = host
+        return best
+
+    def _spares_streams(self, option: Placement) -> bool:
+        """Deep into a long prompt, even the least chunk would leave a rank no room for streams."""
+        rank = option.prefill
+        is_light = option.prompt.least_chunk <= HOSTED_CHUNK * rank.step_budget
+        return _is_in_time(option) and (is_light or rank not in self._placer.survey.hosts)
+
+    def _fills_spare_time(self, option: Placement) -> bool:
+        allowed = HOSTED_WAIT * (option.prompt.deadline - self._now)
+        is_soon = not option.prefill.load.prompts and option.first_token - self._now < allowed
+        return is_soon and self._spares_streams(option)
 
     def apart(self, colocate: bool) -> Placement | None:
         if not (decode := self.decoder):
             return None
-        placement = self._best_reader(self._readers(decode, colocate), by_role=True)
+        placement = next(iter(self._options(self._readers(decode, colocate), by_role=True)), None)
         if placement and not self._stays(placement.prefill, decode):
             placement.decode = decode
             placement.fits &= self._can_decode(decode)
@@ -165,9 +209,10 @@ class _Search:
         to_beat = max(map(self._cached, idle), default=-1)
         return [rank for rank in self._sample(Role.DECODE, None) if self._cached(rank) > to_beat]
 
-    def _best_reader(self, ranks: list[RankView], by_role: bool) -> Placement | None:
-        options = [self._weigh(rank, by_role) for rank in ranks]
-        return min(options, key=itemgetter(0))[1] if options else None
+    def _options(self, ranks: list[RankView], by_role: bool) -> list[Placement]:
+        """The best first."""
+        weighed = sorted((self._weigh(rank, by_role) for rank in ranks), key=itemgetter(0))
+        return [placement for _, placement in weighed]
 
     def _weigh(self, rank: RankView, by_role: bool) -> tuple[tuple[bool, float], Placement]:
         """How bad it would be to read the prompt there, and how that would go."""
@@ -188,15 +233,23 @@ class _Search:
         is_free_holder = cached and not lender and not rank.load.streams
         if by_role and rank.group.role == Role.DECODE and not is_free_holder:
             cost = cost * CLEARLY_BETTER + 2 * costs.step
+        size = Size(demand.request.priority, seconds + self._decode_seconds)
         first_token = now + forecast.seconds
-        placement = Placement(rank, rank, prompt, lender, self._depth, fits, first_token)
-        return (not fits or first_token > prompt.deadline, cost), placement
+        placement = Placement(rank, rank, prompt, lender, self._depth, fits, first_token, size)
+        return (not _is_in_time(placement), cost), placement
+
+    @cached_property
+    def _decode_seconds(self) -> float:
+        demand, costs = self._demand, self._fleet.pool(None, None)[0].beat.costs
+        tokens = min(self._most_output, self._placer.survey.typical_output)
+        return tokens * costs.streams(demand.streams, demand.streams * demand.tokens)
 
     def _entry(self, rank: RankView, seconds: float, cached: int) -> Prompt:
         """A prompt is due as soon as its new tokens alone would be. A late one goes last."""
         demand, costs, due = self._demand, rank.beat.costs, self._demand.deadline
         if due == math.inf:
-            due = demand.accepted + OVERDUE_SECONDS
+            allowed = self._fleet.targets.first_token(costs, demand.tokens)
+            due = max(demand.accepted + OVERDUE_SECONDS, self._now + allowed)
         elif cached:
             allowed = self._fleet.targets.first_token(costs, demand.tokens - cached)
             due = min(due, demand.accepted + allowed)
@@ -208,10 +261,8 @@ class _Search:
         if not self._placer.is_flexible or self._decode_pin not in (None, reader.dp_rank):
             return False
         if reader.group.role == Role.PREFILL and decode.group.role == Role.DECODE:
-            # A handoff's first gap takes up to two steps, and a brief answer has few others.
-            is_brief = (self._demand.request.sampling_params.max_new_tokens or 0) <= BRIEF_OUTPUT
             is_busy = decode.load.prompts or decode.load.streams
-            if not (is_busy and is_brief) and self._can_decode(decode):
+            if not (is_busy and self._is_brief) and self._can_decode(decode):
                 return False
         return self._can_decode(reader)
 
@@ -226,8 +277,10 @@ class _Search:
         if not demand.streams:
             return True
         added = costs.streams(demand.streams, demand.streams * demand.tokens)
+        longest_step = costs.step + costs.streams(load.streams, load.context) + added
         if load.streams and (  # else waiting would not help, however large the request
             load.streams >= rank.beat.max_streams
+            or longest_step > STEP_LIMIT * rank.step_budget
             or load.decode_step(costs) + added + load.least_chunk > rank.step_budget
             or not self._can_hold(rank, load.incoming + demand.tokens, MEMORY_LIMIT)
         ):
@@ -243,7 +296,9 @@ class _Search:
 
     def _gap(self, rank: RankView) -> float:
         transfer = rank.beat.costs.copy * (self._demand.tokens - self._cached(rank))
-        return rank.load.decode_step(rank.beat.costs) + transfer / TYPICAL_OUTPUT
+        return (
+            rank.load.decode_step(rank.beat.costs) + transfer / self._placer.survey.typical_output
+        )
 
     def _cached(self, rank: RankView) -> int:
         if not self._depth:
@@ -253,7 +308,14 @@ class _Search:
 
     def _sample(self, role: Role | None, pin: int | None) -> list[RankView]:
         pool = self._fleet.pool(role, pin)
-        if len(pool) <= SAMPLED_RANKS + SAMPLED_HOLDERS:
+        if (some := self._some(pool)) is pool:
             return pool
-        holders = [holder for holder in self._holders if holder.matches(role, pin)]
-        return holders + self._placer.rng.choices(pool, k=SAMPLED_RANKS)
+        return [holder for holder in self._holders if holder.matches(role, pin)] + some
+
+    def _some(self, ranks: list[RankView]) -> list[RankView]:
+        is_small = len(ranks) <= SAMPLED_RANKS + SAMPLED_HOLDERS
+        return ranks if is_small else self._placer.rng.choices(ranks, k=SAMPLED_RANKS)
+
+
+def _is_in_time(placement: Placement) -> bool:
+    return placement.fits and placement.first_token <= placement.prompt.deadline

@@ -9,15 +9,14 @@ SMOOTHING_SECONDS = 3.0
 DWELL_SECONDS = 2.0  # between changes; a reversal waits for `REVERSAL_SECONDS`
 REVERSAL_SECONDS = 10.0
 # Decode ranks are added above one level of use, and taken if the rest would stay below another.
-CROWDED, ROOMY = 0.9, 0.8
+CROWDED, ROOMY = 0.9, 0.7
 BUSY = 0.5  # the share of prefill ranks with a queue, above which they could use another
 
 
 def decode_fullness(rank: RankView) -> float:
     """1 when its streams fill the step budget, the pool or the batch."""
     load, beat, costs = rank.load, rank.beat, rank.beat.costs
-    decoding = costs.streams(load.streams, load.context)
-    by_time = decoding / max(rank.step_budget - costs.step, costs.step)
+    by_time = load.decoding(costs) / max(rank.step_budget - costs.step, costs.step)
     held = min(load.context / beat.page_tokens, load.held_pages + load.incoming / beat.page_tokens)
     return max(by_time, held / beat.pages.total, load.streams / beat.max_streams)
 
@@ -25,7 +24,7 @@ def decode_fullness(rank: RankView) -> float:
 def decode_use(rank: RankView) -> float:
     """Its tokens a second, as a share of those of a rank that is full and only decodes."""
     load, costs = rank.load, rank.beat.costs
-    decoding = costs.streams(load.streams, load.context)
+    decoding = load.decoding(costs)
     step = max(costs.step + decoding, rank.step_budget if load.prompts else costs.token)
     return (decode_fullness(rank) * costs.step + decoding) / step
 

@@ -17,6 +17,7 @@ from engine_core.cost_model import CostModel
 from engine_core.pages import PageTable
 from orchestrator.planning.world import ROUTER, World
 from orchestrator.routing.load import Load
+from orchestrator.routing.survey import Size
 from orchestrator.routing.targets import Targets
 from tests.simulation import toy_model
 from wire_protocol.costs import Costs
@@ -261,13 +262,20 @@ class FaultyWorld(World):
         group = self.lifecycle.fleet.groups[node.identity.settings.group]
         self.lifecycle.fleet.set_role(group, next(role for role in Role if role != group.role))
 
+    def surge(self, node):
+        """Makes the router act as under heavy traffic: it packs streams and defers the large."""
+        survey = self.lifecycle.placer.survey
+        for _ in range(self.rng.choice([0, 1000])):
+            survey.count_arrival(Size(0, 0.05), 0.05, self.now)
+        survey.assume_full_load(self.now)
+
     def flush(self, node):
         self.visit(node, node.rank.pages.flush)
 
     def strike(self):
         faults = [self.crash, self.freeze, self.cut, self.drain, self.swap_role, self.flush]
         if self.nodes:
-            self.rng.choice(faults)(self.rng.choice(list(self.nodes.values())))
+            self.rng.choice([*faults, self.surge])(self.rng.choice(list(self.nodes.values())))
 
     def settled(self):
         return not self.lifecycle.jobs and not any(

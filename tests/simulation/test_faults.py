@@ -8,7 +8,9 @@ import pytest
 from bootstrap.receiver import Receiver
 from bootstrap.source import Source
 from engine_core.pages import PageTable
+from orchestrator.routing.admission import Admission
 from orchestrator.routing.lifecycle import Lifecycle
+from orchestrator.routing.placement import _Search
 from tests.simulation.faults import simulate, simulate_many
 from wire_protocol.outputs import Cause
 from worker_host.rank import Rank
@@ -21,11 +23,21 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR)
 
 
-def test_every_promise_holds_under_faults():
+def spy(monkeypatch, owner, name):
+    """The results of each call."""
+    method, results = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda *args: results.append(method(*args)) or results[-1])
+    return results
+
+
+def test_every_promise_holds_under_faults(monkeypatch):
+    packed = spy(monkeypatch, _Search, "packed")
+    crowded = spy(monkeypatch, Admission, "_crowds_out")
     seen = simulate_many(0, SEEDS)
     paths = [*Cause, "LoanCommit", "reused a tail", "lookup hit", "model hit"]
     assert all(seen[path] for path in paths), "the faults no longer reach every path"
     assert seen["gave up"] < seen["finished"] / 1000
+    assert any(crowded) and any(each and each.prefill is not each.decode for each in packed)
 
 
 def test_a_seed_replays_exactly():

@@ -1,6 +1,7 @@
 import pytest
 
 from orchestrator.routing.placement import OVERDUE_SECONDS
+from orchestrator.routing.survey import Size
 from tests.support.simulated import deployment, finish, fresh, poisson
 
 CAPACITY = 2.5  # requests a second, of `poisson`'s mix on two workers
@@ -37,3 +38,21 @@ def test_a_late_request_is_not_starved_by_new_ones():
     world.play(poisson(600, 6.0, prompts=(200, 300), outputs=(8, 8)))
     assert not all(client.met for client in burst)
     assert max(client.ttft for client in burst) < OVERDUE_SECONDS + 40
+
+
+def test_under_overload_the_largest_give_way():
+    world, clients = deployment(), {100: [], 900: []}
+    for number, item in enumerate(poisson(200, 4.0)):
+        prompt = 100 if number % 4 else 900
+        world.after(item.arrival, lambda n=prompt: clients[n].append(world.submit(fresh(n), 30)))
+    world.run(until=lambda: world.met + world.missed == 200)
+    small, large = ([client.met for client in each] for each in clients.values())
+    assert sum(small) > 0.75 * len(small) and 0 < sum(large) < 0.4 * len(large)
+
+
+def test_a_large_request_does_not_give_way_to_a_lower_priority():
+    survey = deployment().lifecycle.placer.survey
+    for _ in range(30):
+        survey.count_arrival(Size(0, 0.3), 0.3, now=1.0)
+    survey.take(now=1.0)
+    assert survey.load_below(Size(0, 2.0)) > 1 and survey.load_below(Size(-1, 2.0)) == 0
