@@ -1,35 +1,32 @@
 """Prints the simulated goodput of auto and its baselines as a Markdown table.
 
-    python -m benchmarks.planning TRACE...
+    python -m benchmarks.planning [--workers N]... [--gap-target S] TRACE...
 
-The workers are H100s that serve Llama-3.1-8B, with the default targets. A made-up trace whose mix
-shifts is added to those given. With no trace, it times a replay and a placement instead.
+The workers are H100s that serve Llama-3.1-8B. The trace `shifting` is made up here, and its mix
+shifts. With no trace, this times a replay and a placement instead.
 """
 
+import argparse
 import json
 import random
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from engine_core.model_config import ModelConfig
-from orchestrator.planning.plan import REQUESTS_PER_WORKER, fitting
+from orchestrator.bench.workload import at_rate
+from orchestrator.planning.plan import fitting
 from orchestrator.planning.replay import Arrangement, Replay
 from orchestrator.planning.roofline import estimate
 from orchestrator.planning.search import (
     ATTAINMENT,
-    LEAST_SPAN,
     PRECISION,
-    Curve,
     Study,
-    excerpt,
+    Task,
     goodput,
-    next_rate,
+    least_requests,
 )
 from orchestrator.routing.fleet import Fleet
 from orchestrator.routing.load import Prompt
@@ -51,18 +48,6 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-
-
-@dataclass(frozen=True)
-class Size:
-    workers: int
-    requests: int
-    least_span: float
-    precision: float
-
-
-# The larger is cut down, so that the table takes minutes rather than hours.
-SIZES = Size(8, 8 * REQUESTS_PER_WORKER, LEAST_SPAN, PRECISION), Size(64, 8000, 10, 1.08)
 
 
 class LeastLoad(Placer):
@@ -97,60 +82,40 @@ def shifting_trace(requests: int = 20_000) -> list[Item]:
     return items
 
 
-@dataclass
-class Row:
-    study: Study
-    size: Size
-
-    def goodput(self, choice: Arrangement, guess: float, replay: type[Replay] = Replay) -> float:
-        curve: Curve = {}
-        while rate := next_rate(curve, guess, self.size.precision):
-            curve[rate] = self.study.attainment(choice, rate, replay)
-        return goodput(curve)
-
-    def split(self, prefill: int) -> Arrangement:
-        return Arrangement("always", prefill, self.size.workers - prefill)
-
-    def best_split(self, prefill: int, guess: float) -> tuple[int, float]:
-        """Climbs from a first guess for as long as a neighbour does better."""
-        best, rate = prefill, self.goodput(self.split(prefill), guess)
-        stride = max(1, self.size.workers // 16)
-        for step in (stride, -stride):
-            while 0 < best + step < self.size.workers and best + step != prefill:
-                neighbour, higher = self.split(best + step), rate * self.size.precision
-                if self.study.attainment(neighbour, higher) < ATTAINMENT:
-                    break
-                best, rate = best + step, self.goodput(neighbour, higher)
-            if best != prefill:
+def best_split(study: Study, workers: int, guess: float) -> tuple[Arrangement, float]:
+    """Climbs from the estimate's choice for as long as a neighbour does better."""
+    splits = {n: Arrangement("always", n, workers - n) for n in range(1, workers)}
+    first = best = max(splits, key=lambda n: study.estimate(splits[n]))
+    rate = goodput(study.curve(Task(splits[best], guess)))
+    for step in (max(1, workers // 16), -max(1, workers // 16)):
+        while neighbour := splits.get(best + step):
+            higher = rate * PRECISION
+            if study.attainment(neighbour, higher) < ATTAINMENT:
                 break
-        return best, rate
+            best, rate = best + step, goodput(study.curve(Task(neighbour, higher * PRECISION)))
+            rate = max(rate, higher)
+        if best != first:
+            break
+    return splits[best], rate
 
 
-def rows(name: str, trace: list[Item], profile: Profile) -> Iterator[str]:
-    """Each size starts its searches from the results of the one before."""
-    per_worker: list[float] = []
-    for size in SIZES:
-        study = Study(excerpt(trace, size.requests), profile, Targets(), size.least_span)
-        row, workers, half = Row(study, size), size.workers, size.workers // 2
-        auto, colocated = (Arrangement(mode, half, half) for mode in ("auto", "never"))
-        if not per_worker:
-            prefill = max(range(1, workers), key=lambda n: study.estimate(row.split(n)))
-            starts = (auto, row.split(prefill), row.split(half))
-            per_worker = [n / workers for n in (*map(study.estimate, starts), prefill)]
-        pooled, fixed, plain, readers = (share * workers for share in per_worker)
-        ours, together = row.goodput(auto, pooled), row.goodput(colocated, pooled)
-        prefill, fixed = row.best_split(round(readers), fixed)
-        plain = row.goodput(row.split(half), plain, LeastLoadReplay)
-        per_worker = [n / workers for n in (ours, fixed, plain, prefill)]
-        others = [f"{rate:,.1f} ({ours / rate:.2f}x)" for rate in (together, fixed, plain)]
-        cells = [name, workers, f"{ours:,.1f}", *others, row.split(prefill).name]
-        yield f"| {' | '.join(map(str, cells))} |"
+def row(name: str, trace: list[Item], workers: int, profile: Profile, targets: Targets) -> str:
+    study, half = Study(trace, profile, targets, least_requests(trace, workers)), workers // 2
+    auto, colocated, halves = (Arrangement(m, half, half) for m in ("auto", "never", "always"))
+    together = goodput(study.curve(Task(colocated, study.estimate(colocated))))
+    ours = goodput(study.curve(Task(auto, together)))
+    split, fixed = best_split(study, workers, 0.8 * together)
+    plain = goodput(study.curve(Task(halves, 0.4 * together), LeastLoadReplay))
+    others = [
+        f"{rate:,.1f} ({ours / rate:.2f}x)" if rate else "0" for rate in (together, fixed, plain)
+    ]
+    return f"| {' | '.join([name, str(workers), f'{ours:,.1f}', *others, split.name])} |"
 
 
 def time_replay(profile: Profile) -> None:
-    study = Study(shifting_trace(10_000), profile, Targets(), least_span=0)
+    items = at_rate(shifting_trace(10_000), 800)
     started = time.process_time()
-    study.attainment(Arrangement("auto", 32, 32), rate=800)
+    Replay(profile, Arrangement("auto", 32, 32), Targets(), page_tokens=64).play(items)
     print(f"10,000 requests on 64 workers: {time.process_time() - started:.1f} s")
 
 
@@ -167,34 +132,49 @@ def time_placement(profile: Profile, ranks: int = 1000, rounds: int = 2000) -> N
         fleet.prefixes.update(rank, dict.fromkeys(keys[:32], True))
     request = TokenizedGenerateReqInput(sampling_params=SamplingParams(max_new_tokens=100))
     demand, placer = Demand(request, 1030, keys, 1, 0, 1), Placer(fleet, "auto", random.Random(0))
-    for state in ("idle", "busy"):
+
+    def report(state: str) -> None:
         started = time.process_time()
         for _ in range(rounds):
             placer.place(demand, 0)
         micros = (time.process_time() - started) / rounds * 1e6
-        print(f"A placement among {ranks:,} {state} ranks: {micros:.0f} µs")
-        for rank in fleet:
-            rank.load.streams, rank.load.context = 50, 50_000
-            rank.load.prompts = [Prompt((0, 2), 0.1, 2) for _ in range(4)]
+        print(f"A placement among {ranks:,} ranks, {state}: {micros:.0f} µs")
+
+    report("idle")
+    for number, rank in enumerate(fleet):
+        rank.load.streams, rank.load.context = number % 100, number % 100 * 1000
+        rank.load.prompts = [Prompt((0, 2), 0.1, 2) for _ in range(4)]
+    report("in a burst")
+    placer.survey.assume_full_load(0)
+    report("under sustained load")
+    for rank in fleet:
+        rank.step_budget = Targets(gap=0.022).step_budget(beat.costs)
+    placer.survey.take(0)
+    report("the same with a 22 ms gap target")
     fleet.rosters()
     started = time.process_time()
     fleet.rosters()
-    print(f"Their rosters: {(time.process_time() - started) * 1e3:.1f} ms")
+    placer.survey.take(0)
+    print(f"Their rosters and survey: {(time.process_time() - started) * 1e3:.1f} ms")
 
 
-def main(paths: list[Path]) -> None:
-    profile = h100()
-    if not paths:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="*", type=Path)
+    parser.add_argument("--workers", type=int, action="append")
+    parser.add_argument("--gap-target", type=float)
+    args, profile = parser.parse_args(), h100()
+    if not args.traces:
         time_replay(profile)
         time_placement(profile)
         return
-    traces = {path.stem: fitting(read_trace(path), CONTEXT) for path in paths}
     print("| Trace | Workers | Auto | Colocated | Best split | Half and half, least load | Split |")
     print("|---|--:|--:|--:|--:|--:|---|")
-    for name, trace in (traces | {"shifting": shifting_trace()}).items():
-        for line in rows(name, trace, profile):
-            print(line, flush=True)
+    for path in args.traces:
+        trace = shifting_trace() if str(path) == "shifting" else fitting(read_trace(path), CONTEXT)
+        for workers in args.workers or (8, 64):
+            print(row(path.stem, trace, workers, profile, Targets(gap=args.gap_target)), flush=True)
 
 
 if __name__ == "__main__":
-    main([Path(argument) for argument in sys.argv[1:]])
+    main()

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import msgspec
 
+GPU_CHUNK_TOKENS = 2048  # the `chunk_tokens` of a CUDA rank
+
 
 class Work(NamedTuple):
     """The size of some steps, in the units that their time is linear in."""

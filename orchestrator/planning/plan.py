@@ -19,7 +19,15 @@ from engine_core.model_files import fetch_model, read_json
 from orchestrator.planning.replay import Arrangement
 from orchestrator.planning.report import Plan
 from orchestrator.planning.roofline import estimate
-from orchestrator.planning.search import PRECISION, Curve, Study, excerpt, goodput, sweep
+from orchestrator.planning.search import (
+    PRECISION,
+    Curve,
+    Study,
+    Task,
+    goodput,
+    least_requests,
+    sweep,
+)
 from orchestrator.routing.profile import Profile
 from orchestrator.routing.targets import Targets
 from orchestrator.traces import Item
@@ -28,7 +36,6 @@ from wire_protocol.errors import StartupError
 MOST_WORKERS = 1024
 MOST_PROCESSES = 16  # no more arrangements than this are tried at once
 DEFAULT_GPU = "h100"
-REQUESTS_PER_WORKER = 400  # in the excerpt of a long trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,14 +58,13 @@ def make_plan(question: Question, trace: list[Item]) -> Plan:
     context = min(config.max_positions, profile.kv_cache_tokens // PAGE_TOKENS * PAGE_TOKENS)
     taken = trace[: question.requests]
     fits = fitting(taken, context)
-    items = fits if question.requests else excerpt(fits, REQUESTS_PER_WORKER * question.workers)
-    study = Study(items, profile, question.targets)
+    least = len(fits) if question.requests else least_requests(fits, question.workers)
+    study = Study(fits, profile, question.targets, least)
     curves = _measure(study, question.workers, question.jobs)
     rates = {arrangement: goodput(curve) for arrangement, curve in curves.items()}
-    splits = sorted(arrangement for arrangement in rates if arrangement.disaggregate == "always")
-    order = [*(arrangement for arrangement in rates if arrangement not in splits), *splits]
-    # Auto comes first, and wins a tie: it alone follows the traffic when that changes.
-    best = next(choice for choice in order if rates[choice] * PRECISION >= max(rates.values()))
+    splits = [arrangement for arrangement in rates if arrangement.disaggregate == "always"]
+    # Auto comes first, and wins a tie or a loss by one step: it alone follows the traffic.
+    best = next(choice for choice in rates if rates[choice] * PRECISION**1.5 >= max(rates.values()))
     return Plan(
         model=question.model,
         hardware=hardware,
@@ -73,8 +79,8 @@ def make_plan(question: Question, trace: list[Item]) -> Plan:
         ttft_target_s=study.targets.ttft,
         shortest_ttft_target_s=study.targets.first_token(profile.costs, 1),
         gap_target_s=study.targets.token_gap(profile.costs),
-        goodput={choice.name: rates[choice] for choice in order},
-        curves={choice.name: list(curves[choice].items()) for choice in order},
+        goodput={choice.name: rate for choice, rate in rates.items()},
+        curves={choice.name: list(curve.items()) for choice, curve in curves.items()},
         best_split=max(splits, key=rates.__getitem__).name,
         recommended=best.name if rates[best] else None,
         serve=_serve_line(question, best) if rates[best] else None,
@@ -116,16 +122,16 @@ def _measure(study: Study, workers: int, jobs: int | None) -> dict[Arrangement, 
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     bar = progress.add_task("", total=0)
 
-    def measure(arrangements: list[Arrangement]) -> Iterator[Curve]:
-        progress.update(bar, total=progress.tasks[0].completed + len(arrangements))
-        for curve in pool.imap(study.curve, arrangements):
+    def measure(tasks: list[Task]) -> Iterator[Curve]:
+        progress.update(bar, total=progress.tasks[0].completed + len(tasks))
+        for curve in pool.imap(study.curve, tasks):
             progress.advance(bar)
             yield curve
 
     processes = min(jobs or os.cpu_count() or 1, MOST_PROCESSES)
     ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN  # this process gets it, and ends the others
     with multiprocessing.Pool(processes, signal.signal, ignore_ctrl_c) as pool, progress:
-        return sweep(workers, measure)
+        return sweep(workers, study.estimate, measure)
 
 
 def _serve_line(question: Question, arrangement: Arrangement) -> str:

@@ -22,7 +22,7 @@ class Plan(msgspec.Struct, kw_only=True):
     workers: int
     profile: Profile
     requests_in_trace: int
-    requests: int  # that were replayed
+    requests: int  # that every replay had at least
     too_long: int  # left out, as no worker could hold them
     context_length: int
     too_slow_alone: int  # replayed, though even an idle worker would answer them late
@@ -67,8 +67,8 @@ def _conditions(plan: Plan) -> list[str]:
     if plan.ttft_target_s is None:
         ttft += " (more for long prompts)"
     lines = [
-        f"Trace: {plan.requests:,} of {plan.requests_in_trace:,} requests (see --requests), "
-        f"at {plan.recorded_rate:,.2f} a second",
+        f"Trace: at least {plan.requests:,} of {plan.requests_in_trace:,} requests "
+        f"(see --requests), at {plan.recorded_rate:,.2f} a second",
         f"Goodput: the highest rate at which {ATTAINMENT:.0%} of requests get a first token within "
         f"{ttft} and a p95 token gap within {1000 * plan.gap_target_s:.3g} ms",
     ]

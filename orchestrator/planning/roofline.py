@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine_core.model_config import ModelConfig
 from orchestrator.routing.profile import Profile
-from wire_protocol.costs import Costs
+from wire_protocol.costs import GPU_CHUNK_TOKENS, Costs
 from wire_protocol.errors import StartupError
 
 
@@ -29,7 +29,6 @@ GPUS = {
 MATMUL, ATTENTION, BANDWIDTH, MEMORY, NETWORK = 0.6, 0.5, 0.8, 0.9, 0.8
 SHARDING = 0.9  # of the speed that is kept each time the TP size doubles
 LAUNCH_SECONDS = 0.0005  # for a step, beside reading the weights
-CHUNK_STEPS = 8  # a full chunk of prompt computes for at least as long as this many bare steps
 
 
 def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
@@ -52,7 +51,6 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
     # A batch reads every expert, but a row is multiplied only by those that it chose.
     step = LAUNCH_SECONDS + (layers + head) / bandwidth
     token = (layers - _unchosen_bytes(config)) / (flops * MATMUL)
-    dense_token = layers / (flops * MATMUL)  # experts do not make a rank's chunks longer
     costs = Costs(
         step=step,
         token=token,
@@ -60,7 +58,7 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
         pair=4 * config.layers * config.heads * config.head_dim / (flops * ATTENTION),
         context=kv_bytes / bandwidth,
         copy=kv_bytes / (gpu.network * NETWORK * tp_size),
-        chunk_tokens=1 << int(CHUNK_STEPS * step / dense_token).bit_length(),
+        chunk_tokens=GPU_CHUNK_TOKENS,
     )
     return Profile(costs=costs, kv_cache_tokens=pool)
 

@@ -17,6 +17,7 @@ from engine_core.ops.cuda.experts import StackedExperts, mix_experts
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.interface import Buffers, Expert, Projection, Segment
 from engine_core.rope import Rotations
+from wire_protocol.costs import GPU_CHUNK_TOKENS
 from wire_protocol.errors import StartupError
 
 
@@ -34,7 +35,7 @@ class CudaPlan(NamedTuple):
 
 
 class CudaOps:
-    chunk_tokens = 2048
+    chunk_tokens = GPU_CHUNK_TOKENS
 
     def __init__(self, config: ModelConfig, pool: GpuKvPool) -> None:
         self._config = config

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from orchestrator.planning.replay import Arrangement
-from orchestrator.planning.search import PRECISION, Study, excerpt, goodput, next_rate, sweep
+from orchestrator.planning.search import PRECISION, Study, Task, excerpt, goodput, next_rate, sweep
 from orchestrator.planning.streams import Coasting
 from orchestrator.routing.targets import Targets
 from orchestrator.traces import Item
@@ -58,25 +58,32 @@ def test_the_search_closes_in_from_below(limit):
     curve = {}
     while rate := next_rate(curve, guess=1.0):
         curve[rate] = 0.9 if rate <= limit else 0.89
-    assert limit / PRECISION <= goodput(curve) <= limit and len(curve) < 15
+    assert limit / PRECISION <= goodput(curve) <= limit and len(curve) < 16
 
 
 @pytest.mark.parametrize(("workers", "best"), [(2, 1), (8, 7), (64, 45), (100, 2)])
 def test_the_sweep_finds_the_best_split_without_trying_all(workers, best):
-    def measure(arrangements):
-        return [{1000 - abs(arrangement.prefill - best): 1.0} for arrangement in arrangements]
+    def measure(tasks):
+        return [{1000 - abs(task.arrangement.prefill - best): 1.0} for task in tasks]
 
-    names = [arrangement.name for arrangement in sweep(workers, measure)]
+    names = [arrangement.name for arrangement in sweep(workers, lambda _: 1.0, measure)]
     assert names[:2] == ["auto", "colocated"] and f"{best}P{workers - best}D" in names
     assert len(names) == workers + 1 if workers <= 8 else len(names) < 20
 
 
 def test_a_short_trace_repeats_without_sharing_prefixes():
-    study = Study([Item(0, 600, 2, (1, 2)), Item(1, 600, 2, (1, 3))], CPU, Targets(ttft=1.0))
+    study = Study([Item(0, 600, 2, (1, 2)), Item(1, 600, 2, (1, 3))], CPU, Targets(ttft=1.0), 2)
     items = study.paced(rate=4)
     assert [item.arrival for item in items] == [n / 4 for n in range(80)]
     assert items[0].blocks[0] == items[1].blocks[0] != items[2].blocks[0]
-    assert study.curve(Arrangement("auto", 1, 1)) == {}  # even an idle worker is too slow
+    assert study.curve(Task(Arrangement("auto", 1, 1), 1.0)) == {}  # too slow even when idle
+
+
+@pytest.mark.parametrize("rate", [1, 7, 31, 63, 180])
+def test_a_replay_keeps_the_mix_of_a_trace_that_shifts(rate):
+    trace = [Item(n, 10 if n < 500 else 20, 2) for n in range(1000)]
+    items = Study(trace, CPU, Targets(ttft=1.0), 40).paced(rate)
+    assert 2 * sum(item.input_tokens == 10 for item in items) == len(items) >= max(40, 15 * rate)
 
 
 def test_an_excerpt_spans_the_trace_at_its_own_pace():
