@@ -19,19 +19,25 @@ FULL_COLLECTION_SECONDS = 60
 
 
 @contextlib.asynccontextmanager
-async def serving(
-    app: web.Application, sock: socket.socket, tls: ssl.SSLContext | None
-) -> AsyncIterator[None]:
-    """The socket stays open afterwards, so that another application can follow this one."""
+async def running(app: web.Application) -> AsyncIterator[web.AppRunner]:
     runner = web.AppRunner(
         app, access_log=None, handler_cancellation=True, shutdown_timeout=FLUSH_SECONDS
     )
     await runner.setup()
     try:
-        await web.SockSite(runner, sock.dup(), backlog=BACKLOG, ssl_context=tls).start()
-        yield
+        yield runner
     finally:
         await runner.cleanup()
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: web.Application, sock: socket.socket, tls: ssl.SSLContext | None
+) -> AsyncIterator[None]:
+    """The socket stays open afterwards, so that another application can follow this one."""
+    async with running(app) as runner:
+        await web.SockSite(runner, sock.dup(), backlog=BACKLOG, ssl_context=tls).start()
+        yield
 
 
 def set_up_logging() -> None:

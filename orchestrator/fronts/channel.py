@@ -23,7 +23,7 @@ class Setup(msgspec.Struct, kw_only=True):
     """On a front's standard input, as a command line would show the keys to every user."""
 
     channel: int  # this and the next are inherited sockets
-    listening: int
+    seat: int
     pem: bytes | None  # the certificate chain and its key
     api_key: str | None
     admin_key: str | None

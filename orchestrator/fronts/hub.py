@@ -27,6 +27,7 @@ from orchestrator.fronts.channel import (
     ToHub,
     encode,
 )
+from orchestrator.fronts.dealing import Dealer, new_seat
 from orchestrator.http_site import FLUSH_SECONDS, serving
 from orchestrator.listener import HttpListener
 from orchestrator.observability.metrics import FrontState
@@ -47,11 +48,14 @@ EXIT_SECONDS = 3 * FLUSH_SECONDS
 class _Front:
     """One place at the port, and whichever process fills it."""
 
-    def __init__(self, number: int, router: Router, setup: Callable[..., Setup]) -> None:
+    def __init__(
+        self, number: int, router: Router, dealer: Dealer, setup: Callable[..., Setup]
+    ) -> None:
         self.state = FrontState(number)
         self.agent: Agent | None = None
         self.has_started: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._router = router
+        self._dealer = dealer
         self._setup = setup
 
     async def keep_filled(self) -> None:
@@ -69,34 +73,38 @@ class _Front:
     async def _run_process(self) -> int:
         ours, theirs = socket.socketpair()
         channel = await Channel.over(ours, msgspec.msgpack.Decoder(list[ToHub]))
-        with contextlib.closing(channel):
+        seat, their_seat = new_seat()
+        with contextlib.closing(channel), seat:
             try:
-                process = self._spawn(theirs)
+                process = self._spawn(theirs, their_seat)
             except OSError as error:
                 log.error("cannot start front %d: %s", self.state.number, error)
                 return 1
             self.agent = agent = Agent(self._router, channel)
             self.state.pid, self.state.open_requests = process.pid, agent.errands
-            watch = asyncio.create_task(self._watch(agent, process))
+            watch = asyncio.create_task(self._watch(agent, process, seat))
             try:
                 await agent.listen()
             except Exception:
                 log.exception("lost the channel to front %d", self.state.number)
             finally:
                 watch.cancel()
+                if seat in self._dealer.seats:
+                    self._dealer.seats.remove(seat)
+                seat.close()
                 self.agent = self.state.pid = None
                 channel.finish()
                 await _reap(process)
         return process.returncode
 
-    def _spawn(self, channel: socket.socket) -> subprocess.Popen[bytes]:
-        with channel:
+    def _spawn(self, channel: socket.socket, seat: socket.socket) -> subprocess.Popen[bytes]:
+        with channel, seat:
             length = self._router.context_length
-            setup = self._setup(channel=channel.fileno(), context_length=length)
+            setup = self._setup(channel=channel.fileno(), seat=seat.fileno(), context_length=length)
             process = subprocess.Popen(
                 [sys.executable, "-m", "orchestrator.fronts.process"],
                 stdin=subprocess.PIPE,
-                pass_fds=(setup.channel, setup.listening),
+                pass_fds=(setup.channel, setup.seat),
                 cwd=Path(__file__).parents[2],  # so that it imports no file of the user's
                 start_new_session=True,  # out of the reach of Ctrl-C
             )
@@ -105,9 +113,13 @@ class _Front:
             process.stdin.write(encode(setup))
         return process
 
-    async def _watch(self, agent: Agent, process: subprocess.Popen[bytes]) -> None:
+    async def _watch(
+        self, agent: Agent, process: subprocess.Popen[bytes], seat: socket.socket
+    ) -> None:
         try:
             while await asyncio.wait_for(agent.ask(Ping()), HUNG_SECONDS) is not None:
+                if seat not in self._dealer.seats:
+                    self._dealer.seats.append(seat)
                 self._tell_start(True)
                 await asyncio.sleep(PING_SECONDS)
         except TimeoutError:
@@ -140,12 +152,13 @@ class Hub:
     ) -> None:
         self._router = router
         self._service = service
+        self._listening = listener.sock
+        self._dealer = Dealer()
         self._key = secrets.token_hex(32)
         self._sock = socket.create_server((LOOPBACK, 0))  # for what the fronts relay
         files = filter(None, (settings.tls_cert, settings.tls_key))
         setup = partial(
             Setup,
-            listening=listener.sock.fileno(),
             pem=b"\n".join(Path(file).read_bytes() for file in files) or None,
             api_key=settings.api_key,
             admin_key=settings.admin_key,
@@ -156,7 +169,7 @@ class Hub:
             model_name=service.model_name,
             image_hosts=settings.image_hosts,
         )
-        self._fronts = [_Front(number, router, setup) for number in range(settings.routers)]
+        self._fronts = [_Front(n, router, self._dealer, setup) for n in range(settings.routers)]
         router.monitor.metrics.fronts.states = [front.state for front in self._fronts]
         router.on_context_length = self._tell_context_length
         service.abort_in_fronts = self._abort
@@ -165,6 +178,7 @@ class Hub:
     async def open(self) -> AsyncIterator[None]:
         """The fronts start while the caller goes on. `until_up` waits for them."""
         tasks = [asyncio.create_task(front.keep_filled()) for front in self._fronts]
+        tasks.append(asyncio.create_task(self._dealer.deal_for_ever(self._listening)))
         try:
             async with serving(self._app(), self._sock, None):
                 yield

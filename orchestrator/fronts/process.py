@@ -14,9 +14,10 @@ import uvloop
 from engine_core.model_config import ModelConfig
 from orchestrator.api.service import Service
 from orchestrator.fronts.channel import Channel, Responded, Setup, ToFront
+from orchestrator.fronts.dealing import take_connections
 from orchestrator.fronts.relay import front_app
 from orchestrator.fronts.remote_pools import RemotePools
-from orchestrator.http_site import serving, set_up_logging, settle_collector
+from orchestrator.http_site import running, set_up_logging, settle_collector
 from orchestrator.listener import tls_context
 from orchestrator.observability.routes import identify
 from orchestrator.routing.contract import Pools
@@ -33,7 +34,9 @@ async def _serve(setup: Setup) -> None:
     identify(app, lambda route, status: channel.send(Responded(route, status)))
     settle_collector()
     tls = _load_tls(setup.pem) if setup.pem else None
-    async with serving(app, socket.socket(fileno=setup.listening), tls):
+    async with running(app) as runner:
+        assert runner.server
+        take_connections(socket.socket(fileno=setup.seat), runner.server, tls)
         await pools.listen(service.abort)
     os._exit(0)  # without waiting for threads that work for clients who have been cut off
 

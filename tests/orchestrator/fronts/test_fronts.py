@@ -6,9 +6,9 @@ import json
 import re
 import signal
 import ssl
+from socket import create_connection
 from urllib.parse import urlsplit
 
-import psutil
 import pytest
 import trustme
 
@@ -52,8 +52,12 @@ def fronts_of(server):
     return [process for process in server.family()[1:] if is_alive(process)]
 
 
+def peers_of(process):
+    return {connection.raddr for connection in process.net_connections("tcp4")}
+
+
 class Client:
-    """A connection to one front, which takes it because the others are stopped meanwhile."""
+    """A connection to one front."""
 
     def __init__(self, server, number, tls=None):
         address, self.headers = urlsplit(server.url).netloc, dict(server.headers)
@@ -61,16 +65,13 @@ class Client:
             self.connection = http.client.HTTPSConnection(address, timeout=60, context=tls)
         else:
             self.connection = http.client.HTTPConnection(address, timeout=60)
-        others = fronts_of(server)
-        self.front = others.pop(number)
-        for other in others:
-            other.suspend()
-            wait_until(lambda other=other: other.status() == psutil.STATUS_STOPPED)
-        try:
-            assert self.call("/health").status == 200
-        finally:
-            for other in others:
-                other.resume()
+        self.front = fronts_of(server)[number]
+        wait_until(self._reaches_its_front)
+
+    def _reaches_its_front(self):
+        self.connection.close()
+        assert self.call("/health").status == 200
+        return self.connection.sock.getsockname() in peers_of(self.front)
 
     def send(self, path, body=None, **headers):
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
@@ -144,6 +145,13 @@ def test_a_stop_string_within_a_step_ends_the_stream_there(server, clients, word
     assert choice["route"]["decode_worker"] == "decode-0"
     wait_until(lambda: not server.decode.streams)
     assert clients[0].call("/overview").json["requests"][0]["outcome"] == "completed"
+
+
+def test_connections_are_dealt_evenly(server):
+    with contextlib.ExitStack() as stack:
+        address = "127.0.0.1", urlsplit(server.url).port
+        ours = {stack.enter_context(create_connection(address)).getsockname() for _ in range(40)}
+        wait_until(lambda: [len(ours & peers_of(f)) for f in fronts_of(server)] == [20, 20])
 
 
 def test_a_context_shift_runs_through_a_front(clients):
@@ -256,6 +264,8 @@ def test_keys_tls_and_a_graceful_stop(words, connect, tmp_path):
     authority.configure_trust(trust)
     with deployment(words, "--tls-cert", pem, "--tls-key", pem, "--api-key", "k") as server:
         streaming, other = connect(server, 0, trust), connect(server, 1, trust)
+        with create_connection(("127.0.0.1", urlsplit(server.url).port)) as plain:
+            plain.sendall(b"GET / HTTP/1.0\r\n\r\n")
         assert other.call("/workers").status == 200
         assert other.call("/flush_cache", {}).status == 403
         for path, body in (("/metrics", None), ("/generate", ENDLESS), ("/open_session", {})):
