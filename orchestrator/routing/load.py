@@ -1,14 +1,17 @@
 """The work that the router has given one rank, and when more would be done."""
 
 import math
-from bisect import insort
+from bisect import bisect_right, insort
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from wire_protocol.costs import Costs
 
 LEAST_SHARE = 0.1  # of its time, that even a rank full of streams gives to prompts
 # Some streams will have ended by the time that those to be handed over begin.
 COMING_WEIGHT = 0.5
+
+_DUE, _SECONDS = attrgetter("due"), attrgetter("seconds")
 
 
 def chunk_share(costs: Costs) -> float:
@@ -44,14 +47,14 @@ class Load:
 
     @property
     def backlog(self) -> float:
-        return sum(prompt.seconds for prompt in self.prompts)
+        return sum(map(_SECONDS, self.prompts), 0.0)
 
     @property
     def least_chunk(self) -> float:
         return max([prompt.least_chunk for prompt in self.prompts], default=0.0)
 
     def add_prompt(self, prompt: Prompt) -> None:
-        insort(self.prompts, prompt, key=lambda queued: queued.due)
+        insort(self.prompts, prompt, key=_DUE)
 
     def decoding(self, costs: Costs) -> float:
         """What its streams are expected to add to a step."""
@@ -79,9 +82,11 @@ class Load:
             step = step_budget if self.prompts else self.decode_step(costs)
         else:
             step = costs.token * costs.chunk_tokens if self.prompts else 0.0
-        ahead = work = 0.0
+        # Those before it can become late only if steps grow.
+        skipped = 0 if added_step else bisect_right(self.prompts, prompt.due, key=_DUE)
+        ahead = work = sum(map(_SECONDS, self.prompts[:skipped]), 0.0)
         passed, makes_late = 0, False
-        for queued in self.prompts:
+        for queued in self.prompts[skipped:]:
             work += queued.seconds
             if queued.due > prompt.due:
                 passed += 1
