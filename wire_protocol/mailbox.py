@@ -96,7 +96,7 @@ class Mailbox:
         self._inlet: Any = self._context.socket(zmq.PULL, socket_class=_BLOCKING)
         self._inlet.curve_secretkey = self._key.private
         self._inlet.curve_server = True
-        self._signal: int = self._inlet.fd  # readable when messages begin to wait, not while they do
+        self._signal = self._inlet.fileno()  # readable as messages begin to wait, not while they do
         self._inlet.bind(f"tcp://{Address(host, port)}")
         endpoint = self._inlet.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = Address(host, int(endpoint.rpartition(":")[2]))

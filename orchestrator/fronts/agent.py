@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from typing import cast
 
 import msgspec
 
@@ -58,7 +59,8 @@ class Agent:
         """None if the front has gone."""
         if not self._has_front:
             return None
-        self._questions.append(answer := asyncio.get_running_loop().create_future())
+        answer = asyncio.Future[int | None]()
+        self._questions.append(answer)
         self.channel.send(question)
         return await answer
 
@@ -101,7 +103,7 @@ class _Errand:
         self._running: dict[int, Route | None] = {}  # to the route that the front has been told
 
     def start(self, router: Router, request: TokenizedGenerateReqInput) -> None:
-        self.ticket = router.submit(request, self)
+        self.ticket = cast(RouterTicket, router.submit(request, self))
         self._errands[self._number] = self
         self._running = dict.fromkeys(range(request.sampling_params.n))
         for choice in self._running:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from engine_core.inputs.tiles import tiles_in
 from orchestrator.observability.monitor import Monitor
 from orchestrator.per_turn import PerTurn
-from orchestrator.routing.contract import Listener
+from orchestrator.routing.contract import Listener, Ticket
 from orchestrator.routing.fleet import Group, RankView, State
 from orchestrator.routing.job import check_encodable
 from orchestrator.routing.lifecycle import Lifecycle
@@ -111,7 +111,7 @@ class Router:
         self._check_room(request)
         check_encodable(request)
 
-    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> RouterTicket:
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
         targets = self._fleet.targets
         if not request.output_ids:  # A sequence that is under way is never turned away for load.
             self._check_room(request)

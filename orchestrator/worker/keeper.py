@@ -72,10 +72,10 @@ class Keeper(Router):
     def busy(self) -> bool:
         return not self._may_leave if self.is_claimed else super().busy
 
-    def check(self, request: TokenizedGenerateReqInput) -> None:
+    def _check_room(self, request: TokenizedGenerateReqInput) -> None:
         if self.is_claimed:
             raise self.monitor.refuse(_TAKEN, 503)
-        super().check(self._pinned(request))
+        super()._check_room(self._pinned(request))
 
     def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
         request = self._pinned(request)

@@ -32,12 +32,11 @@ class _Growing:
         self._encoded = bytearray(empty)
         self._separator = separator
 
-    def extend(self, more: list[Any] | str) -> bytearray:
-        """Returns its own buffer, which the next call changes."""
+    def extend(self, more: list[Any] | str) -> bytes:
         if more:
             separator = self._separator if len(self._encoded) > 2 else b""
             self._encoded[-1:] = separator + encode(more)[1:]
-        return self._encoded
+        return bytes(self._encoded)
 
 
 class _Sent:
