@@ -22,6 +22,7 @@ from wire_protocol.errors import RequestError
 log = logging.getLogger(__name__)
 
 RECENT_REQUESTS = 60
+ENDS_AT_ONCE = 64
 OLDEST_ARRIVAL_SECONDS = 600.0  # a client may set `created_time`, and its clock may be wrong
 
 
@@ -35,6 +36,7 @@ class Monitor:
         self.history = History(time.monotonic())
         self.recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
         self.open_records: dict[RequestRecord, None] = {}
+        self._uncounted_ends: list[tuple[RequestRecord, float]] = []
         self._uncounted_gaps: list[float] = []
         self._uncounted_tokens = 0
         self._labelled = cache(Counter.labels)  # which checks its arguments, and takes a lock
@@ -67,8 +69,9 @@ class Monitor:
         record.ended = now = time.monotonic()
         record.outcome = ending if isinstance(ending, Outcome) else Outcome.of_status(ending.status)
         self._take_tokens(record)
-        self._count_end(record, now)
-        self._judge(record, now)
+        self._uncounted_ends.append((record, now))
+        if len(self._uncounted_ends) >= ENDS_AT_ONCE:
+            self._count_ends()
         # Other errors may quote the request. A refusal before any work would flood the log.
         is_lost = record.outcome is Outcome.REFUSED and record.dispatched is not None
         if isinstance(ending, RequestError) and (is_lost or record.outcome is Outcome.FAILED):
@@ -88,6 +91,7 @@ class Monitor:
 
     def update(self) -> None:
         """Brings the metrics, the history and the open records up to date."""
+        self._count_ends()
         for record in self.open_records:
             self._take_tokens(record)
         gaps, self._uncounted_gaps = sorted(self._uncounted_gaps), []
@@ -123,6 +127,12 @@ class Monitor:
         self.history.latest.ttfts.append(ttft)
         if record.dispatched is not None:
             self.metrics.queued.observe(record.dispatched - record.arrived)
+
+    def _count_ends(self) -> None:
+        ends, self._uncounted_ends = self._uncounted_ends, []
+        for record, ended in ends:
+            self._count_end(record, ended)
+            self._judge(record, ended)
 
     def _count_end(self, record: RequestRecord, now: float) -> None:
         metrics, slot = self.metrics, self.history.latest

@@ -115,7 +115,7 @@ def test_one_id_finds_a_failure_in_the_router_and_the_worker(door, rise, caplog,
     answer = door.call("/v1/completions", ASK | {"request_id": "mine"})
     assert (answer.status, rise("requests_total", "failed")) == (500, 1)
     for name in ("mine", answer.headers["X-Request-Id"]):
-        assert loggers_of(caplog, name) == {"worker_host", "orchestrator"}
+        assert loggers_of(caplog, name) == {"engine_core", "orchestrator"}
 
 
 def test_one_id_finds_a_recovery_in_the_router_and_the_worker(door, rise, caplog, monkeypatch):
@@ -123,7 +123,7 @@ def test_one_id_finds_a_recovery_in_the_router_and_the_worker(door, rise, caplog
     answer = door.call("/v1/completions", ASK | {"cache_salt": "new"}, {"X-Request-Id": "trace-7"})
     assert answer.json["id"] == "cmpl-trace-7"
     assert rise("recoveries_total") == answer.json["choices"][0]["route"]["attempts"] - 1 > 0
-    assert loggers_of(caplog, "cmpl-trace-7") == {"worker_host", "orchestrator"}
+    assert loggers_of(caplog, "cmpl-trace-7") == {"engine_core", "orchestrator"}
     assert "private" not in caplog.text
 
 
