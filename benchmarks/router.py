@@ -11,19 +11,24 @@ import itertools
 import json
 import random
 import re
+import socket
 import statistics
 import string
 import sys
 import time
+from types import SimpleNamespace
 
 import aiohttp
 import grpc
 import msgspec
+from aiohttp import web
 
 from benchmarks.stub_workers import SECRET, Words, stub_engine, stub_ranks
 from engine_core.model_files import fetch_model
 from orchestrator.api.daisi.protocol import SCHEMA
 from orchestrator.api.engine_wire.link import handshake_address
+from orchestrator.api.reply import DONE
+from orchestrator.http_site import serving
 from orchestrator.listener import allow_many_connections
 from tests.support.frontend import smg, smg_worker_url, socket_folder
 from tests.support.loops import background_loop, blocking, run_threadsafe
@@ -52,7 +57,7 @@ class Clients:
         self.open = self.most_open = 0
         self._server = server
         self._model = model
-        self._words = words
+        self.words = words
         self._seeds = itertools.count(1)
         self._channel = None
         self._inferences = []
@@ -83,7 +88,7 @@ class Clients:
             self.most_open = max(self.most_open, self.open)
             events = first + await response.content.read()
             self.open -= 1
-        return ttft, lambda: _text_of(dialect, events) == self._words.text(seed, tokens)
+        return ttft, lambda: _text_of(dialect, events) == self.words.text(seed, tokens)
 
     async def cpu_micros(self, dialect, requests, tokens):
         """Of each request, for each of the server's processes."""
@@ -113,7 +118,6 @@ class Clients:
         return figures
 
     async def lone_ttft_ms(self):
-        """The stubs answer at once, so this is the router's share plus theirs and the client's."""
         ttfts = []
         for _ in range(LONE_REQUESTS):
             ttft, _ = await self.stream("chat", SHORT_TOKENS)
@@ -151,11 +155,11 @@ class Clients:
             "InferencesProto/Send", "SendInference", True, MaxTokens=tokens, **fields
         )
         text = "".join([message.Content async for message in call])
-        return lambda: text == self._words.text(seed, tokens)
+        return lambda: text == self.words.text(seed, tokens)
 
     def _prompt(self, seed):
         """Every tenth word is made up, so that no tokenizer can have it cached."""
-        words, rng = self._words.text(seed * 7, PROMPT_WORDS).split(), random.Random(seed)
+        words, rng = self.words.text(seed * 7, PROMPT_WORDS).split(), random.Random(seed)
         words[::10] = ("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in words[::10])
         return " ".join(words)
 
@@ -218,6 +222,21 @@ def servers(loop, routers):
         }
 
 
+async def _direct_ttft_ms(words):
+    """With no router: the client's own time, and that of a handler here that answers at once."""
+
+    async def answer(http):
+        await http.read()
+        return web.Response(body=DONE)
+
+    app = web.Application()
+    app.router.add_post(DIALECTS["chat"], answer)
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        server = SimpleNamespace(url=f"http://127.0.0.1:{sock.getsockname()[1]}", output="")
+        async with serving(app, sock, None), Clients(server, "", words) as clients:
+            return await clients.lone_ttft_ms()
+
+
 async def _compare(clients, dialects, rounds):
     figures = {name: {} for name in clients}
     for dialect in dialects:
@@ -230,14 +249,18 @@ async def _compare(clients, dialects, rounds):
             medians = {key: statistics.median(run[key] for run in costs) for key in costs[0]}
             figures[name][dialect] = medians
     figures["twinpool"]["daisi"] = await clients["twinpool"].costs("daisi")
+    direct = await _direct_ttft_ms(clients["twinpool"].words)
     for name, each in clients.items():
-        figures[name]["lone_ttft_ms"] = await each.lone_ttft_ms()
+        figures[name]["lone_ttft_ms"] = ttft = await each.lone_ttft_ms()
+        figures[name]["added_ttft_ms"] = ttft - direct
     figures["twinpool"]["many_streams"] = await clients["twinpool"].many_streams()
     return figures
 
 
 def measure(routers=1, dialects=tuple(DIALECTS), rounds=ROUNDS):
-    """For "twinpool" and "smg": `lone_ttft_ms`, and by dialect `token_us` and `request_us` of CPU.
+    """For "twinpool" and "smg": by dialect `token_us` and `request_us` of CPU, and `lone_ttft_ms`.
+
+    `added_ttft_ms` is that, less the time with no router.
 
     Twinpool also has the dialect `daisi`, and `many_streams` with `open`, `dropped` and
     `tokens_per_second`. With several routers, that CPU is of all processes, and `hub_token_us` and
