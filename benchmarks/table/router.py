@@ -17,9 +17,9 @@ def rows(_: object) -> Iterator[Row]:
     for unit in ("token", "request"):
         name = f"Router CPU for each {unit}, {router.STREAMS} streams: Daisi"
         yield Row(name, "µs", ours["daisi"][f"{unit}_us"], "our chat", ours["chat"][f"{unit}_us"])
-    name, ttft = "Unloaded TTFT over stub workers, with the client's share", ours["lone_ttft_ms"]
+    name, ttft = "What the router adds to an unloaded TTFT", ours["added_ttft_ms"]
     yield Row(name, "ms", ttft, LIMIT, 2, target=1)
-    yield Row(name, "ms", ttft, "smg", smg["lone_ttft_ms"])
+    yield Row(name, "ms", ttft, "smg", smg["added_ttft_ms"])
     many = ours["many_streams"]
     name = f"Dropped of {router.MANY_STREAMS:,} streams, with {many['open']:,} open at once"
     yield Row(name, "streams", many["dropped"], LIMIT, 0, target=1)

@@ -123,7 +123,7 @@ def test_one_id_finds_a_recovery_in_the_router_and_the_worker(door, rise, caplog
     answer = door.call("/v1/completions", ASK | {"cache_salt": "new"}, {"X-Request-Id": "trace-7"})
     assert answer.json["id"] == "cmpl-trace-7"
     assert rise("recoveries_total") == answer.json["choices"][0]["route"]["attempts"] - 1 > 0
-    assert loggers_of(caplog, "cmpl-trace-7") == {"engine_core", "orchestrator"}
+    assert loggers_of(caplog, "cmpl-trace-7") == {"worker_host", "orchestrator"}
     assert "private" not in caplog.text
 
 
