@@ -1,7 +1,7 @@
 from engine_core.batch import Batch, Span, SpanResult
+from engine_core.isolation import run_isolated
 from tests.support.sequences import make_sequence
 from wire_protocol.outputs import Token
-from engine_core.isolation import run_isolated
 
 
 class TouchyRunner:
