@@ -94,6 +94,8 @@ class Heartbeat(Message):
     roster: int  # serial of the last roster, so all that was sent before it has arrived
     rids: list[str]  # every request that the rank holds
     links: dict[str, Link]  # by the incarnation that was read from
+    links_version: int = 0  # counts their changes
+    omits_links: bool = False  # the router has said that it holds this version
     drafts: DraftCounts = DraftCounts()
 
 
@@ -104,6 +106,7 @@ class Roster(Message):
     step_budget: float  # the seconds that a step may take while streams wait on it
     gone: list[str]  # incarnations
     probe: list[Peer]
+    links_version: int = -1  # of the rank's links, as the router holds them
 
 
 class Claim(Message):

@@ -45,6 +45,7 @@ class Presence:
         self._roster_serial = 0
         self._roster_time: float | None = None
         self._links: dict[str, Link] = {}
+        self._links_version, self._links_heard = 0, -1
         self._probing: set[str] = set()
 
     @property
@@ -54,16 +55,17 @@ class Presence:
 
     def on_claim(self, claim: Claim) -> None:
         self.claim = claim
-        self._roster_serial, self._roster_time = 0, None
+        self._roster_serial, self._roster_time, self._links_heard = 0, None, -1
 
     def is_orphaned(self, now: float) -> bool:
         return self._roster_time is not None and now - self._roster_time > ORPHAN_SECONDS
 
     def on_roster(self, roster: Roster, now: float) -> None:
         self._roster_serial, self._roster_time = roster.serial, now
-        self.step_budget = roster.step_budget
+        self.step_budget, self._links_heard = roster.step_budget, roster.links_version
         for incarnation in roster.gone:
             if self._links.pop(incarnation, None):
+                self._links_version += 1
                 self._act(Unlink(incarnation))
         for peer in roster.probe:
             link = self._links.get(peer.incarnation)
@@ -74,10 +76,12 @@ class Presence:
     def on_probed(self, peer: Peer, link: Link) -> None:
         self._probing.discard(peer.incarnation)
         self._links[peer.incarnation] = link
+        self._links_version += 1
 
     def distrust(self, peer: Peer) -> None:
         """The router avoids this link until a new probe proves it."""
         self._links[peer.incarnation] = Link(None, "a handoff failed")
+        self._links_version += 1
 
     def heartbeat(
         self,
@@ -89,6 +93,7 @@ class Presence:
         rids: list[str],
     ) -> Heartbeat:
         identity, settings = self._identity, self._identity.settings
+        omits_links = self._links_heard == self._links_version  # there is one for every other rank
         return Heartbeat(
             group=self.claim.group,
             dp_rank=settings.dp_rank,
@@ -105,5 +110,7 @@ class Presence:
             step_seconds=step_seconds,
             roster=self._roster_serial,
             rids=rids,
-            links=dict(self._links),
+            links={} if omits_links else dict(self._links),
+            links_version=self._links_version,
+            omits_links=omits_links,
         )

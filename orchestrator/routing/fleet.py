@@ -173,6 +173,8 @@ class Fleet:
         """Returns the rank that spoke, unless this is stale, and any rank that it replaces."""
         group = self.groups.setdefault(beat.group, Group(beat.group, beat.role))
         rank, replaced = group.ranks.get(beat.dp_rank), None
+        if beat.omits_links:
+            beat = _with_known_links(beat, rank)
         if not rank or rank.peer.incarnation != beat.peer.incarnation:
             if rank and rank.alive and beat.started < rank.beat.started:
                 return None, None
@@ -188,7 +190,7 @@ class Fleet:
             rank.died = None
             self._linked.clear()
             self._changed()
-        elif beat.links != rank.beat.links:
+        elif beat.links is not rank.beat.links and beat.links != rank.beat.links:
             self._linked.discard(rank)
         rank.beat, rank.heard, rank.load.held_pages = beat, now, beat.pages.held
         rank.step_budget = self.targets.step_budget(beat.costs)
@@ -213,7 +215,7 @@ class Fleet:
         alive = {rank.peer.incarnation: rank for rank in self if rank.alive}
         rosters = []
         for rank in alive.values():
-            roster = Roster(self.serial, rank.step_budget, gone=[], probe=[])
+            roster = Roster(self.serial, rank.step_budget, [], [], rank.beat.links_version)
             if rank not in self._linked:
                 others = (other for other in alive.values() if other is not rank)
                 roster.probe = [other.peer for other in others if not rank.can_pull(other)]
@@ -226,3 +228,12 @@ class Fleet:
     def _changed(self) -> None:
         self._pools.clear()
         self._dp_sizes.clear()
+
+
+def _with_known_links(beat: Heartbeat, rank: RankView | None) -> Heartbeat:
+    """If they are not the version that it left out, the next roster makes it send them."""
+    if rank and rank.peer.incarnation == beat.peer.incarnation:
+        links, version = rank.beat.links, rank.beat.links_version
+    else:
+        links, version = {}, -1
+    return msgspec.structs.replace(beat, links=links, links_version=version, omits_links=False)

@@ -88,5 +88,5 @@ def plant(monkeypatch, method, right, wrong):
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     for edit in BUGS[bug]:
         plant(monkeypatch, *edit)
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, IndexError)):  # a wrong count may run off its pages first
         simulate_many(0, SEEDS)

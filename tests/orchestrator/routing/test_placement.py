@@ -158,3 +158,17 @@ def test_rosters_name_only_the_links_to_make_or_drop():
     assert [roster.probe for _, roster in fleet.rosters()] == [[second.peer], [], [], []]
     fleet.set_dead(second, 0)
     assert [(roster.probe, roster.gone) for _, roster in fleet.rosters()] == [([], ["0.1"])] * 3
+
+
+def test_heartbeats_carry_links_only_until_the_router_has_them(monkeypatch):
+    world, beats = deployment("auto", 2, 2), []
+    fleet, hear = world.lifecycle.fleet, world.lifecycle.fleet.hear
+    monkeypatch.setattr(fleet, "hear", lambda beat, now: beats.append(beat) or hear(beat, now))
+    world.run(until=lambda: len(beats) == 12)
+    assert not any(beat.links for beat in beats[-4:])
+    first, *others = fleet
+    fleet.set_dead(first, world.now)
+    fleet.forget(first.group)
+    world.run(until=lambda: len(beats) == 40)
+    (again,) = fleet.groups[first.group.id].ranks.values()
+    assert again is not first and all(map(again.can_pull, others))
