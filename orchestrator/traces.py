@@ -6,6 +6,7 @@ import gzip
 import json
 import math
 import re
+import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +26,7 @@ _EXPECTED = (
     "timestamp, input_length and output_length (Mooncake), "
     "or TIMESTAMP, ContextTokens and GeneratedTokens (Azure)"
 )
+_WHOLE = re.compile(r"-?\d+(\.0+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*(?:(?!\1)[.,]0+)?")
 
 Record = tuple[str, dict[str, Any]]  # where it is in the file, and its fields
@@ -65,19 +67,28 @@ def read_trace(
         items = _items(list(_records(lines)))
     except OSError as error:
         raise StartupError(f"Cannot read the trace {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, RecursionError, csv.Error) as error:
+    except (ValueError, EOFError, RecursionError, csv.Error, zlib.error) as error:
         raise StartupError(f"Cannot read the trace {path}: {error}.") from error
     items.sort(key=lambda item: item.arrival)
+    block_tokens = _block_tokens(items) * input_scale
     return [
         Item(
             round(item.arrival - items[0].arrival, 6) * time_scale,
             max(1, round(item.input_tokens * input_scale)),
             max(1, round(item.output_tokens * output_scale)),
             item.blocks,
-            BLOCK_TOKENS * input_scale,
+            block_tokens,
         )
         for item in items[:requests]
     ]
+
+
+def _block_tokens(items: list[Item]) -> float:
+    """More ids than the prompts have room for mean smaller blocks, or lengths already scaled."""
+    hashed = [item for item in items if item.blocks]
+    if all((len(item.blocks) - 1) * BLOCK_TOKENS <= item.input_tokens for item in hashed):
+        return BLOCK_TOKENS
+    return min(BLOCK_TOKENS, max(item.input_tokens / len(item.blocks) for item in hashed))
 
 
 def _records(lines: list[str]) -> Iterator[Record]:
@@ -136,9 +147,15 @@ def _item(fields: dict[str, Any]) -> Item:
         raise ValueError(f"a request needs {_EXPECTED}")
     stamp = str(fields[_TIME]).strip()
     seconds = _number(stamp, "time") / 1000 if columns == _MOONCAKE else _clock(stamp)
-    blocks = tuple(map(int, re.findall(r"(-?\d+)(?:\.0+)?", str(fields.get(_BLOCKS) or ""))))
-    prompt, output = (_tokens(fields[name]) for name in columns)
-    return Item(seconds, prompt, output, blocks)
+    prompt, output = _tokens(fields[columns[0]], "input"), _tokens(fields[columns[1]], "output")
+    return Item(seconds, prompt, output, _blocks(fields.get(_BLOCKS)))
+
+
+def _blocks(value: Any) -> tuple[int, ...]:
+    words = re.findall(r"[^\s,;|\[\]()'\"]+", "" if value is None else str(value))
+    if bad := next((word for word in words if not _WHOLE.fullmatch(word)), None):
+        raise ValueError(f"hash_ids must be whole numbers, and {bad[:40]!r} is not")
+    return tuple(int(word.partition(".")[0]) for word in words)
 
 
 def _length_columns(fields: dict[str, Any]) -> tuple[str, str] | None:
@@ -149,14 +166,16 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def _tokens(value: Any) -> int:
+def _tokens(value: Any, side: str) -> int:
     text = str(value).strip()
     # Counts are whole, so a mark before three digits can only group thousands.
     if grouped := _GROUPED.fullmatch(text):
         text = text.replace(grouped[1], "")
-    count = _number(text, "token count")
+    count = _number(text, f"{side} length")
     if not count.is_integer() or not 0 <= count <= MOST_TOKENS:
-        raise ValueError(f"{text[:40]!r} is not a token count from 0 to {MOST_TOKENS:,}")
+        raise ValueError(
+            f"the {side} length {text[:40]!r} is not a count from 0 to {MOST_TOKENS:,}"
+        )
     return int(count)
 
 

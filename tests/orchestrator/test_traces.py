@@ -59,6 +59,16 @@ def test_scaling_keeps_the_shared_blocks_in_step(tmp_path):
     assert len(read(tmp_path, LINES, requests=1)) == 1
 
 
+def test_more_ids_than_a_prompt_has_room_for_mean_smaller_blocks(tmp_path):
+    first, _ = read(tmp_path, LINES.replace("1200", "48").replace("30", "9"))
+    assert list(first.pieces()) == [(0, 16), (1, 16), (2, 16)]
+
+
+def test_a_damaged_archive_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="Cannot read the trace"):
+        read(tmp_path, gzip.compress(LINES.encode())[:10] + b"\xff" * 40, "a.jsonl.gz")
+
+
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
@@ -68,7 +78,8 @@ def test_scaling_keeps_the_shared_blocks_in_step(tmp_path):
         (AZURE + "11/16/2023 18:17,10,2", "date and seconds"),
         (AZURE + "01/02/2024 23:59:59,1,2\n02/02/2024 00:00:01,1,2", "line 3.*ambiguous"),
         (AZURE + "2023-11-16 10:00:00,1,200,2", "line 2 has more cells"),
-        (AZURE + "2023-11-16 10:00:00,-1,2", "'-1' is not a token count"),
+        (AZURE + "2023-11-16 10:00:00,-1,2", "the input length '-1' is not a count"),
+        (LINES.replace("[3]", '["3fa9"]'), "line 2: hash_ids must be whole numbers"),
         (LINES + '\n{"timestamp": 3}', "line 3: a request needs"),
         (LINES + '\n{"timestamp": 3', "line 3"),
         (LINES.replace("2000", "NaN"), "line 2: the time 'nan'"),
