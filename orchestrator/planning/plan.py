@@ -128,7 +128,7 @@ def _measure(study: Study, workers: int, jobs: int | None) -> dict[Arrangement, 
             progress.advance(bar)
             yield curve
 
-    processes = min(jobs or os.cpu_count() or 1, MOST_PROCESSES)
+    processes = min(jobs or len(os.sched_getaffinity(0)), MOST_PROCESSES)
     ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN  # this process gets it, and ends the others
     with multiprocessing.Pool(processes, signal.signal, ignore_ctrl_c) as pool, progress:
         return sweep(workers, study.estimate, measure)
