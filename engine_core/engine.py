@@ -164,6 +164,9 @@ class Engine:
 def _backend(config: ModelConfig, pages: int | None, device: str, index: int) -> tuple[KvPool, Ops]:
     """Each backend needs a compiler that the other does not, so they are imported late."""
     if device == "cpu":
+        from engine_core.ops.cpu.target import check_cpu
+
+        check_cpu()
         from engine_core.ops.cpu.backend import CpuOps
 
         assert pages

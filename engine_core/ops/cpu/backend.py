@@ -13,13 +13,14 @@ from engine_core.model_config import ModelConfig
 from engine_core.ops.cpu.attention import AttentionJob, attention_task, merge_task
 from engine_core.ops.cpu.jobs import Job, JobTable, Recording
 from engine_core.ops.cpu.linear import FP16, INT8, INT16, LinearJob, linear_task
-from engine_core.ops.cpu.packing import PackedMatrix, Packer
+from engine_core.ops.cpu.packing import PackedMatrix, Packer, suits_int16
 from engine_core.ops.cpu.plan import CpuPlan, Planner, integers
 from engine_core.ops.cpu.products import BLOCK_INPUTS
 from engine_core.ops.cpu.rounding import RoundingJob, rounding_task
 from engine_core.ops.cpu.rowwise import ROWS_PER_ITEM, NormJob, StoreJob, norm_task, store_task
+from engine_core.ops.cpu.target import HAS_FAST_INTEGERS
 from engine_core.ops.cpu.team import Team
-from engine_core.ops.cpu.tile import HAS_FAST_INTEGERS, TILE_ROWS
+from engine_core.ops.cpu.tile import TILE_ROWS
 from engine_core.ops.interface import Buffers, Expert, Projection, Segment
 
 NO_WINDOW = 1 << 40
@@ -45,16 +46,15 @@ class CpuOps:
         self._geometry = (config.heads, config.kv_heads, config.head_dim, page_stride, head_stride)
         # Each is twice the last or more. None is freed, since recorded jobs may point into it.
         self._rounded = [self.empty(0)]
-        self._kind = INT8 if config.quantization else INT16 if HAS_FAST_INTEGERS else FP16
 
     def matrix(self, *parts: Projection, exact: bool = False) -> PackedMatrix:
-        return self._packer.side_by_side(parts, FP16 if exact else self._kind)
+        return self._packer.side_by_side(parts, FP16 if exact else self._kind(*parts))
 
     def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        return self._packer.gated(gate, up, self._kind)
+        return self._packer.gated(gate, up, self._kind(gate, up))
 
     def vocabulary(self, weight: Tensor) -> PackedMatrix:
-        return self.matrix(Projection(weight), exact=self._kind != INT8)
+        return self.matrix(Projection(weight), exact=not self._config.quantization)
 
     def experts(self, experts: list[Expert]) -> list[tuple[PackedMatrix, PackedMatrix]]:
         return [(self.gated_matrix(gate, up), self.matrix(down)) for gate, up, down in experts]
@@ -178,6 +178,11 @@ class CpuOps:
 
     def overflowed(self, plan: CpuPlan) -> set[int]:
         return {plan.owners[row] for row in np.flatnonzero(plan.tables.overflowed.numpy())}
+
+    def _kind(self, *parts: Projection) -> int:
+        if self._config.quantization:
+            return INT8
+        return INT16 if HAS_FAST_INTEGERS and all(map(suits_int16, parts)) else FP16
 
     def _round(self, x: Tensor, pairs: int) -> tuple[int, int]:
         """The addresses of its rows as integers and of their scales, until the next call."""

@@ -16,6 +16,8 @@ ARENA_BYTES = 256 << 20
 CACHE_LINE = 64
 PIECE_VALUES = 1 << 17  # converted at a time, so that the temporary copy stays in the cache
 LARGEST_INT8 = 127
+SAMPLED_OUTPUTS = 32
+FEW_STEPS = 64  # of an output's scale: a smaller weight keeps fewer than 7 bits
 WEIGHT_TYPES = {FP16: torch.float16, INT16: torch.int16, INT8: torch.int8}
 
 
@@ -81,6 +83,17 @@ class Packer:
         has_bias = any(part.bias is not None for part in parts)
         bias = torch.zeros(len(panels), LANES) if has_bias else None
         return PackedMatrix(panels, kind, scales, bias, inputs, depth, outputs, groups, gated)
+
+
+def suits_int16(part: Projection) -> bool:
+    """Not if most of some input's weights would be coarse.
+
+    Models pair tiny weights with huge inputs, which magnify their rounding, and leave few bits for
+    the other inputs of a block. A huge input with usual weights outweighs the error that it causes.
+    """
+    steps, _ = _to_16_bits(part.weight[:: max(len(part.weight) // SAMPLED_OUTPUTS, 1)])
+    coarse = (steps.abs_() < FEW_STEPS).sum(0)
+    return 2 * int(coarse.max()) <= len(steps)
 
 
 def _fill(matrix: PackedMatrix, which: slice, part: Projection) -> None:

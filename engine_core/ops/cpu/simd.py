@@ -121,6 +121,21 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOAT_VECTOR, a, b, c)
 
 
+def pairs(bits: int) -> ir.VectorType:
+    return ir.VectorType(ir.IntType(bits), 2 * LANES)
+
+
+def multiply_add_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """Adds two products to each lane of `c`. A lane of `a` holds two int16, and `b` is `pairs`."""
+    left = builder.sext(builder.bitcast(a, pairs(16)), pairs(32))
+    products = builder.mul(left, builder.sext(b, pairs(32)))
+    even, odd = (
+        builder.shuffle_vector(products, products, INT_VECTOR([*range(i, 2 * LANES, 2)]))
+        for i in range(2)
+    )
+    return builder.add(c, builder.add(even, odd))
+
+
 @instruction(VECTOR(VECTOR, VECTOR))
 def maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)

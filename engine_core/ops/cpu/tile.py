@@ -8,25 +8,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
 
 from engine_core.ops.cpu import simd
 from engine_core.ops.cpu.simd import LANES
+from engine_core.ops.cpu.target import HAS_WIDE_VECTORS
 
 TILE_ROWS = 6
 
-_FEATURES = binding.get_host_cpu_features()
-
 # For each number of rows, how many panels are summed at once: enough to hide the latency of a
 # multiply-add, and few enough to stay in registers.
-if _FEATURES.get("avx512f"):
+if HAS_WIDE_VECTORS:
     PANELS_AT_ONCE = {1: 4, 2: 4, 3: 4, 4: 4, 5: 4, 6: 4}
 else:
     PANELS_AT_ONCE = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
-
-# Where one instruction multiplies and adds pairs of 16-bit integers, they beat floats by half.
-HAS_FAST_INTEGERS = bool(_FEATURES.get("avx2"))
 
 I64 = ir.IntType(64)
 
@@ -102,15 +98,9 @@ class Int16Tile(Tile):
     def _multiply_add(self, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
         builder = self._builder
         pair = builder.load(builder.bitcast(a, simd.I32.as_pointer()))
-        bits = 8 * self.panel_width // LANES
-        weights = builder.load(builder.bitcast(b, _pairs(bits).as_pointer()), align=2)
-        left = builder.bitcast(simd.splat(builder, pair), _pairs(16))
-        products = builder.mul(builder.sext(left, _pairs(32)), builder.sext(weights, _pairs(32)))
-        even, odd = (
-            builder.shuffle_vector(products, products, simd.INT_VECTOR([*range(i, 2 * LANES, 2)]))
-            for i in range(2)
-        )
-        return builder.add(sums, builder.add(even, odd))
+        row = simd.pairs(8 * self.panel_width // LANES)
+        weights = builder.load(builder.bitcast(b, row.as_pointer()), align=2)
+        return simd.multiply_add_pairs(builder, simd.splat(builder, pair), weights, sums)
 
 
 class Int8Tile(Int16Tile):
@@ -123,10 +113,6 @@ def _forget_memory(builder: ir.IRBuilder, address: ir.Value) -> None:
     """An empty instruction that, for all LLVM knows, writes there."""
     signature = ir.FunctionType(ir.VoidType(), [address.type])
     builder.asm(signature, "", "r,~{memory}", [address], side_effect=True)
-
-
-def _pairs(bits: int) -> ir.VectorType:
-    return ir.VectorType(ir.IntType(bits), 2 * LANES)
 
 
 def at(builder: ir.IRBuilder, base: ir.Value, *terms: tuple[int | ir.Value, ir.Value]) -> ir.Value:

@@ -1,6 +1,7 @@
 """The CPU kernels against plain torch, at shapes that do not fill their tiles."""
 
 import os
+import platform
 import random
 import shutil
 import subprocess
@@ -15,13 +16,16 @@ from torch.testing import assert_close
 
 import engine_core
 from engine_core.batch import PAGE_TOKENS
+from engine_core.engine import Engine
 from engine_core.kv_pool import HostKvPool
 from engine_core.model_config import ModelConfig
 from engine_core.ops.cpu import backend
 from engine_core.ops.cpu.backend import CpuOps
-from engine_core.ops.cpu.linear import INT8
+from engine_core.ops.cpu.linear import INT8, INT16
 from engine_core.ops.interface import Projection, Segment
 from engine_core.rope import Rotations
+from engine_core.runner import Runner
+from tests.support import rig
 from tests.support.tiny_models import make_tiny_model
 
 PAGES = 40
@@ -97,6 +101,30 @@ def test_integer_sums_cannot_overflow_and_bad_rows_harm_no_other(integer_ops, si
     out = apply(integer_ops, x, matrix).flatten()
     assert out[:2].tolist() == pytest.approx([3000 * size, -3000 * size], rel=1e-3)
     assert not out[2:].isfinite().any()
+
+
+@pytest.mark.parametrize("integer_ops", [None], indirect=True)
+@pytest.mark.parametrize("gain", [1, 1000, 10_000, 1 / 10_000])
+@pytest.mark.parametrize("super_weight", [0.0, 1.0])
+def test_inputs_of_unlike_sizes_cost_no_precision(integer_ops, gain, super_weight):
+    """Two inputs are `gain` times the rest, and most of their weights as many times smaller."""
+    usual, odd, x = projection(64, 300), projection(70, 300), torch.randn(9, 300)
+    x[:, 128:256] = 0
+    x[:, [5, 299]] *= gain
+    odd.weight[:, [5, 299]] = (odd.weight[:, [5, 299]] / gain).half().float()
+    odd.weight[0, 5] = super_weight
+    matrix = integer_ops.matrix(usual, odd)
+    assert_close(apply(integer_ops, x, matrix)[:, 64:], x @ odd.weight.T, atol=1e-3, rtol=1e-5)
+    assert (matrix.kind == INT16) == (gain == 1)
+
+
+@pytest.mark.parametrize("integer_ops", [None], indirect=True)
+def test_a_huge_input_with_usual_weights_outweighs_the_error_that_it_causes(integer_ops):
+    layer, x = projection(70, 300), torch.randn(9, 300)
+    x[:, 5] = 10_000
+    expected, matrix = x @ layer.weight.T, integer_ops.matrix(layer)
+    assert matrix.kind == INT16
+    assert (apply(integer_ops, x, matrix) - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("integer_ops", ["int8"], indirect=True)
@@ -217,6 +245,34 @@ def test_a_key_or_value_past_fp16_is_reported(ops, value, column):
     qkv[3, column] = value
     ops.rotate_and_store(qkv, plan, 0, None)
     assert ops.overflowed(plan) == {1}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 may lack fp16")
+def test_a_cpu_without_fp16_is_refused_before_llvm_aborts(tmp_path):
+    script = (
+        "import pathlib, sys; from engine_core.engine import *; folder = pathlib.Path(sys.argv[1]);"
+        "Engine(folder, ModelConfig.load(folder), 1)"
+    )
+    command = [sys.executable, "-c", script, make_tiny_model("llama", tmp_path)]
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "StartupError: This CPU lacks F16C" in ended.stderr
+
+
+def test_a_rank_with_floats_continues_from_the_kv_of_one_with_integers(tmp_path, monkeypatch):
+    make_tiny_model("llama", tmp_path)
+    engines = []
+    for integers in True, False:
+        monkeypatch.setattr(backend, "HAS_FAST_INTEGERS", integers)
+        engines.append(Engine(tmp_path, ModelConfig.load(tmp_path), rig.PAGES))
+    assert engines[0].fingerprint == engines[1].fingerprint
+    prefill, decode = (rig.Rig(tmp_path, runner=Runner(engine)) for engine in engines)
+    sequence = prefill.sequence(rig.prompt_of(32), return_logprob=True)
+    prefill.finish([sequence], new_tokens=1)
+    decode.runner.pool.tensor.copy_(prefill.runner.pool.tensor)
+    decode.free = prefill.free
+    [results] = decode.finish([sequence], new_tokens=9)
+    rig.assert_matches_oracle(tmp_path, sequence, rig.tokens_of(results), tolerance=0.02)
 
 
 def test_kernels_are_cached_until_any_of_their_sources_changes(tmp_path):
