@@ -42,7 +42,7 @@ def prompts(bench: Bench) -> Iterator[Row]:
         handoff = server.measure(_handoff_ms, rounds=3)
     prefill = combine(lambda seconds: 1e3 * seconds, ours[USUAL_PROMPT])
     yield Row("`handoff_ms` of a 1,024-token prompt", "ms", handoff, "its prefill", prefill)
-    job = model.operations(LONG_PROMPT) / model.operations(USUAL_PROMPT)
+    job = model.arithmetic_seconds(LONG_PROMPT) / model.arithmetic_seconds(USUAL_PROMPT)
     name = "a prompt, from 1,024 to 8,000 tokens (job: its arithmetic)"
     yield growth(name, ours[USUAL_PROMPT], ours[LONG_PROMPT], job)
 

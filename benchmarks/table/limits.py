@@ -9,31 +9,47 @@ from functools import cache
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
 from benchmarks.table.rows import Row
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import fetch_model
-from engine_core.ops.cpu.simd import LANES, splat, total
-from engine_core.ops.cpu.simd import multiply_add as fma
+from engine_core.ops.cpu import simd
+from engine_core.ops.cpu.jit import INT, Function, instruction
+from engine_core.ops.cpu.simd import LANES
+from engine_core.ops.cpu.target import HAS_FAST_INTEGERS
+from engine_core.ops.cpu.tile import I64, at, loop
 
-ARITHMETIC, MEMORY, HARDWARE = "fp32 FMA limit", "memory's limit", "FMA and memory limit"
+ARITHMETIC, MEMORY, HARDWARE = "arithmetic limit", "memory's limit", "hardware's limit"
 CORES = sorted(os.sched_getaffinity(0))
 SECONDS = 1.0  # of tries, of which the best counts
 READ_BYTES = 512 << 20  # far more than a cache holds
 READ_STREAMS = 4  # a core fetches faster from several places at once
-CHAINS, CHAIN_STEPS = 8, 20_000_000
+CHAINS = (6, 12)  # enough to hide latency, and few enough for the registers of AVX2 or AVX-512
+CHAIN_STEPS = 10_000_000
 
 
 def rows(_: object) -> Iterator[Row]:
     yield Row(f"The machine: fp32 FMA on {len(CORES)} cores", "GFLOP/s", "", "peak", flops() / 1e9)
+    if HAS_FAST_INTEGERS:
+        name = f"The machine: 16-bit integer multiply-adds on {len(CORES)} cores"
+        yield Row(name, "GOP/s", "", "peak", layer_rate() / 1e9)
     yield Row("The machine: reading memory on all cores", "GB/s", "", "peak", bandwidth() / 1e9)
 
 
 @cache
 def flops() -> float:
-    seeds = np.zeros(CHAINS, np.float32)
-    operations = 2 * CHAINS * LANES * CHAIN_STEPS * len(CORES)
-    return operations / _best_seconds(lambda _: _multiply_add(seeds, CHAIN_STEPS))
+    return 2 * LANES * max(_steps_per_second(_float_step, simd.FLOAT_VECTOR, n) for n in CHAINS)
+
+
+@cache
+def layer_rate() -> float:
+    """Operations a second in the type that the layers multiply on this CPU."""
+    if not HAS_FAST_INTEGERS:
+        return flops()
+    return 4 * LANES * max(_steps_per_second(_integer_step, simd.INT_VECTOR, n) for n in CHAINS)
 
 
 @cache
@@ -43,7 +59,7 @@ def bandwidth() -> float:
 
 
 class Model:
-    """Lower bounds for a dense model with 16-bit weights and KV, computed in fp32."""
+    """Lower bounds for a dense model with 16-bit weights and KV."""
 
     def __init__(self, name: str) -> None:
         self.config = config = ModelConfig.load(fetch_model(name, weights=False))
@@ -51,14 +67,29 @@ class Model:
         weights = replace(config, vision=None).weight_bytes // 2
         self._layers = weights - self._head * (1 if config.tied_embeddings else 2)
 
-    def operations(self, tokens: int, draws: int = 1, history: int = 0) -> float:
-        config, pairs = self.config, tokens * (history + (tokens + 1) / 2)
-        attention = 4 * config.layers * config.heads * config.head_dim * pairs
-        return 2 * (tokens * self._layers + draws * self._head) + attention
+    def operations(self, tokens: int, draws: int = 1, history: int = 0) -> tuple[float, float]:
+        """Of the layers' matrices, and of attention and the head, which are always in floats.
+
+        Past its keys and values, the last layer runs only for the last `draws` tokens.
+        """
+        config = self.config
+
+        def pairs(last: int) -> float:
+            return last * (history + tokens - (last - 1) / 2)
+
+        keys_and_values = 2 * config.kv_heads * config.head_dim * config.hidden_size
+        skipped = (tokens - draws) * (self._layers / config.layers - keys_and_values)
+        attended = (config.layers - 1) * pairs(tokens) + pairs(draws)
+        attention = 4 * config.heads * config.head_dim * attended
+        return 2 * (tokens * self._layers - skipped), attention + 2 * draws * self._head
+
+    def arithmetic_seconds(self, tokens: int, draws: int = 1, history: int = 0) -> float:
+        layers, floats = self.operations(tokens, draws, history)
+        return layers / layer_rate() + floats / flops()
 
     def prompt_seconds(self, tokens: int, draws: int = 1, history: int = 0) -> float:
         reading = self._step_bytes(history) / bandwidth()
-        return max(self.operations(tokens, draws, history) / flops(), reading)
+        return max(self.arithmetic_seconds(tokens, draws, history), reading)
 
     def picture_seconds(self, tokens: int) -> float:
         """Of one tile, and a prompt that has these tokens with it."""
@@ -72,7 +103,7 @@ class Model:
         return bandwidth() / self._step_bytes(context)
 
     def throughput(self, streams: int, prompt: int, output: int) -> float:
-        computing = streams * self.operations(prompt + output - 1, output) / flops()
+        computing = streams * self.arithmetic_seconds(prompt + output - 1, output)
         reading = output * self._step_bytes(streams * (prompt + output / 2)) / bandwidth()
         return streams * output / max(computing, reading)
 
@@ -104,12 +135,30 @@ def _add_up(a, b, c, d):
     return result
 
 
-@numba.njit(nogil=True)
-def _multiply_add(seeds, steps):
-    """Enough separate chains to hide the latency, and few enough to stay in registers."""
-    a, b, c, d = splat(seeds[0]), splat(seeds[1]), splat(seeds[2]), splat(seeds[3])
-    e, f, g, h = splat(seeds[4]), splat(seeds[5]), splat(seeds[6]), splat(seeds[7])
-    for _ in range(steps):
-        a, b, c, d = fma(a, a, a), fma(b, b, b), fma(c, c, c), fma(d, d, d)
-        e, f, g, h = fma(e, e, e), fma(f, f, f), fma(g, g, g), fma(h, h, h)
-    return total(a + b + c + d + e + f + g + h)
+def _float_step(builder: ir.IRBuilder, value: ir.Value, factor: ir.Value) -> ir.Value:
+    return simd.multiply_add(builder, value, factor, value)
+
+
+def _integer_step(builder: ir.IRBuilder, value: ir.Value, factor: ir.Value) -> ir.Value:
+    return simd.multiply_add_pairs(builder, value, builder.bitcast(factor, simd.pairs(16)), value)
+
+
+def _steps_per_second(step: Function, vector: ir.VectorType, chains: int) -> float:
+    """On all cores, of separate chains in which each step waits for the last."""
+
+    @instruction(types.void(INT))
+    def run_chains(builder: ir.IRBuilder, address: ir.Value) -> None:
+        memory = builder.inttoptr(address, vector.as_pointer())
+        places = [at(builder, memory, (1, I64(index))) for index in range(chains + 1)]
+        factor, *starts = (builder.load(place, align=4) for place in places)
+        cells = [cgutils.alloca_once_value(builder, start) for start in starts]
+        with loop(builder, I64(0), I64(CHAIN_STEPS)):
+            for cell in cells:
+                builder.store(step(builder, builder.load(cell), factor), cell)
+        for cell, place in zip(cells, places, strict=False):
+            builder.store(builder.load(cell), place, align=4)
+
+    run = numba.njit(nogil=True)(lambda address: run_chains(address))
+    zeros = np.zeros((len(CORES), chains + 1, LANES), np.int32)
+    seconds = _best_seconds(lambda share: run(zeros[share].ctypes.data))
+    return chains * CHAIN_STEPS * len(CORES) / seconds

@@ -66,7 +66,18 @@ def test_the_limits_count_a_models_weights():
     with safe_open(fetch_model(REAL_MODEL) / "model.safetensors", "pt") as file:
         shapes = [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118
     weights = sum(shape[0] * shape[1] for shape in shapes if len(shape) == 2)
-    assert model.operations(1) == 2 * weights + 4 * 30 * 576
+    head = 576 * 49152
+    assert model.operations(1) == (2 * (weights - head), 2 * head + 4 * 30 * 576)
+    one_draw, two_draws = model.operations(2), model.operations(2, draws=2)
+    assert two_draws[0] - one_draw[0] == 2 * 576 * (2 * 576 + 3 * 1536)  # Q, the output and the MLP
+
+
+def test_the_layers_are_limited_by_their_own_rate(monkeypatch):
+    monkeypatch.setattr(limits, "flops", lambda: 1)
+    monkeypatch.setattr(limits, "layer_rate", lambda: 2)
+    model = limits.Model(REAL_MODEL)
+    layers, floats = model.operations(100)
+    assert model.arithmetic_seconds(100) == layers / 2 + floats
 
 
 def test_a_failed_group_says_so_and_the_rest_are_kept(monkeypatch, tmp_path, capsys):
