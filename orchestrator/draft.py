@@ -4,7 +4,7 @@ from pathlib import Path
 
 from engine_core.model_config import ModelConfig
 from engine_core.model_files import read_json
-from orchestrator.server import fetch
+from orchestrator.downloads import fetch
 from wire_protocol.errors import StartupError
 from wire_protocol.settings import EngineOptions
 

@@ -6,11 +6,12 @@ import secrets
 import time
 
 from orchestrator.cluster.deployment import Deployment
+from orchestrator.downloads import with_local_models
 from orchestrator.draft import read_draft
 from orchestrator.membership import cluster_secret
 from orchestrator.routing.router import Router
 from orchestrator.routing.scaling import SHRINK_SECONDS
-from orchestrator.server import POLL_SECONDS, RouterServer, fetch
+from orchestrator.server import POLL_SECONDS, RouterServer
 from wire_protocol.errors import StartupError
 from wire_protocol.settings import ClusterOptions, ServeSettings
 
@@ -33,12 +34,12 @@ class RayServer(RouterServer[ServeSettings]):
         router = self._router(deployment.host, secret, layout.context_length, layout.ranks)
         model_name = settings.served_model_name or settings.model
         async with self._dialects(router, folder, config, model_name):
-            if deployment.private:  # on a shared cluster, each node fetches its own
-                folder = await fetch(settings.model, weights=not layout.dummy_weights)
+            # On a shared cluster, each node fetches its own copy.
+            options = await with_local_models(settings) if deployment.private else settings
             progress.say(f"Listening at {self._listener.url}")
             progress.show_layout(layout)
             progress.step("Starting Ray" if deployment.private else "Asking Ray for workers")
-            await deployment.start(folder, router.address, secret)
+            await deployment.start(options, router.address, secret)
             await self._wait_until_ready(deployment, router)
             progress.show_links(router.links())
             self._cleanup.callback(asyncio.create_task(self._scale(deployment, router)).cancel)

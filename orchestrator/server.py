@@ -5,7 +5,6 @@ import contextlib
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -13,11 +12,11 @@ import uvloop
 from aiohttp import web
 
 from engine_core.model_config import ModelConfig
-from engine_core.model_files import fetch_model
 from orchestrator.api.access import Access
 from orchestrator.api.app import build_app, guarded_app
 from orchestrator.api.engine_wire.link import engine_wire, handshake_address
 from orchestrator.api.service import Service
+from orchestrator.downloads import fetch
 from orchestrator.fronts.hub import Hub
 from orchestrator.http_site import serving, set_up_logging, settle_collector
 from orchestrator.listener import HttpListener
@@ -187,11 +186,3 @@ class RouterServer(Server[RouterSettings]):
 
 def has_chat(folder: Path) -> bool:
     return "default" in load_chat_templates(folder)
-
-
-async def fetch(model: str, weights: bool) -> Path:
-    """Not on the loop's own threads, which it waits for: Ctrl-C abandons a download."""
-    thread = ThreadPoolExecutor(1, "download")
-    fetched = thread.submit(fetch_model, model, weights)
-    thread.shutdown(wait=False)
-    return await asyncio.wrap_future(fetched)

@@ -10,9 +10,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.cluster.labels import Selector, describe
 from orchestrator.cluster.layout import Group, Layout
+from orchestrator.cluster.starts import rank_starts
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address
+from wire_protocol.settings import EngineOptions
 from worker_host.actor import RankActor
 
 
@@ -20,8 +22,7 @@ from worker_host.actor import RankActor
 class Launch:
     """What every rank is told."""
 
-    model: str
-    transport: str
+    options: EngineOptions
     router: Address
     secret: bytes
     environment: dict[str, str]
@@ -30,7 +31,7 @@ class Launch:
     selectors: dict[Role, Selector] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return f"Launch(model={self.model!r}, ...)"  # never the secret
+        return f"Launch(model={self.options.model!r}, ...)"  # never the secret
 
 
 class RankActors:
@@ -101,15 +102,8 @@ class RankActors:
             self.remove(group)
 
     def _starts(self, group: Group) -> list[RankSettings]:
-        common = RankSettings(
-            model=self._launch.model,
-            group=group.id,
-            role=group.role,
-            router=self._launch.router,
-            kv_cache_tokens=self._layout.kv_cache_tokens,
-            transport=self._launch.transport,
-        )
-        return self._layout.starts(replace(group, gpus=()), common)  # Ray chooses the GPUs
+        group = replace(group, gpus=())  # Ray chooses the GPUs
+        return rank_starts(self._launch.options, self._layout, group, self._launch.router)
 
     def _bundle(self, settings: RankSettings) -> dict[str, float]:
         cpus = settings.threads if self._launch.reserve_threads else None

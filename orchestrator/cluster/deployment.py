@@ -23,7 +23,7 @@ from orchestrator.routing.scaling import Changes
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 from wire_protocol.request import Address
-from wire_protocol.settings import ServeSettings, flag
+from wire_protocol.settings import EngineOptions, ServeSettings, flag
 
 if TYPE_CHECKING:
     from orchestrator.cluster.actors import RankActors
@@ -74,13 +74,13 @@ class Deployment:
         self.bounds = Bounds(self._settings, planned)
         self.layout = self.bounds.first
 
-    async def start(self, folder: Path, router: Address, secret: bytes) -> None:
+    async def start(self, options: EngineOptions, router: Address, secret: bytes) -> None:
         if self.private:
             fullest = self.bounds.fullest
             gpus = dict.fromkeys(gpu for group in fullest.groups for gpu in group.gpus)
             cluster = private_cluster(fullest.ranks, [*gpus])
             await self._call(lambda: self._undo.enter_context(cluster))
-        await self._call(lambda: self._start_ranks(folder, router, secret))
+        await self._call(lambda: self._start_ranks(options, router, secret))
 
     async def check_start(self) -> str | None:
         return await self._call(self._actors.check_start)
@@ -94,13 +94,11 @@ class Deployment:
         for name in changes.start:
             await self._call(partial(self._actors.add, self.bounds.groups[name]))
 
-    def _start_ranks(self, folder: Path, router: Address, secret: bytes) -> None:
+    def _start_ranks(self, options: EngineOptions, router: Address, secret: bytes) -> None:
         from orchestrator.cluster.actors import Launch, RankActors
 
         launch = Launch(
-            # Another node keeps its copy of a hub model in a folder of its own.
-            model=str(folder) if self.private else self._settings.model,
-            transport=self._settings.transport,
+            options=options,
             router=router,
             secret=secret,
             # The private cluster runs under another home, but caches belong in the user's.

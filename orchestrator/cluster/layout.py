@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
-from msgspec import structs
-
 from engine_core.batch import PAGE_TOKENS
 from engine_core.model_config import ModelConfig
 from engine_core.quantization import check_quantization
 from engine_core.sharding import Shard
 from orchestrator.cluster.hardware import Core, Machine
 from wire_protocol.errors import StartupError
-from wire_protocol.ranks import RankSettings, Role
+from wire_protocol.ranks import Role
 from wire_protocol.settings import ServeSettings
 
 GIB = 1 << 30
@@ -49,43 +47,13 @@ class Layout:
     groups: tuple[Group, ...]
     kv_cache_tokens: int | None  # None: each rank measures what its GPUs have room for
     context_length: int  # at most; a smaller pool lowers it
-    least_context: int = 0
     shares_experts: bool = False
-    dummy_weights: bool = False
-    quantization: str | None = None
-    draft_tokens: int = 0
-    draft_model: str | None = None
     gpus_per_shard: float = 0.0
     free_share: float = 1.0  # of each GPU's memory, which other programs have left
 
     @property
     def ranks(self) -> int:
         return sum(len(group.ranks) for group in self.groups)
-
-    def starts(self, group: Group, common: RankSettings) -> list[RankSettings]:
-        """The processes to start for a group. Each starts those that it steps with."""
-        together = len(group.ranks) if self.shares_experts else 1
-        starts = []
-        for first in range(0, len(group.ranks), together):
-            shares = group.ranks[first : first + together]
-            settings = structs.replace(
-                common,
-                dp_rank=first,
-                dp_size=together,
-                tp_size=group.tp_size,
-                cores=tuple(core for share in shares for core in share.cores),
-                threads=sum(share.threads for share in shares),
-                device="cuda" if self.gpus_per_shard else "cpu",
-                gpus=group.gpus[first * group.tp_size : (first + together) * group.tp_size],
-                gpu_share=self.gpus_per_shard * self.free_share,
-                least_context=self.least_context,
-                dummy_weights=self.dummy_weights,
-                quantization=self.quantization,
-                draft_tokens=self.draft_tokens,
-                draft_model=self.draft_model,
-            )
-            starts.append(settings)
-        return starts
 
 
 @dataclass(frozen=True)
@@ -279,12 +247,7 @@ def _layout(
         tuple(groups),
         tokens,
         context_length=wanted or min(config.max_positions, tokens or config.max_positions),
-        least_context=wanted or 0,
         shares_experts=config.experts is not None,
-        dummy_weights=settings.load_format == "dummy",
-        quantization=settings.quantization,
-        draft_tokens=settings.draft_tokens,
-        draft_model=settings.draft_model,
     )
 
 

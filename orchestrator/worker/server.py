@@ -4,11 +4,14 @@ import asyncio
 import ipaddress
 import os
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.api.service import Service
 from orchestrator.cluster.hardware import detect_machine
 from orchestrator.cluster.layout import Layout
+from orchestrator.cluster.starts import rank_starts
+from orchestrator.downloads import with_local_models
 from orchestrator.draft import read_draft
 from orchestrator.listener import bind
 from orchestrator.membership import (
@@ -18,16 +21,16 @@ from orchestrator.membership import (
     cluster_secret,
     secret_tag,
 )
-from orchestrator.server import POLL_SECONDS, Server, fetch, has_chat
+from orchestrator.server import POLL_SECONDS, Server, has_chat
 from orchestrator.worker.keeper import Keeper
 from orchestrator.worker.processes import RankProcess
 from orchestrator.worker.routes import add_worker_routes
 from orchestrator.worker.share import parse_cores, plan_worker
 from wire_protocol.errors import StartupError
-from wire_protocol.ranks import PROTOCOL_VERSION, RankSettings
+from wire_protocol.ranks import PROTOCOL_VERSION
 from wire_protocol.request import Address
 from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
-from wire_protocol.settings import WorkerSettings
+from wire_protocol.settings import EngineOptions, WorkerSettings
 
 
 class WorkerServer(Server[WorkerSettings]):
@@ -63,8 +66,7 @@ class WorkerServer(Server[WorkerSettings]):
             progress.show_layout(layout)
             if settings.cores is None:
                 progress.say("This is half of the machine. Take all of it with --cores all")
-            self._folder = await fetch(settings.model, weights=not layout.dummy_weights)
-            await self._start_ranks(layout)
+            await self._start_ranks(await with_local_models(settings), layout)
             await self._serve_until_told(self._model_name, chat=has_chat(self._folder))
             keeper.closing = True
             await self._finish_requests(lambda: keeper.busy)
@@ -83,19 +85,11 @@ class WorkerServer(Server[WorkerSettings]):
             raise StartupError(f"--advertise-host is not {host}, where --host listens.")
         return host
 
-    async def _start_ranks(self, layout: Layout) -> None:
+    async def _start_ranks(self, options: EngineOptions, layout: Layout) -> None:
         (group,), keeper = layout.groups, self._keeper
         ranks: list[RankProcess] = []
-        common = RankSettings(
-            model=str(self._folder),
-            group=group.role,
-            role=group.role,
-            router=keeper.bootstrap,
-            host=keeper.bootstrap.host,
-            kv_cache_tokens=layout.kv_cache_tokens,
-            transport=self._settings.transport,
-        )
-        for settings in layout.starts(group, common):
+        group = replace(group, id=group.role)  # until a router claims it, and names it
+        for settings in rank_starts(options, layout, group, keeper.bootstrap):
             ranks.append(RankProcess(settings, self._secret))
             self._cleanup.callback(ranks[-1].close)
         while not keeper.ready:

@@ -5,6 +5,7 @@ import pytest
 from engine_core.model_config import ModelConfig
 from orchestrator.cluster.hardware import Machine
 from orchestrator.cluster.layout import GIB, plan_machine
+from orchestrator.downloads import with_local_models
 from orchestrator.draft import read_draft
 from tests.support.tiny_models import REAL_MODEL, make_tiny_model
 from wire_protocol.errors import StartupError
@@ -23,6 +24,17 @@ def test_a_draft_model_must_share_the_vocabulary_but_not_the_family(tmp_path):
         read(folder, REAL_MODEL)
     with pytest.raises(StartupError, match="missing does not exist"):
         read(folder, tmp_path / "missing")
+
+
+def test_its_weights_are_fetched_before_any_rank_starts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, draft = (make_tiny_model("llama", tmp_path / name) for name in ("model", "draft"))
+    (draft / "model.safetensors").unlink()
+    given = {"model": "./model", "draft_model": "./draft"}
+    with pytest.raises(StartupError, match=r"draft has no model\.safetensors"):
+        asyncio.run(with_local_models(ServeSettings(**given)))
+    local = asyncio.run(with_local_models(ServeSettings(**given, load_format="dummy")))
+    assert (local.model, local.draft_model) == (str(model), str(draft))
 
 
 def test_a_draft_model_that_could_never_guess_is_refused():

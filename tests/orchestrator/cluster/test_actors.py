@@ -8,14 +8,14 @@ from orchestrator.cluster.layout import CpuShare, Group, Layout
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 from wire_protocol.request import Address
+from wire_protocol.settings import EngineOptions
 
 with private_cluster(1):
     from orchestrator.cluster.actors import Launch, RankActors
 
     layout = Layout((Group("decode-0", Role.DECODE, (CpuShare(4), CpuShare(4))),), 64, 64)
     launch = Launch(
-        model="m",
-        transport="auto",
+        options=EngineOptions(model="m"),
         router=Address("127.0.0.1", 0),
         secret=b"",
         environment={},

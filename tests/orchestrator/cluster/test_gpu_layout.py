@@ -10,13 +10,14 @@ import pytest
 from engine_core.model_config import ModelConfig
 from orchestrator.cluster.hardware import Card, Machine, visible_gpus
 from orchestrator.cluster.layout import GIB, Node, plan_cluster, plan_machine
+from orchestrator.cluster.starts import rank_starts
 from tests.support.server import serve, wait_until
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import StartupError
-from wire_protocol.ranks import RankSettings, Role
+from wire_protocol.request import Address
 from wire_protocol.settings import ServeSettings
 
-COMMON = RankSettings(model="m", group="g", role=Role.DECODE, router=None, kv_cache_tokens=None)
+ROUTER = Address("127.0.0.1", 0)
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +31,22 @@ def plan(mixtral):
         cards = tuple(Card(f"GPU-{index}", 80 * GIB, 60 * GIB) for index in range(gpus))
         machine = Machine(tuple((core,) for core in range(8)), 64 * GIB, gpus=cards)
         config = replace(ModelConfig.load(mixtral), **changes or {})
-        layout = plan_machine(ServeSettings(model="m", **options), config, machine)
-        return [start for group in layout.groups for start in layout.starts(group, COMMON)]
+        settings = ServeSettings(model="m", **options)
+        layout = plan_machine(settings, config, machine)
+        return [s for group in layout.groups for s in rank_starts(settings, layout, group, ROUTER)]
 
     return plan
 
 
 def test_both_pools_share_a_single_gpu(plan):
     assert [(s.device, s.gpus, s.gpu_share) for s in plan(1)] == [("cuda", ("GPU-0",), 0.375)] * 2
+
+
+def test_every_rank_is_told_the_options(plan):
+    told = {"transport": "tcp", "quantization": "int8", "draft_tokens": 3, "draft_model": "d"}
+    for start in plan(0, load_format="dummy", max_model_len=99, **told):
+        assert {name: getattr(start, name) for name in told} == told
+        assert (start.dummy_weights, start.least_context) == (True, 99)
 
 
 def test_groups_fill_the_gpus(plan):
@@ -99,6 +108,7 @@ from orchestrator.cluster.layout import CpuShare, Group, Layout
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 from wire_protocol.request import Address
+from wire_protocol.settings import EngineOptions
 
 class Reporter:
     def __init__(self, settings, secret, environment):
@@ -113,7 +123,7 @@ with private_cluster(4, ["GPU-a", "GPU-b", "GPU-c"]):
 
     actors._RemoteRank = ray.remote(Reporter)
     launch = actors.Launch(
-        model="m", transport="auto", router=Address("127.0.0.1", 0), secret=b"",
+        options=EngineOptions(model="m"), router=Address("127.0.0.1", 0), secret=b"",
         environment={}, reserve_threads=False,
     )
 
