@@ -1,33 +1,20 @@
 """The `twinpool` command. Each subcommand imports its own code, which keeps `--help` quick."""
 
-import inspect
 import math
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
+from orchestrator.flags import with_settings
 from orchestrator.remote import commands as remote
 from wire_protocol.errors import StartupError
-from wire_protocol.settings import (
-    ENV_PREFIX,
-    Option,
-    Options,
-    RouteSettings,
-    ServeSettings,
-    WorkerSettings,
-    flag,
-    is_repeatable,
-    is_required,
-    options_of,
-)
+from wire_protocol.settings import ENV_PREFIX, RouteSettings, ServeSettings, WorkerSettings
 from wire_protocol.settings_sources import load_settings
 
-Command = Callable[..., None]
 ConfigFile = Annotated[
     Path | None,
     typer.Option(
@@ -36,7 +23,6 @@ ConfigFile = Annotated[
 ]
 
 DEFAULT_CONCURRENCY = 8
-_METAVARS = {"integer": "N", "number": "S", "string": "TEXT"}  # every fraction is of seconds
 
 app = typer.Typer(
     help="Serve an LLM from a prefill pool and a decode pool.",
@@ -48,45 +34,8 @@ app = typer.Typer(
 )
 
 
-def _parameter(option: Option) -> inspect.Parameter:
-    """Values stay text here, so that one parser checks flags, variables and files alike."""
-    schema = msgspec.json.schema(option.type)
-    described = schema["description"]
-    kind: Any = str | None
-    if option.name == "model" and is_required(option):
-        default = typer.Argument(None, help=described, metavar=option.name.upper())
-    elif is_repeatable(option):
-        kind = list[str] | None
-        default = typer.Option(None, flag(option.name), help=described, metavar="TEXT")
-    elif option.default is False:
-        kind = bool | None
-        default = typer.Option(None, flag(option.name), help=described)
-    else:
-        if option.default is not None and not is_required(option):
-            described += f"  [default: {option.default}]"
-        value = schema.get("anyOf", [schema])[0]
-        metavar = "|".join(value["enum"]) if "enum" in value else _METAVARS[value["type"]]
-        default = typer.Option(None, flag(option.name), help=described, metavar=metavar)
-    return inspect.Parameter(
-        option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind
-    )
-
-
-def _with_settings(kind: type[Options]) -> Callable[[Command], Command]:
-    """Replaces a command's `**flags` with one parameter for each setting."""
-
-    def decorate(command: Command) -> Command:
-        *own, _ = inspect.signature(command).parameters.values()
-        parameters = [*own, *map(_parameter, options_of(kind).values())]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
-        return command
-
-    return decorate
-
-
 @app.command()
-@_with_settings(ServeSettings)
+@with_settings(ServeSettings)
 def serve(config: ConfigFile = None, **flags: Any) -> None:
     """Serve MODEL over HTTP, with both pools as Ray actors.
 
@@ -102,7 +51,7 @@ def serve(config: ConfigFile = None, **flags: Any) -> None:
 
 
 @app.command()
-@_with_settings(WorkerSettings)
+@with_settings(WorkerSettings)
 def worker(config: ConfigFile = None, **flags: Any) -> None:
     """Run one worker group of MODEL with no Ray, under `twinpool route` or an SGLang router."""
     settings = load_settings(flags, os.environ, config, WorkerSettings)
@@ -115,7 +64,7 @@ def worker(config: ConfigFile = None, **flags: Any) -> None:
 
 
 @app.command()
-@_with_settings(RouteSettings)
+@with_settings(RouteSettings)
 def route(config: ConfigFile = None, **flags: Any) -> None:
     """Run the router alone, before Twinpool, SGLang or vLLM workers."""
     settings = load_settings(flags, os.environ, config, RouteSettings)
