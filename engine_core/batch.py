@@ -28,6 +28,10 @@ class Sequence:
     derived: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def rid(self) -> str:
+        return str(self.request.rid)
+
+    @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 

@@ -23,6 +23,6 @@ def run_isolated(runner: Runner, batch: Batch) -> list[SpanResult]:
             ]
         if not batch.spans:
             raise
-        log.exception("request %s broke a step", batch.spans[0].sequence.request.rid)
+        log.exception("request %s broke a step", batch.spans[0].sequence.rid)
         message = f"the model failed on this request ({type(error).__name__})"
         return [SpanResult(error=RequestError(message, status=500))]

@@ -101,7 +101,7 @@ class PrefillScheduler:
     def owns(self, sequence: Sequence) -> bool:
         return sequence in self._admitted
 
-    def advance(self, rid: str, span: Span, result: SpanResult) -> PromptReport | None:
+    def advance(self, span: Span, result: SpanResult) -> PromptReport | None:
         """Records a finished chunk. After the last one, lets go of the prompt and reports it."""
         sequence, progress = span.sequence, self._admitted[span.sequence]
         if progress.cached_tokens is None:
@@ -113,7 +113,7 @@ class PrefillScheduler:
         self.discard(sequence)
         if (start := scored_from(sequence.request, sequence.generated)) is not None:
             progress.scored.insert(0, Token(sequence.tokens[start]))
-        return PromptReport(rid, progress.cached_tokens, progress.scored, progress.hidden)
+        return PromptReport(sequence.rid, progress.cached_tokens, progress.scored, progress.hidden)
 
     def _admit(self, sequence: Sequence, spare: int) -> bool:
         limit = reuse_limit(sequence.request, len(sequence.tokens), sequence.generated)

@@ -48,10 +48,11 @@ def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> No
             os.sched_setaffinity(0, settings.cores)
         # After pinning, so that their threads inherit the cores.
         from worker_host import shards
+        from worker_host.loading import load_engine
         from worker_host.stepper import Stepper
 
         threads = settings.threads or len(settings.cores) or 1
-        engine = siblings.wait_for(compute.submit(shards.load_engine, settings))
+        engine = siblings.wait_for(compute.submit(load_engine, settings))
         if settings.wiring.tp_rank:
             compute.submit(shards.follow, engine, settings, secret, threads).result()
             return

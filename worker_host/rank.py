@@ -37,6 +37,7 @@ from wire_protocol.ranks import Abort, Claim, FlushCache, Link, Roster
 from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
 from worker_host.intake import flaw
 from worker_host.presence import Identity, Presence, Probe, Unlink
+from worker_host.reports import token_report
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +62,6 @@ class _Work:
     prompt: Sequence | None
     choices: dict[int, Sequence] = field(default_factory=dict)
     stopped: set[int] = field(default_factory=set)
-
-
-def _rid(sequence: Sequence) -> str:
-    return str(sequence.request.rid)
 
 
 class Rank:
@@ -176,8 +173,8 @@ class Rank:
         """
         batch = Batch()
         for sequence in self._decode.fill(batch):
-            self._events.append(Released(_rid(sequence), sequence.choice, Cause.PREEMPTED))
-            self._abort(_rid(sequence), sequence.choice)
+            self._events.append(Released(sequence.rid, sequence.choice, Cause.PREEMPTED))
+            self._abort(sequence.rid, sequence.choice)
         self._step_began, self._step_width, costs = now, width, self._cost_model.costs
         budget = self._presence.step_budget * costs.speedup(width) - coasting
         if self._prefill.running or self._prefill.waiting:
@@ -207,10 +204,8 @@ class Rank:
             if result.retry_after:
                 sequence.paused = True
             elif error := result.error:
-                self._events.append(
-                    Failed(_rid(sequence), error.message, error.field, error.status)
-                )
-                self._end(_rid(sequence))
+                self._events.append(Failed(sequence.rid, error.message, error.field, error.status))
+                self._end(sequence.rid)
             elif self._prefill.owns(sequence):
                 self.pages.advance(sequence, span.end)
                 self._on_chunk(span, result, now)
@@ -227,16 +222,16 @@ class Rank:
         # The first tokens go to the router again, in case the source's own report never arrives.
         self._events += [
             HandoffReport(
-                _rid(sequence), arrival.transport, arrival.transferred_tokens, arrival.handoff_ms
+                sequence.rid, arrival.transport, arrival.transferred_tokens, arrival.handoff_ms
             ),
             # Under another router, each leg has an id of its own.
-            replace(arrival.commit.prompt, rid=_rid(sequence)),
-            *(replace(first, rid=_rid(sequence)) for first in arrival.commit.first_tokens),
+            replace(arrival.commit.prompt, rid=sequence.rid),
+            *(replace(first, rid=sequence.rid) for first in arrival.commit.first_tokens),
         ]
         self._fork(sequence, arrival.commit.first_tokens)
 
     def on_lost(self, sequence: Sequence) -> None:
-        log.warning("request %s could not pull its KV", _rid(sequence))
+        log.warning("request %s could not pull its KV", sequence.rid)
         self._give_back(sequence, Cause.HANDOFF_FAILED)
 
     def on_unreachable(self, peer: Peer) -> None:
@@ -279,16 +274,16 @@ class Rank:
     def _on_chunk(self, span: Span, result: SpanResult, now: float) -> None:
         sequence = span.sequence
         hands_off = sequence.request.leg == Leg.PREFILL
-        report = self._prefill.advance(_rid(sequence), span, result)
+        report = self._prefill.advance(span, result)
         if report is None:
-            self._events.append(ChunkReport(_rid(sequence), span.end))
+            self._events.append(ChunkReport(sequence.rid, span.end))
             if has_tile(span):  # or a picture, being overdue, would hold up every later prompt
                 self._prefill.postpone(sequence, now)
             if hands_off:
                 self._source.announce(sequence)
             return
         drawn: list[Token | None] = [*result.drawn] or [None] * sequence.request.sampling_params.n
-        first_tokens = [self._report(sequence, choice, t) for choice, t in enumerate(drawn)]
+        first_tokens = [token_report(sequence, i, t, self._eos) for i, t in enumerate(drawn)]
         if hands_off and sequence.request.pairing:
             self._offer_alone(sequence, report, first_tokens, now)
             return
@@ -310,15 +305,15 @@ class Rank:
 
     def _on_handed_over(self, prompt: Sequence, commit: rooms.Commit) -> None:
         if prompt.request.pairing:
-            self._events.append(HandoffReport(_rid(prompt), None, 0, commit.waited_ms))
+            self._events.append(HandoffReport(prompt.rid, None, 0, commit.waited_ms))
             for first in commit.first_tokens:
                 self._events.append(replace(first, finish=first.finish or Finish.LENGTH))
-        self._end(_rid(prompt))
+        self._end(prompt.rid)
 
     def _on_tokens(self, sequence: Sequence, tokens: list[Token]) -> None:
         for token in tokens:
             self.pages.advance(sequence, len(sequence.tokens))
-            report = self._report(sequence, sequence.choice, token)
+            report = token_report(sequence, sequence.choice, token, self._eos)
             self._events.append(report)
             sequence.tokens.append(token.id)
             if report.finish:
@@ -326,27 +321,15 @@ class Rank:
                 self._abort(report.rid, sequence.choice)
                 return
 
-    def _report(self, sequence: Sequence, choice: int, token: Token | None) -> TokenReport:
-        params = sequence.request.sampling_params
-        finish = None
-        if token and (
-            (token.id in self._eos and not params.ignore_eos)
-            or token.id in (params.stop_token_ids or ())
-        ):
-            finish = Finish.STOP
-        elif sequence.generated + 1 >= (params.max_new_tokens or 0):
-            finish = Finish.LENGTH
-        return TokenReport(_rid(sequence), choice, sequence.generated, token, finish)
-
     def _fork(self, prompt: Sequence, first_tokens: list[TokenReport]) -> None:
-        work = self._work[_rid(prompt)]
+        work = self._work[prompt.rid]
         for first in {first.choice: first for first in first_tokens}.values():
             if first.token and not first.finish and first.choice not in work.stopped:
                 work.choices[first.choice] = self._decode.fork(prompt, first.choice, first.token.id)
         work.prompt = None
         self._drop(prompt)
         if not work.choices:
-            self._end(_rid(prompt))
+            self._end(prompt.rid)
 
     def _admit_handoffs(self, now: float) -> None:
         while self._decode.waiting:
@@ -359,8 +342,8 @@ class Rank:
             self._give_back(offers[-1], Cause.REVOKED)
 
     def _give_back(self, prompt: Sequence, cause: Cause) -> None:
-        self._events.append(Released(_rid(prompt), None, cause))
-        self._end(_rid(prompt))
+        self._events.append(Released(prompt.rid, None, cause))
+        self._end(prompt.rid)
 
     def _abort(self, rid: str, choice: int | None) -> None:
         if choice is None:

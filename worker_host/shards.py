@@ -18,14 +18,10 @@ from msgspec.msgpack import Decoder, encode
 
 from bootstrap.transports.choices import open_transports
 from bootstrap.transports.links import Links, slowest
-from engine_core.batch import PAGE_TOKENS
 from engine_core.engine import Engine, Step
 from engine_core.mesh import COLLECTIVE_SECONDS
-from engine_core.model_config import ModelConfig
-from engine_core.model_files import fetch_model
 from engine_core.passes import Crew
 from engine_core.sharding import Shard
-from wire_protocol.errors import StartupError
 from wire_protocol.ranks import PROTOCOL_VERSION, Link, RankSettings, Wiring
 from wire_protocol.request import Doors, Peer
 from worker_host.siblings import LANES
@@ -46,40 +42,6 @@ class _Forget(msgspec.Struct, tag=True):
 
 
 _Order = _Probe | _Copy | _Forget
-
-
-def load_engine(settings: RankSettings) -> Engine:
-    folder = fetch_model(settings.model, weights=not settings.dummy_weights)
-    dp_rank = settings.dp_rank if settings.dp_size > 1 else 0
-    tokens = settings.kv_cache_tokens
-    draft = settings.draft_model and fetch_model(settings.draft_model, weights=False)
-    engine = Engine(
-        folder,
-        ModelConfig.load(folder, settings.quantization),
-        tokens and tokens // PAGE_TOKENS,
-        settings.device,
-        shard=Shard(settings.wiring.tp_rank, settings.tp_size, dp_rank, settings.dp_size),
-        meeting=settings.wiring.meeting,
-        dummy=settings.dummy_weights,
-        gpu_share=settings.gpu_share,
-        draft=ModelConfig.load(draft) if draft else None,
-    )
-    if (tokens := engine.pool.pages * PAGE_TOKENS) < settings.least_context:
-        raise StartupError(
-            f"--max-model-len {settings.least_context} does not fit in the {tokens} tokens of KV "
-            "that the GPU has room for. Lower it, or raise --tp-size."
-        )
-    return engine
-
-
-def load_draft_engine(settings: RankSettings, target: Engine) -> Engine | None:
-    """It is whole, on the device of the rank's leader."""
-    if not settings.draft_model:
-        return None
-    dummy = settings.dummy_weights
-    folder = fetch_model(settings.draft_model, weights=not dummy)
-    config, pages, gpu = ModelConfig.load(folder), target.pool.pages, target.mesh.shard.index
-    return Engine(folder, config, pages, settings.device, dummy=dummy, gpu_share=None, gpu=gpu)
 
 
 class SocketCrew(Crew):

@@ -13,7 +13,7 @@ from engine_core.runner import Runner
 from wire_protocol.costs import Costs
 from wire_protocol.ranks import RankSettings
 from worker_host.calibration import calibrate
-from worker_host.shards import load_draft_engine
+from worker_host.loading import load_draft_engine
 
 
 class Stepper:

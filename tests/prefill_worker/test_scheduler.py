@@ -30,7 +30,7 @@ class Harness:
         self.now += 64
         for span in batch.spans:
             self.pages.advance(span.sequence, span.end)
-            if self.scheduler.advance("", span, SpanResult()):
+            if self.scheduler.advance(span, SpanResult()):
                 self.pages.release(span.sequence.pages)
                 self.finished.append(span.sequence)
         return batch.spans

@@ -23,6 +23,7 @@ from wire_protocol.errors import RankError
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address
 from worker_host import shards, siblings
+from worker_host.loading import load_engine
 
 
 async def check_answers(folder, router, pins):
@@ -186,7 +187,7 @@ def test_dummy_weights_need_only_a_config_and_ranks_agree_on_them(tmp_path):
     settings = settings_for(tmp_path, dummy_weights=True, kv_cache_tokens=PAGES * 16)
     outputs = []
     for _ in range(2):
-        rig = Rig(tmp_path, runner=Runner(shards.load_engine(settings)))
+        rig = Rig(tmp_path, runner=Runner(load_engine(settings)))
         [results] = rig.finish([rig.sequence(prompt_of(9), return_logprob=True)], 8)
         outputs.append(tokens_of(results))
     assert outputs[0] == outputs[1] and len({token.id for token in outputs[0]}) > 1

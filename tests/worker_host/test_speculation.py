@@ -26,9 +26,9 @@ from wire_protocol.costs import Costs
 from wire_protocol.outputs import Failed, TokenReport
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address, Peer
+from worker_host.loading import load_draft_engine
 from worker_host.presence import Identity
 from worker_host.rank import Rank
-from worker_host.shards import load_draft_engine
 from worker_host.siblings import start_process
 
 PAGES = 96

@@ -28,7 +28,7 @@ def test_a_tile_has_a_step_to_itself_and_a_postponed_picture_lets_text_pass():
         scheduler.fill(batch, COSTS, math.inf, spare=0)
         for span in batch.spans:
             pages.advance(span.sequence, span.end)
-            scheduler.advance("", span, SpanResult())
+            scheduler.advance(span, SpanResult())
         return [(span.sequence, span.start, span.end) for span in batch.spans]
 
     assert step() == [(picture, 0, 14)]

@@ -1,0 +1,43 @@
+"""Loads this process's part of the model, and the draft model, as a rank's settings say."""
+
+from engine_core.batch import PAGE_TOKENS
+from engine_core.engine import Engine
+from engine_core.model_config import ModelConfig
+from engine_core.model_files import fetch_model
+from engine_core.sharding import Shard
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import RankSettings
+
+
+def load_engine(settings: RankSettings) -> Engine:
+    folder = fetch_model(settings.model, weights=not settings.dummy_weights)
+    dp_rank = settings.dp_rank if settings.dp_size > 1 else 0
+    tokens = settings.kv_cache_tokens
+    draft = settings.draft_model and fetch_model(settings.draft_model, weights=False)
+    engine = Engine(
+        folder,
+        ModelConfig.load(folder, settings.quantization),
+        tokens and tokens // PAGE_TOKENS,
+        settings.device,
+        shard=Shard(settings.wiring.tp_rank, settings.tp_size, dp_rank, settings.dp_size),
+        meeting=settings.wiring.meeting,
+        dummy=settings.dummy_weights,
+        gpu_share=settings.gpu_share,
+        draft=ModelConfig.load(draft) if draft else None,
+    )
+    if (tokens := engine.pool.pages * PAGE_TOKENS) < settings.least_context:
+        raise StartupError(
+            f"--max-model-len {settings.least_context} does not fit in the {tokens} tokens of KV "
+            "that the GPU has room for. Lower it, or raise --tp-size."
+        )
+    return engine
+
+
+def load_draft_engine(settings: RankSettings, target: Engine) -> Engine | None:
+    """It is whole, on the device of the rank's leader."""
+    if not settings.draft_model:
+        return None
+    dummy = settings.dummy_weights
+    folder = fetch_model(settings.draft_model, weights=not dummy)
+    config, pages, gpu = ModelConfig.load(folder), target.pool.pages, target.mesh.shard.index
+    return Engine(folder, config, pages, settings.device, dummy=dummy, gpu_share=None, gpu=gpu)
