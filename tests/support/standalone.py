@@ -58,10 +58,6 @@ def port_of(server):
     return int(server.url.rpartition(":")[2])
 
 
-def bootstrap_port_of(server):
-    return int(server.wait_for_output(r"Bootstrap at \S+:(\d+)\n")[1])
-
-
 @contextlib.contextmanager
 def open_stream(server, path, body):
     """Yields the connection once the request has been sent. Leaving closes it."""
