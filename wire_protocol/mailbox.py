@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import zmq
 import zmq.asyncio
-from zmq.auth.asyncio import AsyncioAuthenticator
+from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
 from wire_protocol import rooms
@@ -90,7 +90,9 @@ class Mailbox:
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.IPV6, ":" in host)
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        self._authenticator = AsyncioAuthenticator(self._context)
+        # The asyncio one stops watching its file turns after closing it, and so deafens whichever
+        # socket has that number by then.
+        self._authenticator = ThreadAuthenticator(self._context)
         self._authenticator.configure_curve_callback(credentials_provider=self._key)
         self._authenticator.start()
         self._inlet: Any = self._context.socket(zmq.PULL, socket_class=_BLOCKING)
@@ -113,7 +115,8 @@ class Mailbox:
                 arrived.clear()
                 await (arrived.wait() if self._empty_into(receive) else asyncio.sleep(0))
         finally:
-            loop.remove_reader(self._signal)
+            if not self._inlet.closed:  # or else the number may be another file's
+                loop.remove_reader(self._signal)
 
     def _empty_into(self, receive: Callable[[Any], None]) -> bool:
         """False if time ran out first."""
@@ -147,6 +150,7 @@ class Mailbox:
     def close(self) -> None:
         for address in list(self._outlets):
             self._hang_up(address)
+        asyncio.get_running_loop().remove_reader(self._signal)
         self._authenticator.stop()
         self._context.destroy()
 

@@ -1,7 +1,10 @@
 import asyncio
+import contextlib
 import random
 
 import msgspec
+import pytest
+import uvloop
 import zmq
 
 from tests.support.sequences import make_sequence
@@ -44,6 +47,21 @@ def test_only_holders_of_the_secret_are_heard():
             mailbox.close()
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_a_mailbox_that_gets_the_file_numbers_of_a_closed_one_hears(run):
+    async def check():
+        with contextlib.closing(Mailbox("127.0.0.1", b"a")) as friend:
+            for _ in range(4):
+                with contextlib.closing(Mailbox("127.0.0.1", b"a")) as ours:
+                    inbox = asyncio.Queue()
+                    delivery = asyncio.create_task(ours.deliver(inbox.put_nowait))
+                    friend.send(ours.address, Abort("friend"))
+                    assert await asyncio.wait_for(inbox.get(), 20) == Abort("friend")
+                    delivery.cancel()
+
+    run(check())
 
 
 def test_damaged_messages_decode_or_are_refused():
