@@ -52,15 +52,12 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_file(str(path))
         self._backend.no_truncation()
         self._backend.no_padding()
-        steps = [normalizers.Replace(_BREAK, ""), self._backend.normalizer]
-        self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
 
         added = self._backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self._special_text = re.compile(_any_of(added[id].content for id in self.special_ids))
-        pieces = self._backend.get_vocab()
-        self.longest_token = max(map(len, pieces))
+        self.longest_token = max(map(len, self._backend.get_vocab()))
 
         decoder = self._backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["a", "Ġa"]) == "a a"
@@ -70,7 +67,9 @@ class Tokenizer:
 
         self._encode: Encode = self._ask_backend
         if self._is_byte_level:
-            self._encode = with_word_cache(self._encode, self.token_bytes, pieces, added.values())
+            self._encode = with_word_cache(self._encode, self.token_bytes, self._backend)
+        steps = [normalizers.Replace(_BREAK, ""), self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         # What `add_special_tokens` puts around a text.
         framed = self._backend.encode("a")
         own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]

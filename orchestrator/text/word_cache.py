@@ -4,11 +4,12 @@ Most of a tokenizer's time goes into finding the words, and most words have been
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import accumulate, chain, count, filterfalse
 
-from tokenizers import AddedToken
+import tokenizers
+from tokenizers import normalizers
 
 Encode = Callable[[str], list[int]]
 TokenBytes = Callable[[int], bytes]
@@ -23,19 +24,29 @@ _SPANS_A_CUT = re.compile(f"{_WORD_END}[Ġ ]")
 _PROBE = "It's A b, c. 12345 d  e \n f \tg \u0301h é (i) 'll j \n\nk 日本 l. . m  "
 _LONGEST_WORD = 48
 _PART_CHARS = 16_384  # the library's cost for a character grows once it outruns the caches
-_MOST_WORDS = 1 << 15
+_MOST_IDS = 1 << 16
 _MOST_OPENINGS = 256
 
 
 def with_word_cache(
-    encode: Encode, token_bytes: TokenBytes, vocabulary: Iterable[str], added: Iterable[AddedToken]
+    encode: Encode, token_bytes: TokenBytes, backend: tokenizers.Tokenizer
 ) -> Encode:
     """For a byte-level tokenizer. It is `encode` itself if words depend on their neighbours."""
-    swallows_spaces = any(token.lstrip or token.rstrip for token in added)
-    if swallows_spaces or _SPANS_A_CUT.search("\n".join(vocabulary)):
+    added = backend.get_added_tokens_decoder().values()
+    if (
+        any(token.lstrip or token.rstrip or token.single_word for token in added)
+        or not _keeps_words_apart(backend.normalizer)
+        or _SPANS_A_CUT.search("\n".join(backend.get_vocab()))
+    ):
         return encode
     cached = _WordCache(encode, token_bytes).encode
     return cached if cached(_PROBE) == encode(_PROBE) else encode
+
+
+def _keeps_words_apart(normalizer: normalizers.Normalizer | None) -> bool:
+    if isinstance(normalizer, normalizers.Sequence):
+        return all(map(_keeps_words_apart, normalizer))
+    return normalizer is None or isinstance(normalizer, normalizers.NFC)
 
 
 class _WordCache(dict[str, tuple[int, ...]]):
@@ -45,17 +56,20 @@ class _WordCache(dict[str, tuple[int, ...]]):
         self._encode = encode
         self._encode_opening = lru_cache(_MOST_OPENINGS)(encode)
         self._token_bytes = token_bytes
+        self._held_ids = 0
 
     def encode(self, text: str) -> list[int]:
         """Only for a long text may it be called from another thread."""
         if len(text) > SHORT_CHARS:
             return self._encode_in_parts(text)
-        if len(self) >= _MOST_WORDS:
+        if self._held_ids >= _MOST_IDS:
             self.clear()
+            self._held_ids = 0
         first, *words = _CUT.split(text)
         unknown = filterfalse(self.__contains__, words)
-        if new := [word for word in unknown if len(word) <= _LONGEST_WORD]:
-            self._learn(new)
+        new = [word for word in unknown if len(word) <= _LONGEST_WORD]
+        if new and not self._learn(new):
+            return self._encode(text)
         opening = self._encode_opening if len(first) <= _LONGEST_WORD else self._encode
         return [*opening(first), *chain.from_iterable(map(self.__getitem__, words))]
 
@@ -69,14 +83,17 @@ class _WordCache(dict[str, tuple[int, ...]]):
             start = cut.start()
         return ids + self._encode(text[start:])
 
-    def _learn(self, words: list[str]) -> None:
-        """In one call, which costs little more than one word's."""
+    def _learn(self, words: list[str]) -> bool:
+        """In one call, which costs little more than one word's. False if they were normalized."""
         text = " " + " ".join(words)
         ids = tuple(self._encode(text))
         pieces = list(map(self._token_bytes, ids))
-        if b"".join(pieces) == text.encode():  # or else it was normalized
-            index_at = dict(zip(accumulate(map(len, pieces), initial=0), count(), strict=False))
-            offset = 0
-            for word in words:
-                start, offset = offset, offset + 1 + len(word.encode())
-                self[word] = ids[index_at[start] : index_at[offset]]
+        if b"".join(pieces) != text.encode():
+            return False
+        index_at = dict(zip(accumulate(map(len, pieces), initial=0), count(), strict=False))
+        offset = 0
+        for word in words:
+            start, offset = offset, offset + 1 + len(word.encode())
+            self[word] = ids[index_at[start] : index_at[offset]]
+        self._held_ids += len(ids)
+        return True

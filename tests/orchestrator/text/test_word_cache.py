@@ -33,13 +33,15 @@ CHANGES = {
     "other words": other_words_and_a_frame,
     "a token that takes spaces": lambda b: b.add_tokens([AddedToken("qzx", rstrip=True)]),
     "a token across words": lambda backend: backend.add_tokens(["the e"]),
+    "a token that stands alone": lambda b: b.add_tokens([AddedToken(" the", single_word=True)]),
+    "a phrase replaced": lambda b: setattr(b, "normalizer", normalizers.Replace("e e", "x")),
     "trimmed text": lambda backend: setattr(backend, "normalizer", normalizers.Strip()),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_any_text_gets_the_ids_that_the_library_gives(change, tmp_path, monkeypatch):
-    for name, small in (("_MOST_WORDS", 500), ("SHORT_CHARS", 60), ("_PART_CHARS", 7)):
+    for name, small in (("_MOST_IDS", 2000), ("SHORT_CHARS", 60), ("_PART_CHARS", 7)):
         monkeypatch.setattr(word_cache, name, small)
     backend = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
     CHANGES[change](backend)
@@ -55,15 +57,37 @@ def test_any_text_gets_the_ids_that_the_library_gives(change, tmp_path, monkeypa
     asyncio.run(compare())
 
 
-def test_known_words_do_not_reach_the_library():
+@pytest.fixture
+def spied():
+    """A cached `encode`, and the texts that reach the library."""
     backend, asked = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json")), []
+    backend.normalizer = normalizers.NFC()
 
     def encode(text):
         asked.append(text)
         return backend.encode(text).ids
 
-    cached = word_cache.with_word_cache(encode, model_tokenizer().token_bytes, [], [])
+    return word_cache.with_word_cache(encode, model_tokenizer().token_bytes, backend), asked
+
+
+def test_known_words_do_not_reach_the_library(spied):
+    cached, asked = spied
     cached("Say one two, three")
     asked.clear()
     cached("Say three two, one four five")
     assert asked == [" four five"]
+
+
+def test_a_text_that_normalizing_changes_does_not_cost_a_call_for_each_word(spied):
+    cached, asked = spied
+    asked.clear()
+    cached("Two cafe\u0301s" + " and so on" * 100)
+    assert len(asked) == 2
+
+
+def test_words_of_many_tokens_fill_the_cache_sooner(spied, monkeypatch):
+    cached, asked = spied
+    monkeypatch.setattr(word_cache, "_MOST_IDS", 200)
+    cached("Say one " + "🦙" * 40 + "a " + "🦙" * 40)
+    cached("Say one")
+    assert asked[-1] == " one"
