@@ -18,7 +18,15 @@ RETRY_SECONDS = 0.05
 
 class Dealer:
     def __init__(self) -> None:
-        self.seats: deque[socket.socket] = deque()  # to the fronts that are up, the next one first
+        self._seats: deque[socket.socket] = deque()  # of the fronts that answer, the next one first
+
+    def deal_to(self, seat: socket.socket) -> None:
+        if seat not in self._seats:
+            self._seats.append(seat)
+
+    def pass_over(self, seat: socket.socket) -> None:
+        if seat in self._seats:
+            self._seats.remove(seat)
 
     async def deal_for_ever(self, listening: socket.socket) -> None:
         listening.setblocking(False)
@@ -34,8 +42,8 @@ class Dealer:
                     await asyncio.sleep(RETRY_SECONDS)
 
     def _deal(self, connection: socket.socket) -> bool:
-        for seat in list(self.seats):
-            self.seats.rotate(-1)
+        for seat in list(self._seats):
+            self._seats.rotate(-1)
             with contextlib.suppress(OSError):  # that front has died, or is far behind
                 socket.send_fds(seat, [b"."], [connection.fileno()])
                 return True

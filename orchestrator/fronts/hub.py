@@ -39,7 +39,8 @@ from wire_protocol.settings import RouterOptions
 
 log = logging.getLogger(__name__)
 
-PING_SECONDS = 5.0
+PING_SECONDS = 1.0
+SLOW_SECONDS = 1.0  # without an answer, after which the other fronts get the new connections
 HUNG_SECONDS = 60.0  # without an answer, which a start on a busy host must also give in time
 RESTART_SECONDS = 0.5
 EXIT_SECONDS = 3 * FLUSH_SECONDS
@@ -89,8 +90,7 @@ class _Front:
                 log.exception("lost the channel to front %d", self.state.number)
             finally:
                 watch.cancel()
-                if seat in self._dealer.seats:
-                    self._dealer.seats.remove(seat)
+                self._dealer.pass_over(seat)
                 seat.close()
                 self.agent = self.state.pid = None
                 channel.finish()
@@ -117,14 +117,22 @@ class _Front:
         self, agent: Agent, process: subprocess.Popen[bytes], seat: socket.socket
     ) -> None:
         try:
-            while await asyncio.wait_for(agent.ask(Ping()), HUNG_SECONDS) is not None:
-                if seat not in self._dealer.seats:
-                    self._dealer.seats.append(seat)
+            while await self._answers(agent, seat):
+                self._dealer.deal_to(seat)
                 self._tell_start(True)
                 await asyncio.sleep(PING_SECONDS)
         except TimeoutError:
             log.error("front %d has not answered for %g s", self.state.number, HUNG_SECONDS)
             process.kill()
+
+    async def _answers(self, agent: Agent, seat: socket.socket) -> bool:
+        """False if the front has gone."""
+        slow = asyncio.get_running_loop().call_later(SLOW_SECONDS, self._dealer.pass_over, seat)
+        try:
+            async with asyncio.timeout(HUNG_SECONDS):
+                return await agent.ask(Ping()) is not None
+        finally:
+            slow.cancel()
 
     def _tell_start(self, is_up: bool) -> None:
         if not self.has_started.done():
