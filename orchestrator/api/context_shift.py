@@ -76,6 +76,7 @@ class ShiftingTicket:
     ) -> None:
         params = request.sampling_params
         self.listener = listener
+        self._running = set(range(params.n))
         self._pools = pools
         self._request = request
         self._started = time.time()  # A client may have set `created_time`.
@@ -97,10 +98,12 @@ class ShiftingTicket:
     def stop(self, choice: int) -> None:
         ticket, number = self._seats[choice]
         ticket.stop(number)
+        self._end({choice})
 
     def cancel(self) -> None:
         for ticket, _ in self._seats:
             ticket.cancel()
+        self._end(self._running)
 
     def route(self, choice: int) -> Route:
         ticket, number = self._seats[choice]
@@ -119,10 +122,18 @@ class ShiftingTicket:
                 return
             finish = None
         self.listener.on_token(choice, token, finish)
+        if finish:
+            self._end({choice})
 
     def fail(self, error: RequestError) -> None:
+        listener = self.listener
         self.cancel()
-        self.listener.on_error(error)
+        listener.on_error(error)
+
+    def _end(self, choices: set[int]) -> None:
+        if self._running and self._running <= choices:
+            del self.listener  # which holds this ticket, so only the collector would free the two
+        self._running -= choices
 
     def _droppable(self, window: _Window) -> int:
         if window.forgotten + len(window.output) >= self._limit:

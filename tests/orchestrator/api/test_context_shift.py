@@ -1,16 +1,20 @@
 """Context shifts, and the Daisi fields whose effect needs the engine, on real ranks."""
 
+import gc
 import json
 import re
+import weakref
 from pathlib import Path
 
 import pytest
 
+from orchestrator.api.generation import Generation
 from orchestrator.routing.targets import Targets
 from tests.support.live import live_door
 from tests.support.rpc import Chat, channel_to, daisi_client, grpc_server
 from tests.support.scripted_pools import eventually
 from tests.support.tiny_models import make_tiny_model
+from wire_protocol.errors import RequestError
 
 CONTEXT = 64
 PROMPT = list(range(40, 60))
@@ -187,3 +191,25 @@ def test_the_examples_in_the_docs_run(live, port):
         for documented, actual in ours.items():
             code = code.replace(documented, str(actual))
         exec(code, {})
+
+
+@pytest.mark.parametrize("ending", ["length", "stop", "cancel"])
+def test_an_ended_request_is_freed_without_the_collector(live, monkeypatch, ending):
+    text = generate(live, max_new_tokens=60)["text"]
+    generations, on_prompt = [], Generation.on_prompt
+
+    def note(generation, report):
+        generations.append(weakref.ref(generation))
+        on_prompt(generation, report)
+        if ending == "cancel":
+            generation.on_error(RequestError("Enough."))
+
+    monkeypatch.setattr(Generation, "on_prompt", note)
+    sampling = {"temperature": 0, "ignore_eos": True, "tokens_keep": 8, "max_new_tokens": 60}
+    sampling |= {"n": 2, "stop": text[5:15] if ending == "stop" else None}
+    gc.disable()
+    try:
+        live.call("/generate", {"input_ids": PROMPT, "sampling_params": sampling})
+        eventually(lambda: generations and not generations[0]())
+    finally:
+        gc.enable()
