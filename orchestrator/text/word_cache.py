@@ -45,7 +45,7 @@ def with_word_cache(
 
 def _keeps_words_apart(normalizer: normalizers.Normalizer | None) -> bool:
     if isinstance(normalizer, normalizers.Sequence):
-        return all(map(_keeps_words_apart, normalizer))
+        return all(_keeps_words_apart(normalizer[step]) for step in range(len(normalizer)))
     return normalizer is None or isinstance(normalizer, normalizers.NFC)
 
 
