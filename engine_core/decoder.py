@@ -13,6 +13,8 @@ from engine_core.model_config import ModelConfig
 from engine_core.ops.interface import Buffers, Matrix, Ops, Plan, Projection, Segment
 from engine_core.weights import Checkpoint
 
+EXACT_SHARE = 1 / 16  # of the layers, counted from the last, whose MLPs multiply floats
+
 
 class Mlp(NamedTuple):
     gate_up: Matrix
@@ -173,11 +175,15 @@ class Decoder:
         def mlp() -> Mlp | ExpertLayer:
             if config.experts and index in config.experts.layers:
                 return ExpertLayer(config, checkpoint, layer, ops, self._mesh)
+            # The last layers cancel the first position's huge activation, which magnifies rounding.
+            exact = not config.quantization and index + 1 > config.layers * (1 - EXACT_SHARE)
             gate_up = ops.gated_matrix(
                 widening("mlp.gate_proj", inner, 1, config.mlp_bias),
                 widening("mlp.up_proj", inner, 1, config.mlp_bias),
+                exact,
             )
-            return Mlp(gate_up, ops.matrix(narrowing("mlp.down_proj", inner, 1, config.mlp_bias)))
+            down = narrowing("mlp.down_proj", inner, 1, config.mlp_bias)
+            return Mlp(gate_up, ops.matrix(down, exact=exact))
 
         head_norms = None
         if config.qk_norm:

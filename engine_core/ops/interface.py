@@ -64,7 +64,7 @@ class Ops(Protocol):
     def matrix(self, *parts: Projection, exact: bool = False) -> Matrix:
         """A layer with the outputs of `parts` side by side. An `exact` one stays in floats."""
 
-    def gated_matrix(self, gate: Projection, up: Projection) -> Matrix:
+    def gated_matrix(self, gate: Projection, up: Projection, exact: bool = False) -> Matrix:
         """A layer whose output is `silu(gate(x)) * up(x)`."""
 
     def vocabulary(self, weight: Tensor) -> Matrix:

@@ -46,6 +46,13 @@ def test_the_real_model_matches_transformers():
     for sequence, results in zip(sequences, rig.finish(sequences, 6, chunks=(47, 48)), strict=True):
         assert_matches_oracle(rig.folder, sequence, tokens_of(results), tolerance=0.02)
 
+    # The first position is the hardest, as the last layers cancel a huge activation there.
+    vocabulary = list(range(tokenizer.get_vocab_size()))
+    firsts = [rig.sequence([token], token_ids_logprob=vocabulary) for token in range(1, 9000, 500)]
+    for sequence, (result,) in zip(firsts, rig.finish(firsts, 1), strict=True):
+        expected = oracle.logprobs(rig.folder, sequence.tokens[:1])[0]
+        assert (torch.tensor(result.drawn[0].probed) - expected).abs().max() < 0.02
+
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_results_do_not_depend_on_chunks_neighbours_or_threads(family, tmp_path):

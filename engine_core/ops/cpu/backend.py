@@ -50,8 +50,8 @@ class CpuOps:
     def matrix(self, *parts: Projection, exact: bool = False) -> PackedMatrix:
         return self._packer.side_by_side(parts, FP16 if exact else self._kind(*parts))
 
-    def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
-        return self._packer.gated(gate, up, self._kind(gate, up))
+    def gated_matrix(self, gate: Projection, up: Projection, exact: bool = False) -> PackedMatrix:
+        return self._packer.gated(gate, up, FP16 if exact else self._kind(gate, up))
 
     def vocabulary(self, weight: Tensor) -> PackedMatrix:
         return self.matrix(Projection(weight), exact=not self._config.quantization)

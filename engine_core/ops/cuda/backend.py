@@ -56,8 +56,8 @@ class CudaOps:
             return CudaMatrix(fp8.round_weight(parts, self._gpu.device), bias)
         return CudaMatrix(self._joined([part.weight for part in parts]), bias)
 
-    def gated_matrix(self, gate: Projection, up: Projection) -> CudaMatrix:
-        return self.matrix(gate, up)._replace(gated=True)
+    def gated_matrix(self, gate: Projection, up: Projection, exact: bool = False) -> CudaMatrix:
+        return self.matrix(gate, up, exact=exact)._replace(gated=True)
 
     def vocabulary(self, weight: Tensor) -> CudaMatrix:
         return self.matrix(Projection(weight), exact=True)
