@@ -8,7 +8,7 @@ options: {}
 
 image:
   repository: twinpool
-  tag: ""  # by default, the chart's appVersion and the device, as in 0.1.0-cpu
+  tag: ""  # by default, the chart's appVersion and the device, as in 0.2.0-cpu
   pullPolicy: IfNotPresent
   pullSecrets: []  # names
   rayVersion: 2.61.0  # of the Ray in the image
