@@ -37,7 +37,7 @@ class EmulatedFp8(CpuOps):
     def matrix(self, *parts: Projection, exact: bool = False) -> PackedMatrix:
         return super().matrix(*(Projection(as_fp8(part.weight), part.bias) for part in parts))
 
-    def gated_matrix(self, gate: Projection, up: Projection) -> PackedMatrix:
+    def gated_matrix(self, gate: Projection, up: Projection, exact: bool = False) -> PackedMatrix:
         parts = (Projection(as_fp8(part.weight), part.bias) for part in (gate, up))
         return super().gated_matrix(*parts)
 
