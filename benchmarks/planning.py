@@ -7,6 +7,7 @@ shifts. With no trace, this times a replay and a placement instead.
 """
 
 import argparse
+import gc
 import json
 import random
 import tempfile
@@ -166,6 +167,7 @@ def main() -> None:
     args, profile = parser.parse_args(), h100()
     if not args.traces:
         time_replay(profile)
+        gc.collect()  # or the replay's garbage is billed to a placement
         time_placement(profile)
         return
     print("| Trace | Workers | Auto | Colocated | Best split | Half and half, least load | Split |")

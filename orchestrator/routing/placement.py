@@ -149,7 +149,7 @@ class _Search:
         best = next(filter(self._spares_streams, options), options[0])
         if best.prefill.load.prompts:  # so time that a rank has left beside its streams is of use
             best = next(filter(self._fills_spare_time, options), best)
-        if best.prefill not in survey.hosts or not self._can_decode(best.prefill):
+        if best.prefill not in survey.host_set or not self._can_decode(best.prefill):
             best.decode = host
         return best
 
@@ -157,7 +157,7 @@ class _Search:
         """Deep into a long prompt, even the least chunk would leave a rank no room for streams."""
         rank = option.prefill
         is_light = option.prompt.least_chunk <= HOSTED_CHUNK * rank.step_budget
-        return _is_in_time(option) and (is_light or rank not in self._placer.survey.hosts)
+        return _is_in_time(option) and (is_light or rank not in self._placer.survey.host_set)
 
     def _fills_spare_time(self, option: Placement) -> bool:
         allowed = HOSTED_WAIT * (option.prompt.deadline - self._now)

@@ -31,6 +31,8 @@ class PrefixIndex(Generic[Holder]):
     def depth(self, holder: Holder, keys: list[bytes], limit: int) -> int:
         """How many of the first `limit` keys it holds."""
         held = self._keys.get(holder, ())
+        if not limit or keys[0] not in held:
+            return 0
         return bisect_left(keys, True, hi=limit, key=lambda key: key not in held)
 
     def deepest(self, keys: list[bytes]) -> tuple[int, dict[Holder, None]]:

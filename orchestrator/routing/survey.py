@@ -41,6 +41,7 @@ class Survey:
         self.typical_output = TYPICAL_OUTPUT
         self.fullness = 0.0  # of the ranks that may decode
         self.hosts: list[RankView] = []  # the fewest that could hold every stream, fullest first
+        self.host_set: set[RankView] = set()
         self.spare_hosts: list[RankView] = []
         self.is_sustained = False
         self._arrivals: deque[_Arrival] = deque(maxlen=MOST_ARRIVALS)
@@ -92,6 +93,7 @@ class Survey:
         total, ranks = sum(fullness.values()), sorted(decoders, key=lambda rank: -fullness[rank])
         self.fullness, needed = total / len(ranks), math.ceil(total)
         self.hosts, self.spare_hosts = ranks[:needed], ranks[needed : needed + SPARE_HOSTS]
+        self.host_set = set(self.hosts)
 
     def _weigh_arrivals(self, readers: list[RankView], now: float) -> None:
         arrivals = self._arrivals
