@@ -25,8 +25,8 @@ from typing import Any
 import aiohttp
 
 from benchmarks.table.load import SAMPLED
-from orchestrator.bench.client import Answer, Client, api_base
-from orchestrator.traces import Item
+from orchestrator.tools.bench.client import Answer, Client, api_base
+from orchestrator.tools.workloads import Item
 from tests.support.server import Server, serve
 from tests.support.tiny_models import REAL_MODEL
 

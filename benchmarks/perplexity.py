@@ -15,18 +15,18 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.decoder import Decoder
-from engine_core.engine import Engine
-from engine_core.kv_pool import HostKvPool
-from engine_core.mesh import Mesh
-from engine_core.model_config import ModelConfig
-from engine_core.model_files import fetch_model
+from engine_core.config.model import ModelConfig
+from engine_core.distributed.process_groups import Mesh
+from engine_core.distributed.sharding import Shard
+from engine_core.kv_cache.kv_pool import HostKvPool
+from engine_core.kv_cache.page_tables import TableWrite
+from engine_core.loading.model_files import fetch_model
+from engine_core.loading.weights import FileCheckpoint
+from engine_core.models.decoder import Decoder
 from engine_core.ops.cpu.backend import CpuOps
 from engine_core.ops.cpu.packing import PackedMatrix
 from engine_core.ops.interface import Ops, Projection
-from engine_core.sequence_tables import TableWrite
-from engine_core.sharding import Shard
-from engine_core.weights import FileCheckpoint
+from engine_core.runner.engine import Engine
 
 PASSAGE_TOKENS = 512
 PAGES = PASSAGE_TOKENS // PAGE_TOKENS

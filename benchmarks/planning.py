@@ -16,12 +16,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine_core.model_config import ModelConfig
-from orchestrator.bench.workload import at_rate
-from orchestrator.planning.plan import fitting
-from orchestrator.planning.replay import Arrangement, Replay
-from orchestrator.planning.roofline import estimate
-from orchestrator.planning.search import (
+from engine_core.config.model import ModelConfig
+from orchestrator.router.fleet import Fleet
+from orchestrator.router.policy.load import Prompt
+from orchestrator.router.policy.placement import Demand, Placement, Placer
+from orchestrator.router.policy.targets import Targets
+from orchestrator.router.profile import Profile
+from orchestrator.tools.bench.workload import at_rate
+from orchestrator.tools.planner.plan import fitting
+from orchestrator.tools.planner.replay import Arrangement, Replay
+from orchestrator.tools.planner.roofline import estimate
+from orchestrator.tools.planner.search import (
     ATTAINMENT,
     PRECISION,
     Study,
@@ -29,12 +34,7 @@ from orchestrator.planning.search import (
     goodput,
     least_requests,
 )
-from orchestrator.routing.fleet import Fleet
-from orchestrator.routing.load import Prompt
-from orchestrator.routing.placement import Demand, Placement, Placer
-from orchestrator.routing.profile import Profile
-from orchestrator.routing.targets import Targets
-from orchestrator.traces import Item, read_trace
+from orchestrator.tools.workloads import Item, read_trace
 from wire_protocol.ranks import Link, Role
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 

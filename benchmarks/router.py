@@ -24,12 +24,12 @@ import msgspec
 from aiohttp import web
 
 from benchmarks.stub_workers import SECRET, Words, stub_engine, stub_ranks
-from engine_core.model_files import fetch_model
+from engine_core.loading.model_files import fetch_model
 from orchestrator.api.daisi.protocol import SCHEMA
 from orchestrator.api.engine_wire.link import handshake_address
-from orchestrator.api.reply import DONE
-from orchestrator.http_site import serving
-from orchestrator.listener import allow_many_connections
+from orchestrator.api.http.listener import allow_many_connections
+from orchestrator.api.http.reply import DONE
+from orchestrator.api.http.site import serving
 from tests.support.frontend import smg, smg_worker_url, socket_folder
 from tests.support.loops import background_loop, blocking, run_threadsafe
 from tests.support.server import run_command

@@ -10,7 +10,7 @@ import time
 
 from benchmarks.router import MODEL, cpu_seconds, routed
 from benchmarks.stub_workers import Words, stub_ranks
-from engine_core.model_files import fetch_model
+from engine_core.loading.model_files import fetch_model
 from tests.support.loops import background_loop, blocking
 from tests.support.streams import Stream
 

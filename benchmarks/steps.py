@@ -4,10 +4,10 @@ import argparse
 import time
 
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
-from engine_core.model_files import fetch_model
-from engine_core.runner import Runner
+from engine_core.config.model import ModelConfig
+from engine_core.loading.model_files import fetch_model
+from engine_core.runner.engine import Engine
+from engine_core.runner.model_runner import Runner
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 # Sequences, the tokens of each, and how many of those are new.

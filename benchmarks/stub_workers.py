@@ -17,10 +17,10 @@ import zmq.asyncio
 from aiohttp import web
 
 from orchestrator.api.engine_wire.outputs import BatchTokenIDOutSlim
-from orchestrator.membership import WorkerInfo, WorkerState, secret_tag
+from orchestrator.backends.twinpool.membership import WorkerInfo, WorkerState, secret_tag
 from orchestrator.text.tokenizer import Tokenizer
+from wire_protocol.config.limits import MAX_N
 from wire_protocol.costs import Costs
-from wire_protocol.limits import MAX_N
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.outputs import (
     Finish,

@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.table.rows import Figure, Row, failure, growth, inverse
 from bootstrap.transports.choices import open_transports
 from engine_core.batch import PAGE_TOKENS
-from engine_core.kv_pool import HostKvPool, KvPool
+from engine_core.kv_cache.kv_pool import HostKvPool, KvPool
 
 SECONDS = 0.25  # of pulls for each figure
 LEAST_PULLS = 3

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from bootstrap.service import room_of
 from engine_core.batch import Sequence
-from engine_core.pages import PageTable
+from engine_core.kv_cache.page_pool import PageTable
 from wire_protocol.ranks import SILENCE_SECONDS
 from wire_protocol.request import Address, Loan, Peer, Send
 from wire_protocol.rooms import (

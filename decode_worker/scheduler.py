@@ -5,7 +5,7 @@ from operator import attrgetter
 from sortedcontainers import SortedKeyList
 
 from engine_core.batch import Batch, Sequence, Span
-from engine_core.pages import PageTable
+from engine_core.kv_cache.page_pool import PageTable
 
 _EXPENDABILITY = attrgetter("request.priority", "request.created_time", "choice")
 

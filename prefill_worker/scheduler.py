@@ -9,8 +9,8 @@ from sortedcontainers import SortedKeyList
 
 from engine_core.batch import Batch, Sequence, Span, SpanResult
 from engine_core.inputs.tiles import tiles_in
-from engine_core.page_keys import reuse_limit, scored_from
-from engine_core.pages import PageTable
+from engine_core.kv_cache.page_keys import reuse_limit, scored_from
+from engine_core.kv_cache.page_pool import PageTable
 from wire_protocol.costs import Costs
 from wire_protocol.outputs import PromptReport, Token
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from orchestrator.cluster.hardware import detect_gpus
+from orchestrator.launch.hardware import detect_gpus
 
 pytest.register_assert_rewrite("tests.support.rig")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
+from wire_protocol.config.settings import DRAFT_TOKENS, MAX_NUM_SEQS
 from wire_protocol.costs import Costs
 from wire_protocol.request import Address, Message, Peer
-from wire_protocol.settings import DRAFT_TOKENS, MAX_NUM_SEQS
 
 PROTOCOL_VERSION = 2
 HEARTBEAT_SECONDS = 0.25

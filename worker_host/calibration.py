@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
-from engine_core.cost_model import FittedCostModel, work_of
+from engine_core.runner.cost_model import FittedCostModel, work_of
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 LONG_CONTEXT = 1024

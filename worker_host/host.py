@@ -15,21 +15,21 @@ from weakref import WeakValueDictionary
 import uvloop
 
 from bootstrap.receiver import Copy
-from decode_worker.drafting import Drafting
+from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import Sequence
-from engine_core.pages import PageTable
+from engine_core.kv_cache.page_pool import PageTable
 from wire_protocol.errors import StartupError
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.ranks import HEARTBEAT_SECONDS, RankSettings
 from wire_protocol.request import Message, Peer
 from worker_host.core_lending import CoreLending
+from worker_host.distributed.tp_processes import Siblings
 from worker_host.heap import freeze_heap
-from worker_host.presence import Identity, Probe, Unlink
+from worker_host.heartbeat import Identity, Probe, Unlink
 from worker_host.rank import Rank, Send
-from worker_host.siblings import Siblings
 
 if TYPE_CHECKING:
-    from worker_host.shards import RankLinks, SocketCrew
+    from worker_host.distributed.tp_group import RankLinks, SocketCrew
     from worker_host.stepper import Stepper
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> No
         if settings.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, settings.cores)
         # After pinning, so that their threads inherit the cores.
-        from worker_host import shards
+        from worker_host.distributed import tp_group
         from worker_host.loading import load_engine
         from worker_host.stepper import Stepper
 
@@ -57,11 +57,11 @@ def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> No
         engine = siblings.wait_for(compute.submit(load_engine, settings))
         if settings.wiring.tp_rank:
             freeze_heap()
-            compute.submit(shards.follow, engine, settings, secret, threads).result()
+            compute.submit(tp_group.follow, engine, settings, secret, threads).result()
             return
-        crew = shards.SocketCrew(settings.wiring, engine.mesh.shard)
+        crew = tp_group.SocketCrew(settings.wiring, engine.mesh.shard)
         stepper = siblings.wait_for(compute.submit(Stepper, engine, crew, settings, threads))
-        links = shards.RankLinks(engine, settings, secret)
+        links = tp_group.RankLinks(engine, settings, secret)
 
         async def serve() -> None:
             host = RankHost(settings, secret, stepper, compute, links, crew, began, leader_pid)

@@ -1,6 +1,6 @@
 """A rank's last check of an ADD. Routers validate requests, so this only keeps a rank alive."""
 
-from wire_protocol import limits
+from wire_protocol.config import limits
 from wire_protocol.request import Leg, TokenizedGenerateReqInput
 
 

@@ -1,10 +1,10 @@
 """Loads this process's part of the model, and the draft model, as a rank's settings say."""
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
-from engine_core.model_files import fetch_model
-from engine_core.sharding import Shard
+from engine_core.config.model import ModelConfig
+from engine_core.distributed.sharding import Shard
+from engine_core.loading.model_files import fetch_model
+from engine_core.runner.engine import Engine
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import RankSettings
 

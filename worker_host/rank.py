@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from bootstrap import lender
+from bootstrap import prefix_source
 from bootstrap.receiver import Answer, Arrival, Copy, Receiver
 from bootstrap.service import BootstrapService
 from bootstrap.source import Source
-from decode_worker.drafting import Drafting
 from decode_worker.scheduler import DecodeScheduler
+from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import Batch, Sequence, Span, SpanResult
-from engine_core.cost_model import CostModel, work_of
 from engine_core.inputs.tiles import has_tile
-from engine_core.pages import PageTable
+from engine_core.kv_cache.page_pool import PageTable
+from engine_core.runner.cost_model import CostModel, work_of
 from prefill_worker.scheduler import PrefillScheduler
 from wire_protocol import rooms
 from wire_protocol.errors import RankError
@@ -35,8 +35,8 @@ from wire_protocol.outputs import (
 )
 from wire_protocol.ranks import Abort, Claim, FlushCache, Link, Roster
 from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
+from worker_host.heartbeat import Identity, Presence, Probe, Unlink
 from worker_host.intake import flaw
-from worker_host.presence import Identity, Presence, Probe, Unlink
 from worker_host.reports import token_report
 
 log = logging.getLogger(__name__)
@@ -141,7 +141,7 @@ class Rank:
                 if handed_over := self._source.on_ask_commit(message, now):
                     self._on_handed_over(*handed_over)
             case rooms.Borrow() | rooms.AskLoanCommit():
-                self._send(message.reader, lender.answer(self.pages, message))
+                self._send(message.reader, prefix_source.answer(self.pages, message))
             case _ if isinstance(message, Answer):
                 self._receiver.receive(message, now)
 

@@ -4,13 +4,13 @@ import os
 from functools import partial
 
 from engine_core.batch import PAGE_TOKENS, Batch, SpanResult
-from engine_core.cost_model import CostModel
-from engine_core.draft_model import DraftModel
-from engine_core.engine import Engine
-from engine_core.isolation import run_isolated
-from engine_core.overlap import Overlap
-from engine_core.passes import Crew
-from engine_core.runner import Runner
+from engine_core.runner.cost_model import CostModel
+from engine_core.runner.draft_model import DraftModel
+from engine_core.runner.engine import Engine
+from engine_core.runner.executor import Crew
+from engine_core.runner.isolation import run_isolated
+from engine_core.runner.model_runner import Runner
+from engine_core.runner.overlap import Overlap
 from wire_protocol.costs import Costs
 from wire_protocol.ranks import RankSettings
 from worker_host.calibration import calibrate

@@ -21,26 +21,26 @@ from triton.runtime.jit import KernelInterface
 
 from benchmarks.gpu.models import LLAMA_8B, QWEN3_30B_A3B, write_config
 from benchmarks.gpu.report import Report
-from decode_worker.drafting import Drafting
+from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import PAGE_TOKENS
-from engine_core.cost_model import FittedCostModel
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.page_pool import PageTable
 from engine_core.ops.cuda import device, graphs, sampling
 from engine_core.ops.cuda.attention import Attention
 from engine_core.ops.cuda.tuning import Tuning
-from engine_core.overlap import Overlap
-from engine_core.pages import PageTable
-from engine_core.runner import Runner
+from engine_core.runner.cost_model import FittedCostModel
+from engine_core.runner.engine import Engine
+from engine_core.runner.model_runner import Runner
+from engine_core.runner.overlap import Overlap
 from engine_core.sampling import kernels
 from tests.support.cluster import make_request
 from tests.support.emulated_gpu import EmulatedGpu
+from wire_protocol.config.settings import DRAFT_TOKENS
 from wire_protocol.costs import GPU_CHUNK_TOKENS, Work
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address, Peer
-from wire_protocol.settings import DRAFT_TOKENS
 from worker_host.heap import freeze_heap
-from worker_host.presence import Identity
+from worker_host.heartbeat import Identity
 from worker_host.rank import Rank
 
 STREAMS, CONTEXT, STEPS = 256, 4096, 10_000

@@ -5,8 +5,8 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.routing.contract import Route
-from orchestrator.routing.router import Router
+from orchestrator.router.contract import Route
+from orchestrator.router.router import Router
 from tests.support.cluster import Answer, make_request
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, Token

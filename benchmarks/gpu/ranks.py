@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-from engine_core.model_config import ModelConfig
-from orchestrator.routing.router import Router
-from orchestrator.routing.targets import Targets
+from engine_core.config.model import ModelConfig
+from orchestrator.router.policy.targets import Targets
+from orchestrator.router.router import Router
 from tests.support.cluster import until
 from wire_protocol.ranks import RankSettings, Role
-from worker_host.siblings import start_process, why_ended
+from worker_host.distributed.tp_processes import start_process, why_ended
 
 START_SECONDS = 300  # on a card, the stage's own deadline comes first
 

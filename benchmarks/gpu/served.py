@@ -12,15 +12,15 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmarks.gpu.models import LLAMA_8B, write_config
 from benchmarks.gpu.ranks import Ranks
 from benchmarks.gpu.report import Report
-from engine_core.model_config import ModelConfig
-from orchestrator.api.access import Access
-from orchestrator.api.app import build_app
-from orchestrator.api.service import Service
-from orchestrator.bench.load import Endpoint, run_load
-from orchestrator.bench.report import Targets
-from orchestrator.bench.workload import WORDS
-from orchestrator.http_site import serving, settle_collector
-from orchestrator.traces import Item
+from engine_core.config.model import ModelConfig
+from orchestrator.api.core.service import Service
+from orchestrator.api.http.access import Access
+from orchestrator.api.http.site import serving, settle_collector
+from orchestrator.api.http_app import build_app
+from orchestrator.tools.bench.load import Endpoint, run_load
+from orchestrator.tools.bench.report import Targets
+from orchestrator.tools.bench.workload import WORDS
+from orchestrator.tools.workloads import Item
 from wire_protocol.ranks import Role
 
 REQUEST_SECONDS = 40

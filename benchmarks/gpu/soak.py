@@ -15,8 +15,8 @@ from benchmarks.gpu.mixed_load import Exchange, MixedLoad, Shape, finish
 from benchmarks.gpu.models import LLAMA_8B, write_config
 from benchmarks.gpu.ranks import Ranks
 from benchmarks.gpu.report import Report
-from engine_core.model_config import ModelConfig
-from orchestrator.routing.router import Router
+from engine_core.config.model import ModelConfig
+from orchestrator.router.router import Router
 from tests.support.cluster import make_request, until_idle
 from wire_protocol.ranks import Role
 

@@ -22,11 +22,11 @@ from benchmarks.gpu.report import Report
 from benchmarks.gpu.sweep_space import uneven_contexts
 from benchmarks.gpu.timing import card_limits, kernel_microseconds
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
 from engine_core.ops.cuda import device
-from engine_core.overlap import Overlap
-from engine_core.runner import Runner
+from engine_core.runner.engine import Engine
+from engine_core.runner.model_runner import Runner
+from engine_core.runner.overlap import Overlap
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 from worker_host.heap import freeze_heap
 

@@ -23,7 +23,7 @@ from benchmarks.gpu.report import Report
 from benchmarks.gpu.sweep_cases import Case
 from benchmarks.gpu.sweep_space import Entry
 from benchmarks.gpu.timing import graph_seconds
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
 from engine_core.ops.cuda import device
 from engine_core.ops.cuda.tuning import Tuning
 

@@ -13,7 +13,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cuda import mxfp4
 from engine_core.ops.cuda.backend import CudaOps
 from engine_core.ops.cuda.experts import StackedExperts
@@ -22,7 +23,6 @@ from engine_core.ops.cuda.linear import CudaMatrix
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.interface import MXFP4_BLOCK
-from engine_core.sequence_tables import TableWrite
 
 Work = Callable[[], Tensor]
 

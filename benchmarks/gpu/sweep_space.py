@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from benchmarks.gpu.sweep_cases import AttentionCase, Case, ExpertsCase, LinearCase
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
 from engine_core.ops.cuda import attention, experts, linear
 from engine_core.ops.cuda.attention import AttentionTiling
 from engine_core.ops.cuda.linear import ProductTiling

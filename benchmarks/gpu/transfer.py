@@ -30,11 +30,11 @@ from bootstrap.transports import tcp
 from bootstrap.transports.choices import open_transports
 from bootstrap.transports.contract import Reader, Transport
 from engine_core.batch import PAGE_TOKENS
-from engine_core.mesh import Mesh
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.distributed.process_groups import Mesh
+from engine_core.distributed.sharding import Shard
 from engine_core.ops.cuda import device
 from engine_core.ops.cuda import pool as gpu_pool
-from engine_core.sharding import Shard
 from wire_protocol.errors import StartupError
 
 PROMPT_TOKENS, TOY_TOKENS = 4096, 64

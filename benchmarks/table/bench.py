@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.table.load import first_token_seconds
 from benchmarks.table.rows import Figure, failure, in_turns
-from orchestrator.cluster.janitor import end_processes
+from orchestrator.launch.ray.janitor import end_processes
 from tests.support.ports import free_ports
 from tests.support.server import START_SECONDS, Server, serve, wait_until
 

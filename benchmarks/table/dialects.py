@@ -13,8 +13,8 @@ from benchmarks.table.bench import Bench, Subject, cpu_seconds
 from benchmarks.table.limits import HARDWARE, Model
 from benchmarks.table.load import HOT, post_seconds, throughput
 from benchmarks.table.rows import Figure, Row, combine, in_turns
-from orchestrator.bench.workload import prompt_for
-from orchestrator.traces import Item
+from orchestrator.tools.bench.workload import prompt_for
+from orchestrator.tools.workloads import Item
 from tests.support.frontend import Frontend, socket_folder
 from tests.support.rpc import Chat, daisi_client
 from tests.support.server import Server

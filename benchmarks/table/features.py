@@ -11,8 +11,8 @@ from benchmarks.table.bench import Bench, Subject
 from benchmarks.table.limits import ARITHMETIC, HARDWARE, Model
 from benchmarks.table.load import SAMPLED, first_token_seconds, post_seconds, throughput
 from benchmarks.table.rows import Row, growth, in_turns
-from orchestrator.bench.workload import prompt_for
-from orchestrator.traces import Item
+from orchestrator.tools.bench.workload import prompt_for
+from orchestrator.tools.workloads import Item
 from tests.support.server import Server
 
 PLAIN = SAMPLED | {"prompt": "Write a list of towns as JSON:"}

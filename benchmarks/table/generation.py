@@ -7,9 +7,9 @@ from benchmarks.table.bench import LLAMA, LLAMA_LARGER, LLAMA_Q8, VLLM, Bench, S
 from benchmarks.table.limits import ARITHMETIC, HARDWARE, MEMORY, Model
 from benchmarks.table.load import chat, first_token_seconds, lone_rate, throughput
 from benchmarks.table.rows import Figure, Row, combine, growth, inverse
-from orchestrator.bench.workload import prompt_for
-from orchestrator.traces import Item
-from tests.support.pictures import REAL_VISION_MODEL, data_url, noise
+from orchestrator.tools.bench.workload import prompt_for
+from orchestrator.tools.workloads import Item
+from tests.support.images import REAL_VISION_MODEL, data_url, noise
 from tests.support.server import Server
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

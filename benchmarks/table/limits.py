@@ -14,8 +14,8 @@ from numba import types
 from numba.core import cgutils
 
 from benchmarks.table.rows import Row
-from engine_core.model_config import ModelConfig
-from engine_core.model_files import fetch_model
+from engine_core.config.model import ModelConfig
+from engine_core.loading.model_files import fetch_model
 from engine_core.ops.cpu import simd
 from engine_core.ops.cpu.jit import INT, Function, instruction
 from engine_core.ops.cpu.simd import LANES

@@ -9,8 +9,8 @@ import aiohttp
 import msgspec
 import uvloop
 
-from orchestrator.bench.client import Answer, Client
-from orchestrator.traces import Item
+from orchestrator.tools.bench.client import Answer, Client
+from orchestrator.tools.workloads import Item
 from tests.support.server import Server
 
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.planning import LLAMA_8B, shifting_trace
 from benchmarks.table.rows import Row, attempt, growth
 from benchmarks.table.startup import command_seconds
-from orchestrator.traces import Item
+from orchestrator.tools.workloads import Item
 
 WORKERS, REQUESTS = 4, 200
 

@@ -13,7 +13,7 @@ from benchmarks.table.bench import Bench
 from benchmarks.table.dialects import grpc_port
 from benchmarks.table.load import post_seconds
 from benchmarks.table.rows import Row, growth, in_turns
-from engine_core.model_files import fetch_model
+from engine_core.loading.model_files import fetch_model
 from orchestrator.api.vertex.methods import SCHEMA
 from tests.support.rpc import channel_to
 from tests.support.server import Server

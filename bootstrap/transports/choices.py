@@ -8,7 +8,7 @@ from bootstrap.transports.contract import Transport
 from bootstrap.transports.rdma import Nixl
 from bootstrap.transports.shm import SharedMemory
 from bootstrap.transports.tcp import Tcp
-from engine_core.kv_pool import HostKvPool, KvPool
+from engine_core.kv_cache.kv_pool import HostKvPool, KvPool
 from wire_protocol.errors import StartupError
 
 log = logging.getLogger(__name__)

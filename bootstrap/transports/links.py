@@ -16,8 +16,8 @@ from itertools import groupby
 
 from bootstrap.transports.choices import FASTEST_FIRST
 from bootstrap.transports.contract import Reader, Transport
-from engine_core.kv_pool import KvPool
-from engine_core.sharding import Shard, part
+from engine_core.distributed.sharding import Shard, part
+from engine_core.kv_cache.kv_pool import KvPool
 from wire_protocol.ranks import Link
 from wire_protocol.request import Peer
 

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 import psutil
 
-from engine_core.kv_pool import KvPool
+from engine_core.kv_cache.kv_pool import KvPool
 from wire_protocol.ranks import SILENCE_SECONDS
 
 POLL_SECONDS = 0.0001  # while a read is under way

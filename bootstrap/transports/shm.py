@@ -6,7 +6,7 @@ from numba import types
 
 from bootstrap.peer_files import map_peer_file, path_for_peers
 from bootstrap.transports.contract import check_inside
-from engine_core.kv_pool import HostKvPool
+from engine_core.kv_cache.kv_pool import HostKvPool
 from engine_core.ops.cpu.jit import INT, entry_point, instruction
 
 _LINE_BYTES = 64

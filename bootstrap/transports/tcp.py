@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 import xxhash
 
 from bootstrap.transports.contract import check_inside
-from engine_core.kv_pool import HostKvPool, KvPool
+from engine_core.kv_cache.kv_pool import HostKvPool, KvPool
 from wire_protocol.ranks import SILENCE_SECONDS
 from wire_protocol.request import Address
 

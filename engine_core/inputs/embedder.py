@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import Span, SpanResult
-from engine_core.decoder import Decoder, Fed
+from engine_core.config.model import ModelConfig
 from engine_core.inputs.hook import InputHook
 from engine_core.inputs.tiles import tiles_in
 from engine_core.inputs.tower import VisionTower
-from engine_core.model_config import ModelConfig
-from engine_core.weights import Checkpoint
+from engine_core.loading.weights import Checkpoint
+from engine_core.models.decoder import Decoder, Fed
 from wire_protocol.errors import RequestError
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import Span
-from engine_core.inputs.config import HookConfig
-from engine_core.weights import Checkpoint
+from engine_core.config.inputs import HookConfig
+from engine_core.loading.weights import Checkpoint
 from wire_protocol.errors import RequestError, StartupError
 
 ENTRY_POINT_GROUP = "twinpool.input_hooks"

@@ -4,8 +4,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine_core.inputs.config import CHANNELS, NEEDS_VISION_EXTRA, VisionConfig
-from engine_core.weights import Checkpoint
+from engine_core.config.inputs import CHANNELS, NEEDS_VISION_EXTRA, VisionConfig
+from engine_core.loading.weights import Checkpoint
 from wire_protocol.errors import StartupError
 from wire_protocol.request import WireTensor
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from engine_core.sequence_tables import TableWrite
+from engine_core.kv_cache.page_tables import TableWrite
 
 Matrix = Any  # a linear layer, in the backend's own format
 Experts = Any  # a shard's experts of one layer, in the backend's own format

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from engine_core.batch import Sequence
 from engine_core.ops.transfers import upload
-from engine_core.sampling.guide import Guide, needs_guide
+from engine_core.sampling.grammar_state import Guide, needs_guide
 from engine_core.sampling.kernels import apply_bitmasks
 from engine_core.sampling.penalties import Penalty, current_penalty, is_penalized
 from engine_core.sampling.processors import Processor

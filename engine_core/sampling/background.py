@@ -10,8 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from engine_core.batch import Sequence
+from engine_core.sampling.grammar_state import PROMPT_TAIL, Guide, needs_guide, needs_masks
 from engine_core.sampling.grammars import GrammarCompiler, grammar_fields
-from engine_core.sampling.guide import PROMPT_TAIL, Guide, needs_guide, needs_masks
 from engine_core.sampling.lanes import Lanes
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError

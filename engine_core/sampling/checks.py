@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from engine_core.sampling.grammar_state import Guide, needs_guide
 from engine_core.sampling.grammars import CACHED_GRAMMARS, GrammarCompiler, grammar_fields
-from engine_core.sampling.guide import Guide, needs_guide
 from engine_core.sampling.notations import outlines
 from engine_core.sampling.trial import MAX_MEBIBYTES, compiles_within
 from engine_core.sampling.vocabulary import Vocabulary
+from wire_protocol.config.limits import MAX_SCHEMA_BYTES
 from wire_protocol.errors import RequestError
-from wire_protocol.limits import MAX_SCHEMA_BYTES
 from wire_protocol.request import TokenizedGenerateReqInput
 
 _QUICK_SECONDS = 0.25

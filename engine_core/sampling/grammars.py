@@ -10,8 +10,8 @@ from llguidance import LLMatcher, LLParserLimits, grammar_from
 from engine_core.sampling.notations import bounded_schema, ebnf_to_lark, readings
 from engine_core.sampling.structural_tags import structural_tag_grammar
 from engine_core.sampling.vocabulary import Vocabulary
+from wire_protocol.config.limits import MAX_SCHEMA_BYTES
 from wire_protocol.errors import RequestError
-from wire_protocol.limits import MAX_SCHEMA_BYTES
 from wire_protocol.request import SamplingParams
 
 CACHED_GRAMMARS = 64

@@ -18,7 +18,7 @@ from engine_core.ops.transfers import download, upload_indices
 from engine_core.sampling.adjustments import adjust
 from engine_core.sampling.background import BackgroundGuides
 from engine_core.sampling.filters import survivor_bounds
-from engine_core.sampling.guide import Guide
+from engine_core.sampling.grammar_state import Guide
 from engine_core.sampling.kernels import NO_TOKEN, apply_bitmasks, gumbel_max, noise_keys
 from engine_core.sampling.logprobs import (
     look_up_logprobs,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine_core.batch import Span
 from engine_core.ops.transfers import download, upload, upload_indices
-from engine_core.sampling.guide import needs_guide
+from engine_core.sampling.grammar_state import needs_guide
 from engine_core.sampling.kernels import NO_TOKEN
 from engine_core.sampling.penalties import is_penalized
 from engine_core.sampling.sampler import Draws, Outcome, Sampler

@@ -22,9 +22,9 @@ from orchestrator.fronts.channel import (
     ToHub,
 )
 from orchestrator.observability import request_ids
-from orchestrator.routing.contract import Route
-from orchestrator.routing.router import Router
-from orchestrator.routing.ticket import RouterTicket
+from orchestrator.router.contract import Route
+from orchestrator.router.request_handle import RouterTicket
+from orchestrator.router.router import Router
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token
 from wire_protocol.request import TokenizedGenerateReqInput

@@ -10,9 +10,9 @@ from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from orchestrator.api.access import Access
+from orchestrator.api.http.access import Access
 from orchestrator.per_turn import PerTurn
-from orchestrator.routing.contract import Route
+from orchestrator.router.contract import Route
 from orchestrator.tenants import Tenant
 from wire_protocol.outputs import Finish, PromptReport, Token
 from wire_protocol.request import Message

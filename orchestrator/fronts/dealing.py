@@ -8,7 +8,12 @@ import contextlib
 import socket
 from collections import deque
 
-from orchestrator.connections import ACCEPTS_IN_A_TURN, RETRY_SECONDS, Connections, accepted
+from orchestrator.api.http.connections import (
+    ACCEPTS_IN_A_TURN,
+    RETRY_SECONDS,
+    Connections,
+    accepted,
+)
 
 
 class Dealer:

@@ -16,10 +16,12 @@ import msgspec
 from aiohttp import web
 
 from orchestrator import tenants
-from orchestrator.api.access import Access
-from orchestrator.api.app import build_app
-from orchestrator.api.service import Service
-from orchestrator.cluster.connection import LOOPBACK
+from orchestrator.api.core.service import Service
+from orchestrator.api.http.access import Access
+from orchestrator.api.http.listener import HttpListener
+from orchestrator.api.http.monitoring import observe
+from orchestrator.api.http.site import FLUSH_SECONDS, serving
+from orchestrator.api.http_app import build_app
 from orchestrator.fronts.agent import Agent
 from orchestrator.fronts.channel import (
     AbortRequests,
@@ -32,14 +34,12 @@ from orchestrator.fronts.channel import (
 )
 from orchestrator.fronts.dealing import Dealer, new_seat
 from orchestrator.fronts.relay import as_relayed_tenant
-from orchestrator.http_site import FLUSH_SECONDS, serving
-from orchestrator.listener import HttpListener
+from orchestrator.launch.ray.connection import LOOPBACK
 from orchestrator.observability.metrics import FrontState
-from orchestrator.observability.routes import observe
-from orchestrator.routing.router import Router
+from orchestrator.router.router import Router
+from wire_protocol.config.settings import RouterOptions
 from wire_protocol.errors import StartupError
 from wire_protocol.request import Address
-from wire_protocol.settings import RouterOptions
 
 log = logging.getLogger(__name__)
 

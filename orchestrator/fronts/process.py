@@ -11,16 +11,16 @@ from typing import cast
 import msgspec
 import uvloop
 
-from engine_core.model_config import ModelConfig
-from orchestrator.api.service import Service
+from engine_core.config.model import ModelConfig
+from orchestrator.api.core.service import Service
+from orchestrator.api.http.listener import tls_context
+from orchestrator.api.http.monitoring import identify
+from orchestrator.api.http.site import running, set_up_logging, settle_collector
 from orchestrator.fronts.channel import Channel, Responded, Setup, ToFront
 from orchestrator.fronts.dealing import take_connections
 from orchestrator.fronts.relay import front_app
 from orchestrator.fronts.remote_pools import RemotePools
-from orchestrator.http_site import running, set_up_logging, settle_collector
-from orchestrator.listener import tls_context
-from orchestrator.observability.routes import identify
-from orchestrator.routing.contract import Pools
+from orchestrator.router.contract import Pools
 
 
 async def _serve(setup: Setup) -> None:

@@ -9,16 +9,16 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from orchestrator import tenants
-from orchestrator.api.app import HUB_ROUTES, STATELESS_ROUTES, service_app
-from orchestrator.api.body import read_body
-from orchestrator.api.generate.handler import generate
-from orchestrator.api.http import RANK_HEADER, encode
-from orchestrator.api.service import Service
-from orchestrator.audiences import Audience, add_routes
+from orchestrator.api.core.service import Service
+from orchestrator.api.http.audiences import Audience, add_routes
+from orchestrator.api.http.body import read_body
+from orchestrator.api.http.handlers import RANK_HEADER, encode
+from orchestrator.api.http.monitoring import DATA_PATHS, PAGE_FILES
+from orchestrator.api.http_app import HUB_ROUTES, STATELESS_ROUTES, service_app
+from orchestrator.api.sglang.handler import generate
 from orchestrator.fronts.channel import Setup
 from orchestrator.fronts.remote_pools import shutting_down
 from orchestrator.observability import request_ids
-from orchestrator.observability.routes import DATA_PATHS, PAGE_FILES
 
 _HUB = web.AppKey("hub", aiohttp.ClientSession)
 _TENANT_HEADER = "X-Twinpool-Tenant"

@@ -23,8 +23,8 @@ from orchestrator.fronts.channel import (
     encode,
 )
 from orchestrator.observability import request_ids
-from orchestrator.routing.contract import Listener, Route, Ticket
-from orchestrator.routing.job import check_encodable
+from orchestrator.router.contract import Listener, Route, Ticket
+from orchestrator.router.job import check_encodable
 from wire_protocol.errors import RequestError
 from wire_protocol.request import TokenizedGenerateReqInput
 

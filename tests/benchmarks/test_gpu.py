@@ -88,7 +88,7 @@ def test_stages_share_the_card_only_if_they_fit_and_time_nothing():
     ("modules", "absent"),
     [
         ("benchmarks.gpu.__main__", "torch"),
-        ("worker_host.shards, tests.conftest, tests.support.server", "ray"),
+        ("worker_host.distributed.tp_group, tests.conftest, tests.support.server", "ray"),
     ],
 )
 def test_what_it_does_not_import(modules, absent):

@@ -8,9 +8,9 @@ from benchmarks.gpu.parity.driver import Case, Driver
 from benchmarks.gpu.parity.families import FAMILIES, TOY_WINDOW, shortened
 from benchmarks.gpu.parity.tolerance import limits, row_errors
 from benchmarks.gpu.parity.weights import random_model, write_checkpoint
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
-from engine_core.runner import Runner
+from engine_core.config.model import ModelConfig
+from engine_core.runner.engine import Engine
+from engine_core.runner.model_runner import Runner
 
 PROBES = list(range(16))
 

@@ -15,8 +15,8 @@ from benchmarks import transports
 from benchmarks.table import features, limits, load, speculation
 from benchmarks.table.bench import LLAMA, PEERS, VLLM, Bench, read_peers
 from benchmarks.table.rows import Row, growth, in_turns
-from engine_core.model_files import fetch_model
-from orchestrator.bench.client import Answer
+from engine_core.loading.model_files import fetch_model
+from orchestrator.tools.bench.client import Answer
 from tests.support.live import live_door
 from tests.support.server import Server
 from tests.support.tiny_models import REAL_MODEL, make_tiny_model

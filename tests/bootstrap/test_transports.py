@@ -11,8 +11,8 @@ import torch
 from msgspec.structs import replace
 
 from bootstrap.transports import rdma, tcp
-from engine_core.kv_pool import HostKvPool
-from engine_core.sharding import part
+from engine_core.distributed.sharding import part
+from engine_core.kv_cache.kv_pool import HostKvPool
 from tests.support.pools import HEADS, PAGES, Side, page_of
 from tests.support.server import wait_until
 from wire_protocol.errors import StartupError

@@ -5,7 +5,7 @@ import json
 import msgspec
 
 from tests.deploy.kubernetes import CHART
-from wire_protocol.settings import ALIASES, ServeSettings, flag, options_of
+from wire_protocol.config.settings import ALIASES, ServeSettings, flag, options_of
 
 SCHEMA = CHART / "values.schema.json"
 OPENING = '    "optionsOfServe": {\n'  # the last definition, from which on the file is written

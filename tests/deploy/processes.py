@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.cluster.janitor import end_processes
+from orchestrator.launch.ray.janitor import end_processes
 
 ROOT = Path(__file__).parents[2]
 

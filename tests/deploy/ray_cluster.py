@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from orchestrator.cluster.connection import OBJECT_STORE_BYTES, PRIVATE_ENVIRONMENT
+from orchestrator.launch.ray.connection import OBJECT_STORE_BYTES, PRIVATE_ENVIRONMENT
 from tests.deploy.processes import ROOT, running
 from tests.support.ports import free_ports
 from tests.support.server import wait_until

@@ -15,9 +15,11 @@ import yaml
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from orchestrator import cli, listener, serve
-from orchestrator.cluster.layout import GIB, Node
-from orchestrator.cluster.plan import plan_cluster
+from orchestrator.api.http import listener
+from orchestrator.cli import main as cli
+from orchestrator.launch.layout import GIB, Node
+from orchestrator.launch.plan import plan_cluster
+from orchestrator.server import on_ray as serve
 from tests.deploy import chart_options
 from tests.deploy.kubernetes import CHART, kubernetes
 from tests.deploy.processes import running

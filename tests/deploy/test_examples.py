@@ -1,7 +1,7 @@
 import pytest
 
 from tests.deploy.processes import ROOT
-from wire_protocol.settings_sources import load_settings
+from wire_protocol.config.sources import load_settings
 
 EXAMPLES = sorted(p for p in (ROOT / "deploy/ray").glob("*.yaml") if p.stem != "runtime-env")
 

@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from engine_core.model_files import fetch_model
+from engine_core.loading.model_files import fetch_model
 from tests.support import oracle
 from tests.support.server import serve, wait_until
 from tests.support.tiny_models import REAL_MODEL

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.pictures import data_url, make_tiny_idefics3, noise
+from tests.support.images import data_url, make_tiny_idefics3, noise
 from tests.support.server import serve, wait_until
 from tests.support.streams import Stream
 

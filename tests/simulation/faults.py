@@ -11,14 +11,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from decode_worker.drafting import Drafting
+from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import PAGE_TOKENS, SpanResult
-from engine_core.cost_model import CostModel
-from engine_core.pages import PageTable
-from orchestrator.planning.world import ROUTER, World
-from orchestrator.routing.load import Load
-from orchestrator.routing.survey import Size
-from orchestrator.routing.targets import Targets
+from engine_core.kv_cache.page_pool import PageTable
+from engine_core.runner.cost_model import CostModel
+from orchestrator.router.policy.load import Load
+from orchestrator.router.policy.load_stats import Size
+from orchestrator.router.policy.targets import Targets
+from orchestrator.tools.planner.world import ROUTER, World
 from tests.simulation import toy_model
 from wire_protocol.costs import Costs
 from wire_protocol.mailbox import decode, encode

@@ -7,11 +7,11 @@ import pytest
 
 from bootstrap.receiver import Receiver
 from bootstrap.source import Source
-from engine_core.pages import PageTable
-from orchestrator.routing.admission import Admission
-from orchestrator.routing.fleet import Fleet
-from orchestrator.routing.lifecycle import Lifecycle
-from orchestrator.routing.placement import _Search
+from engine_core.kv_cache.page_pool import PageTable
+from orchestrator.router.fleet import Fleet
+from orchestrator.router.lifecycle import Lifecycle
+from orchestrator.router.policy.admission import Admission
+from orchestrator.router.policy.placement import _Search
 from tests.simulation.faults import simulate, simulate_many
 from wire_protocol.outputs import Cause
 from worker_host.rank import Rank

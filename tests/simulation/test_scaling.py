@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from orchestrator.routing.fleet import State
-from orchestrator.routing.scaling import CANCEL_SECONDS, Pool, Scaler
-from orchestrator.routing.targets import Targets
+from orchestrator.launch.autoscaler import CANCEL_SECONDS, Pool, Scaler
+from orchestrator.router.fleet import State
+from orchestrator.router.policy.targets import Targets
 from tests.simulation.faults import Client, FaultyWorld, Layout
 from wire_protocol.ranks import Role
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput

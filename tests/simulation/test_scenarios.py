@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from orchestrator.routing.lifecycle import MAX_FRUITLESS_ATTEMPTS
-from orchestrator.routing.targets import Targets
+from orchestrator.router.lifecycle import MAX_FRUITLESS_ATTEMPTS
+from orchestrator.router.policy.targets import Targets
 from tests.simulation.faults import Client, FaultyWorld, Layout
 from tests.support.cluster import make_request
 from wire_protocol.errors import RankError

@@ -6,8 +6,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from orchestrator.routing.router import Router
-from orchestrator.routing.targets import Targets
+from orchestrator.router.policy.targets import Targets
+from orchestrator.router.router import Router
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 from worker_host.host import run_rank

@@ -17,15 +17,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.models import MODELS, write_config
-from engine_core import engine
 from engine_core.batch import Batch, Span
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.loading.weights import PACKED_SUFFIXES, RandomCheckpoint
 from engine_core.ops.cuda import device, graphs, linear, sampling, thresholds
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.interface import Projection
 from engine_core.ops.transfers import upload
-from engine_core.runner import Runner
-from engine_core.weights import PACKED_SUFFIXES, RandomCheckpoint
+from engine_core.runner import engine
+from engine_core.runner.model_runner import Runner
 from tests.support.emulated_gpu import EmulatedGpu, scaled_mm
 from tests.support.sequences import make_sequence
 

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
-from engine_core import engine
 from engine_core.ops.cuda import backend, device, graphs
+from engine_core.runner import engine
 from engine_core.sampling import kernels
 
 aten = torch.ops.aten

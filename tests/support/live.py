@@ -4,11 +4,11 @@ import contextlib
 
 from aiohttp import web
 
-from engine_core.model_config import ModelConfig
-from orchestrator.api.access import Access
-from orchestrator.api.app import build_app
-from orchestrator.api.service import Service
-from orchestrator.observability.routes import observe
+from engine_core.config.model import ModelConfig
+from orchestrator.api.core.service import Service
+from orchestrator.api.http.access import Access
+from orchestrator.api.http.monitoring import observe
+from orchestrator.api.http_app import build_app
 from tests.support.cluster import cluster
 from tests.support.loops import background_loop, blocking, run_threadsafe
 from tests.support.scripted_pools import FrontDoor

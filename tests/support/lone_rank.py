@@ -3,20 +3,20 @@
 from collections import defaultdict
 from functools import partial
 
-from decode_worker.drafting import Drafting
-from engine_core.cost_model import CostModel
-from engine_core.draft_model import DraftModel
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
-from engine_core.overlap import Overlap
-from engine_core.pages import PageTable
-from engine_core.runner import Runner
+from decode_worker.speculation.drafting import Drafting
+from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.page_pool import PageTable
+from engine_core.runner.cost_model import CostModel
+from engine_core.runner.draft_model import DraftModel
+from engine_core.runner.engine import Engine
+from engine_core.runner.model_runner import Runner
+from engine_core.runner.overlap import Overlap
 from tests.support.cluster import make_request
 from wire_protocol.costs import Costs
 from wire_protocol.outputs import Failed, TokenReport
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address, Peer
-from worker_host.presence import Identity
+from worker_host.heartbeat import Identity
 from worker_host.rank import Rank
 
 COSTS = Costs(1, 0.001, 0.001, 0, 0, 0, 48)  # at which nearly every guess is worth checking

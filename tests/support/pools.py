@@ -10,8 +10,8 @@ import torch
 from bootstrap.transports.choices import open_transports
 from bootstrap.transports.links import Links
 from engine_core.batch import PAGE_TOKENS
-from engine_core.kv_pool import HostKvPool
-from engine_core.sharding import Shard
+from engine_core.distributed.sharding import Shard
+from engine_core.kv_cache.kv_pool import HostKvPool
 from wire_protocol.request import Address, Peer
 
 PAGES, HEADS, LAYERS, DIM = 12, 6, 5, 64

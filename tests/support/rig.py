@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
-from engine_core.runner import Runner
+from engine_core.config.model import ModelConfig
+from engine_core.runner.engine import Engine
+from engine_core.runner.model_runner import Runner
 from tests.support import oracle
 from tests.support.tiny_models import VOCAB_SIZE
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput

@@ -7,10 +7,10 @@ import grpc
 from daisi import DaisiClient
 
 from orchestrator.api.daisi.protocol import SCHEMA
-from orchestrator.api.rpc.server import serve_grpc
+from orchestrator.api.grpc_app import serve_grpc
 from tests.support.loops import background_loop, blocking
+from wire_protocol.config.settings import ServeSettings
 from wire_protocol.request import Address
-from wire_protocol.settings import ServeSettings
 
 # Google's clients must look for no credentials, and gRPC must use no proxy.
 os.environ |= {

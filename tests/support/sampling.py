@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from engine_core.batch import Sequence, Span
-from engine_core.model_files import fetch_model
+from engine_core.loading.model_files import fetch_model
 from engine_core.sampling.sampler import Sampler
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError

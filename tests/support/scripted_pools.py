@@ -13,13 +13,13 @@ import openai
 import uvloop
 from aiohttp import web
 
-from engine_core.model_config import ModelConfig
-from engine_core.model_files import fetch_model
-from orchestrator.api.access import Access
-from orchestrator.api.app import build_app
-from orchestrator.api.service import Service
-from orchestrator.observability.routes import observe
-from orchestrator.routing.contract import Route
+from engine_core.config.model import ModelConfig
+from engine_core.loading.model_files import fetch_model
+from orchestrator.api.core.service import Service
+from orchestrator.api.http.access import Access
+from orchestrator.api.http.monitoring import observe
+from orchestrator.api.http_app import build_app
+from orchestrator.router.contract import Route
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.cluster.janitor import end_processes
+from orchestrator.launch.ray.janitor import end_processes
 
 START_SECONDS = 400  # a first start downloads the model and compiles the kernels
 

@@ -3,10 +3,10 @@
 import itertools
 import random
 
-from orchestrator.planning.replay import Arrangement, Replay
-from orchestrator.routing.profile import Profile
-from orchestrator.routing.targets import Targets
-from orchestrator.traces import Item
+from orchestrator.router.policy.targets import Targets
+from orchestrator.router.profile import Profile
+from orchestrator.tools.planner.replay import Arrangement, Replay
+from orchestrator.tools.workloads import Item
 from wire_protocol.costs import Costs
 
 CPU = Profile(costs=Costs(0.009, 0.00215, 0.0007, 9e-7, 1.8e-6, 3e-6, 48), kv_cache_tokens=65_536)

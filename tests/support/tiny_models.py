@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from engine_core.model_config import FAMILIES
+from engine_core.config.model import FAMILIES
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

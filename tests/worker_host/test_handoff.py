@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.model_files import fetch_model
+from engine_core.loading.model_files import fetch_model
 from engine_core.ops.cpu.backend import CpuOps
 from tests.support import oracle
 from tests.support.cluster import Answer, cluster, make_request, until_idle

@@ -11,13 +11,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from engine_core.batch import Batch
-from engine_core.engine import Engine
-from engine_core.sharding import Shard
+from engine_core.distributed.sharding import Shard
+from engine_core.runner.engine import Engine
 from tests.support.lone_rank import LoneRank, settings_of
 from tests.support.rig import Rig, prompt_of
 from tests.support.tiny_models import EOS_TOKEN_ID, VOCAB_SIZE, make_tiny_model
+from worker_host.distributed.tp_processes import start_process
 from worker_host.loading import load_draft_engine
-from worker_host.siblings import start_process
 
 FEW = {"logit_bias": {"70": 12, "71": 12}}  # so that answers repeat themselves
 DESCRIBED = {"return_logprob": True, "top_logprobs_num": 2, "return_hidden_states": True}

@@ -19,9 +19,9 @@ from benchmarks.gpu.parity.families import FAMILIES, shortened, weight_formats
 from benchmarks.gpu.parity.tolerance import limits, row_errors
 from benchmarks.gpu.parity.weights import random_model, write_checkpoint
 from benchmarks.gpu.report import Report
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
-from engine_core.runner import Runner
+from engine_core.config.model import ModelConfig
+from engine_core.runner.engine import Engine
+from engine_core.runner.model_runner import Runner
 
 PROBES = 32  # tokens, whose logprobs are compared at each row
 REFERENCES_AT_ONCE = 3  # each takes up to 13 GB of the card

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
-from engine_core.runner import Runner
+from engine_core.runner.model_runner import Runner
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 MOST_NEW_TOKENS = 256

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from benchmarks.gpu.parity.driver import Case, Driver, Stream
 from engine_core.ops.cuda import graphs
-from wire_protocol.settings import MAX_NUM_SEQS
+from wire_protocol.config.settings import MAX_NUM_SEQS
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import math
 from typing import NamedTuple
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.model_config import MAX_HEAD_DIM
+from engine_core.config.model import MAX_HEAD_DIM
 from engine_core.ops.cpu.jit import INTS, Floats, Halves, Ints, inline, job_reader, task
 from engine_core.ops.cpu.products import multiply_keys, multiply_values
 from engine_core.ops.cpu.simd import (

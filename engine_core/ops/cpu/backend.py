@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine_core.kv_pool import KvPool
-from engine_core.model_config import SWIGLU_ALPHA, ModelConfig
+from engine_core.config.model import SWIGLU_ALPHA, ModelConfig
+from engine_core.kv_cache.kv_pool import KvPool
+from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cpu.attention import AttentionJob, attention_task, merge_task
 from engine_core.ops.cpu.jobs import Job, JobTable, Recording
 from engine_core.ops.cpu.linear import FP16, INT8, INT16, LinearJob, linear_task
@@ -22,7 +23,6 @@ from engine_core.ops.cpu.target import HAS_FAST_INTEGERS
 from engine_core.ops.cpu.team import Team
 from engine_core.ops.cpu.tile import TILE_ROWS
 from engine_core.ops.interface import Buffers, Expert, Projection, Segment
-from engine_core.sequence_tables import TableWrite
 
 NO_WINDOW = 1 << 40
 RECORDINGS = 256  # each takes about 2 KiB a layer

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
 from engine_core.ops.cpu.attention import BLOCK_TOKENS, MIXED, RUN_QUERIES, Run
 from engine_core.ops.interface import Segment
-from engine_core.rope import Rotations
+from engine_core.ops.rope import Rotations
 
 ITEMS_PER_THREAD = 4  # with fewer, threads would often wait for the last one
 

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cuda import fp8, linear, mxfp4, rowwise
 from engine_core.ops.cuda.attention import Attention
 from engine_core.ops.cuda.experts import ExpertMixer, StackedExperts
@@ -15,7 +16,6 @@ from engine_core.ops.cuda.plan import CudaPlan, Planner, rewind
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.interface import Buffers, Expert, Projection, Segment
-from engine_core.sequence_tables import TableWrite
 from wire_protocol.costs import GPU_CHUNK_TOKENS
 from wire_protocol.errors import StartupError
 

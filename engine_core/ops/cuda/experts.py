@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_core.model_config import ExpertConfig
+from engine_core.config.model import ExpertConfig
 from engine_core.ops.cuda.linear import (
     CudaMatrix,
     ProductTiling,

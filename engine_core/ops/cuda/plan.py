@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cuda import rowwise
 from engine_core.ops.cuda.attention import Attention
 from engine_core.ops.cuda.device import Gpu
 from engine_core.ops.cuda.work_list import ITEM_FIELDS, JOIN_FIELDS, Ints
 from engine_core.ops.indices import expand
 from engine_core.ops.interface import Segment
-from engine_core.rope import Rotations
-from engine_core.sequence_tables import TableWrite
+from engine_core.ops.rope import Rotations
 
 ALIGNMENT = 4  # of each array, in words, or Triton would compile its kernels again
 LIST_WIDTHS = (ITEM_FIELDS, ITEM_FIELDS, JOIN_FIELDS)

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from engine_core.kv_pool import KvPool, Visit
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.kv_pool import KvPool, Visit
 from engine_core.ops.cuda import staging
 from engine_core.ops.cuda.device import Gpu
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.model_config import SWIGLU_ALPHA
+from engine_core.config.model import SWIGLU_ALPHA
 from engine_core.ops.cuda.tuning import Tuning, await_previous
 
 PAGE = tl.constexpr(PAGE_TOKENS)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from engine_core.kv_pool import Visit
+from engine_core.kv_cache.kv_pool import Visit
 from engine_core.ops.cuda.device import Gpu
 
 BUFFER_BYTES = 4 << 20  # or one piece, if that is more

@@ -5,21 +5,21 @@ import secrets
 import time
 from typing import Any
 
-from orchestrator.api.access import key_matches
+from orchestrator.api.core.expiring import ExpiringStore
+from orchestrator.api.core.service import Service
+from orchestrator.api.core.validation import invalid
 from orchestrator.api.daisi.protocol import REVISIONS, SCHEMA, Revision
 from orchestrator.api.daisi.reply import DaisiReply, int32
 from orchestrator.api.daisi.request import SPELLING, measure, read_think_level, read_turn
 from orchestrator.api.daisi.state import Inference, Session
 from orchestrator.api.daisi.tools import Toolbox
-from orchestrator.api.expiring import ExpiringStore
-from orchestrator.api.http import spelled_as
-from orchestrator.api.rpc.methods import Context, Handler, Method, method
-from orchestrator.api.rpc.schema import check_message
-from orchestrator.api.service import Service
-from orchestrator.api.validation import invalid
-from wire_protocol import limits
+from orchestrator.api.grpc.methods import Context, Handler, Method, method
+from orchestrator.api.grpc.schema import check_message
+from orchestrator.api.http.access import key_matches
+from orchestrator.api.http.handlers import spelled_as
+from wire_protocol.config import limits
+from wire_protocol.config.settings import RouterOptions
 from wire_protocol.errors import RequestError
-from wire_protocol.settings import RouterOptions
 
 # Its key comes in the message, not in a header.
 KEY_EXCHANGE = "/daisi.protos.v1.AuthProto/CreateClientKey"

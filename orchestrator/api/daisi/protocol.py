@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.api.rpc.schema import Schema
-from orchestrator.api.validation import invalid
+from orchestrator.api.core.validation import invalid
+from orchestrator.api.grpc.schema import Schema
 
 SCHEMA = Schema(Path(__file__).with_name("daisi.proto"))
 TOOL_GROUPS = SCHEMA.enum_names("InferenceToolGroups")

@@ -7,13 +7,13 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.api.core.generation import Choice, Ending, Generation
+from orchestrator.api.core.service import Service
 from orchestrator.api.daisi.protocol import SCHEMA, THINKING, TOOLING, Revision
 from orchestrator.api.daisi.request import Turn
 from orchestrator.api.daisi.state import Exchange, Inference, Usage
-from orchestrator.api.generation import Choice, Ending, Generation
+from orchestrator.api.grpc.methods import Context
 from orchestrator.api.openai.message import MessageParser, ReplyFormat
-from orchestrator.api.rpc.methods import Context
-from orchestrator.api.service import Service
 from orchestrator.text.messages import Message
 from wire_protocol.errors import RequestError
 

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from orchestrator.api.inputs.payload import RAW_BYTES
-from orchestrator.api.validation import invalid
+from orchestrator.api.core.validation import invalid
+from orchestrator.api.multimodal.payload import RAW_BYTES
 from wire_protocol.request import (
     LogprobStage,
     MultimodalInputs,

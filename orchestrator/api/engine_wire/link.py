@@ -13,6 +13,7 @@ import zmq
 import zmq.asyncio
 
 from engine_core.batch import PAGE_TOKENS
+from orchestrator.api.core.service import Service
 from orchestrator.api.engine_wire.engine import Engine, count_pages, encode
 from orchestrator.api.engine_wire.inputs import Unreadable, decode
 from orchestrator.api.engine_wire.outputs import (
@@ -21,8 +22,7 @@ from orchestrator.api.engine_wire.outputs import (
     FINISH_DETAIL_KEYS,
     BatchTokenIDOutSlim,
 )
-from orchestrator.api.service import Service
-from wire_protocol import limits
+from wire_protocol.config import limits
 from wire_protocol.errors import StartupError
 
 log = logging.getLogger(__name__)

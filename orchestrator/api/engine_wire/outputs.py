@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.api.generation import Ending, Generation
+from orchestrator.api.core.generation import Ending, Generation
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import PromptReport, Token
 from wire_protocol.request import Message, SamplingParams, TokenizedGenerateReqInput

@@ -4,15 +4,15 @@ from typing import Any
 
 from aiohttp import web
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.generation import Choice, Ending, Generation
-from orchestrator.api.http import SERVICE, read_fields, spelled_as
+from orchestrator.api.core.fields import Fields
+from orchestrator.api.core.generation import Choice, Ending, Generation
+from orchestrator.api.core.validation import invalid
+from orchestrator.api.http.handlers import SERVICE, read_fields, spelled_as
 from orchestrator.api.openai.constraints import constrain
 from orchestrator.api.openai.conversation import read_prompt
 from orchestrator.api.openai.message import MessageParser, ReplyFormat
 from orchestrator.api.openai.options import HARMLESS, NEUTRAL, Options, read_options
 from orchestrator.api.openai.reply import Cursor, OpenAIReply, finite
-from orchestrator.api.validation import invalid
 from orchestrator.text.harmony import awaits_header
 
 routes = web.RouteTableDef()

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from aiohttp import web
 from msgspec.structs import replace
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.generation import Choice, Generation
-from orchestrator.api.http import SERVICE, read_fields, spelled_as
+from orchestrator.api.core.fields import Fields
+from orchestrator.api.core.generation import Choice, Generation
+from orchestrator.api.core.validation import check_size
+from orchestrator.api.http.handlers import SERVICE, read_fields, spelled_as
 from orchestrator.api.openai.options import HARMLESS, NEUTRAL, Options, read_options
 from orchestrator.api.openai.reply import Cursor, OpenAIReply, finite
-from orchestrator.api.validation import check_size
 from orchestrator.text.detokenizer import Detokenizer
-from wire_protocol import limits
+from wire_protocol.config import limits
 from wire_protocol.outputs import Token
 
 routes = web.RouteTableDef()

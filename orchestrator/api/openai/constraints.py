@@ -8,10 +8,10 @@ import msgspec
 
 from engine_core.sampling.grammars import grammar_fields
 from engine_core.sampling.notations import bounded_schema
+from orchestrator.api.core.service import Service
+from orchestrator.api.core.validation import invalid
 from orchestrator.api.openai.conversation import ChatPrompt
 from orchestrator.api.openai.options import Options
-from orchestrator.api.service import Service
-from orchestrator.api.validation import invalid
 from orchestrator.text.harmony import MARKERS, awaits_header
 from orchestrator.text.reasoning import ThinkingTags
 from orchestrator.text.tool_grammar import HarmonyGrammar, answer_after_thinking, tool_grammar

@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 import msgspec
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.inputs.model_inputs import text_only
+from orchestrator.api.core.fields import Fields
+from orchestrator.api.core.validation import check_free_form, check_size, invalid
+from orchestrator.api.multimodal.model_inputs import text_only
 from orchestrator.api.openai.tools import read_tool_choice, read_tools
-from orchestrator.api.validation import check_free_form, check_size, invalid
 from orchestrator.per_turn import next_stage
 from orchestrator.text.chat import ChatFormat, Conversation, Picture
 from orchestrator.text.harmony import EFFORTS
 from orchestrator.text.messages import Content, Message, joined
 from orchestrator.text.tool_formats import Tool, ToolFormat
-from wire_protocol import limits
+from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 
 _Role = Literal["system", "developer", "user", "assistant", "tool"]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.api.generation import Choice
-from orchestrator.api.service import Service
+from orchestrator.api.core.generation import Choice
+from orchestrator.api.core.service import Service
 from orchestrator.text import harmony
 from orchestrator.text.reasoning import ReasoningParser
 from orchestrator.text.tool_parser import CallDelta, ToolCallParser

@@ -5,8 +5,8 @@ from typing import Any
 
 from aiohttp import web
 
-from orchestrator.api.http import SERVICE, json_response
-from orchestrator.api.service import Service
+from orchestrator.api.core.service import Service
+from orchestrator.api.http.handlers import SERVICE, json_response
 
 routes = web.RouteTableDef()
 

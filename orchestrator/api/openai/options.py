@@ -8,12 +8,18 @@ from typing import Any, Literal
 from aiohttp import web
 
 from engine_core.sampling.grammars import grammar_fields
-from orchestrator.api.fields import Fields, field_types
-from orchestrator.api.http import SERVICE, SGLANG_HARMLESS, SGLANG_NEUTRAL, encode, take_rank
-from orchestrator.api.validation import check_size, invalid
+from orchestrator.api.core.fields import Fields, field_types
+from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.http.handlers import (
+    SERVICE,
+    SGLANG_HARMLESS,
+    SGLANG_NEUTRAL,
+    encode,
+    take_rank,
+)
 from orchestrator.observability import request_ids
 from orchestrator.text.schemas import best_effort, tidied
-from wire_protocol import limits
+from wire_protocol.config import limits
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 # Our name, then the others that clients use. The first of those is the usual one.

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from orchestrator.api.generation import Choice, Generation
-from orchestrator.api.http import encode
+from orchestrator.api.core.generation import Choice, Generation
+from orchestrator.api.http.handlers import encode
+from orchestrator.api.http.reply import Reply, event
 from orchestrator.api.openai.options import Options
-from orchestrator.api.reply import Reply, event
 from wire_protocol.outputs import Token
 
 _HOLE = "\0hole"

@@ -4,11 +4,11 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.validation import check_free_form, invalid
+from orchestrator.api.core.fields import Fields
+from orchestrator.api.core.validation import check_free_form, invalid
 from orchestrator.text.schemas import tidied
 from orchestrator.text.tool_formats import Tool
-from wire_protocol import limits
+from wire_protocol.config import limits
 
 _ToolName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.-]{1,128}\Z")]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.rpc.methods import Context, Method, method
-from orchestrator.api.rpc.schema import Schema, check_message
-from orchestrator.api.service import Service
+from orchestrator.api.core.fields import Fields
+from orchestrator.api.core.service import Service
+from orchestrator.api.grpc.methods import Context, Method, method
+from orchestrator.api.grpc.schema import Schema, check_message
 from orchestrator.api.vertex.request import Passage, read_passages
 from orchestrator.api.vertex.tokens import count_tokens, slices, tokenized
 from wire_protocol.errors import RequestError

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.service import Service
-from orchestrator.api.validation import check_free_form, check_size, invalid
-from wire_protocol import limits
+from orchestrator.api.core.fields import Fields
+from orchestrator.api.core.service import Service
+from orchestrator.api.core.validation import check_free_form, check_size, invalid
+from wire_protocol.config import limits
 
 _STRUCTURED_PARTS = ("function_call", "function_response")
 _SCHEMAS = ("response_schema", "response_json_schema")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from orchestrator.api.fields import Fields
-from orchestrator.api.http import SERVICE, encode, json_response, read_object
-from orchestrator.api.statuses import status_name
+from orchestrator.api.core.fields import Fields
+from orchestrator.api.core.statuses import status_name
+from orchestrator.api.http.handlers import SERVICE, encode, json_response, read_object
 from orchestrator.api.vertex.request import Passage, read_passages
 from orchestrator.api.vertex.tokens import count_tokens, slices, tokenized
 from wire_protocol.errors import RequestError

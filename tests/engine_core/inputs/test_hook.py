@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.runner.engine import Engine
 from tests.support import oracle, second_stream
 from tests.support.live import live_door
 from tests.support.tiny_models import make_tiny_model

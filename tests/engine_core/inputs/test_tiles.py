@@ -3,7 +3,7 @@
 import math
 
 from engine_core.batch import Batch, SpanResult
-from engine_core.pages import PageTable
+from engine_core.kv_cache.page_pool import PageTable
 from prefill_worker.scheduler import PrefillScheduler
 from tests.support.sequences import make_sequence
 from wire_protocol.costs import Costs

@@ -16,16 +16,16 @@ from torch.testing import assert_close
 
 import engine_core
 from engine_core.batch import PAGE_TOKENS
-from engine_core.engine import Engine
-from engine_core.kv_pool import HostKvPool
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.kv_pool import HostKvPool
+from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cpu import backend
 from engine_core.ops.cpu.backend import CpuOps
 from engine_core.ops.cpu.linear import INT8, INT16
 from engine_core.ops.interface import Projection
-from engine_core.rope import Rotations
-from engine_core.runner import Runner
-from engine_core.sequence_tables import TableWrite
+from engine_core.ops.rope import Rotations
+from engine_core.runner.engine import Engine
+from engine_core.runner.model_runner import Runner
 from tests.support import rig
 from tests.support.tiny_models import make_tiny_model
 
@@ -253,7 +253,8 @@ def test_a_key_or_value_past_fp16_is_reported(ops, value, column):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 may lack fp16")
 def test_a_cpu_without_fp16_is_refused_before_llvm_aborts(tmp_path):
     script = (
-        "import pathlib, sys; from engine_core.engine import *; folder = pathlib.Path(sys.argv[1]);"
+        "import pathlib, sys; from engine_core.runner.engine import *;"
+        "folder = pathlib.Path(sys.argv[1]);"
         "Engine(folder, ModelConfig.load(folder), 1)"
     )
     command = [sys.executable, "-c", script, make_tiny_model("llama", tmp_path)]

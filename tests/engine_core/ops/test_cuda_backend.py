@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from engine_core.batch import Batch
-from engine_core.engine import Engine
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.runner.engine import Engine
 from tests.support import oracle
 from tests.support.rig import EVERYTHING, VARIANTS, Rig, prompt_of, tokens_of
 from tests.support.tiny_models import make_tiny_model

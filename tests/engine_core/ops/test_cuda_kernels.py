@@ -9,16 +9,16 @@ import torch
 from torch.nn import functional
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.model_config import ModelConfig
+from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cuda import linear, sampling
 from engine_core.ops.cuda.backend import CudaOps
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.interface import Expert, Projection
-from engine_core.rope import Rotations
+from engine_core.ops.rope import Rotations
 from engine_core.sampling import kernels
 from engine_core.sampling.filters import filters_of, survivor_bounds
-from engine_core.sequence_tables import TableWrite
 from tests.support.tiny_models import make_tiny_model, unpack_mxfp4
 from wire_protocol.request import SamplingParams
 

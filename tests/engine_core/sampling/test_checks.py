@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from engine_core.model_files import fetch_model
+from engine_core.loading.model_files import fetch_model
 from engine_core.sampling import trial
 from engine_core.sampling.checks import SamplingChecks
 from tests.support.sampling import (

@@ -7,7 +7,7 @@ import random
 import msgspec
 import pytest
 
-from wire_protocol import limits
+from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import Leg, SamplingParams, TokenizedGenerateReqInput
 

@@ -4,14 +4,14 @@ import pytest
 from aiohttp import web
 from daisi.exceptions import DaisiError
 
-from orchestrator.api import app
-from orchestrator.api.sessions import Sessions
-from orchestrator.routing import router
+from orchestrator.api import http_app as app
+from orchestrator.api.core.sessions import Sessions
+from orchestrator.router import router
 from tests.support.live import live_door
 from tests.support.rpc import Chat, daisi_client, scripted_grpc
 from tests.support.scripted_pools import eventually, front_door
 from tests.support.tiny_models import make_tiny_model
-from wire_protocol import limits
+from wire_protocol.config import limits
 
 A, B, ROOT = ({"Authorization": f"Bearer {key}"} for key in ("a", "b", "root"))
 

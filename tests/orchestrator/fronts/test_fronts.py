@@ -14,8 +14,8 @@ import trustme
 
 from benchmarks.router import routed
 from benchmarks.stub_workers import CONTEXT_LENGTH, Words, stub_ranks
-from orchestrator.cluster.janitor import is_alive
-from orchestrator.routing.router import MAX_OPEN_REQUESTS
+from orchestrator.launch.ray.janitor import is_alive
+from orchestrator.router.router import MAX_OPEN_REQUESTS
 from orchestrator.version import version
 from tests.support.loops import background_loop, blocking
 from tests.support.observed import samples

@@ -5,13 +5,13 @@ import socket
 import psutil
 import pytest
 
+from orchestrator.api.http.listener import listen
 from orchestrator.fronts import hub
-from orchestrator.listener import listen
-from orchestrator.routing.router import Router
-from orchestrator.routing.targets import Targets
+from orchestrator.router.policy.targets import Targets
+from orchestrator.router.router import Router
 from tests.support.loops import background_loop, blocking, run_threadsafe
 from tests.support.scripted_pools import eventually, model_folder, scripted_service
-from wire_protocol.settings import RouterOptions
+from wire_protocol.config.settings import RouterOptions
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from bootstrap.transports.links import Links
-from engine_core.runner import Runner
+from engine_core.runner.model_runner import Runner
 from tests.support.live import live_door
 from tests.support.observed import samples
 from tests.support.scripted_pools import eventually
@@ -86,7 +86,7 @@ def test_a_stop_string_completes_and_a_client_that_leaves_cancels(door, rise, mo
 
 
 def test_a_refusal_counts_once(door, rise, monkeypatch):
-    monkeypatch.setattr("orchestrator.routing.router.MAX_OPEN_REQUESTS", 0)
+    monkeypatch.setattr("orchestrator.router.router.MAX_OPEN_REQUESTS", 0)
     answer = door.call("/v1/completions", ASK, {"X-Request-Id": "refused-1"})
     assert (answer.status, answer.headers["X-Request-Id"]) == (429, "refused-1")
     assert rise("requests_total", "refused") == 1

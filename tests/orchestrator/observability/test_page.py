@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from orchestrator.observability.monitor import Monitor
 from orchestrator.observability.overview import overview
-from orchestrator.routing.contract import Route
+from orchestrator.router.contract import Route
 from tests.support.observed import finish_request, observed_door, rank_entry
 from tests.support.scripted_pools import ScriptedTicket, eventually
 from wire_protocol.errors import RequestError

@@ -1,0 +1,16 @@
+"""Lets a peer pull a cached prefix. It keeps no state, so a vanished reader can pin nothing."""
+
+from engine_core.kv_cache.page_pool import PageTable
+from wire_protocol.rooms import AskLoanCommit, Borrow, CommitRefused, LoanCommit, Offer
+
+
+def answer(pages: PageTable, message: Borrow | AskLoanCommit) -> Offer | LoanCommit | CommitRefused:
+    if isinstance(message, Borrow):
+        found = pages.find(message.keys)
+        if len(found) == len(message.keys):
+            pages.hold(found)
+            pages.release(found)  # now they are the last to be evicted
+            return Offer(message.room, found, len(found), pages.generation)
+    elif pages.unchanged_since(message.pages, message.generation):
+        return LoanCommit(message.room)
+    return CommitRefused(message.room)

@@ -1,0 +1,1 @@
+"""This package reads a checkpoint's config.json. It needs no tensor library."""

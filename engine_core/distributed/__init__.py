@@ -1,0 +1,1 @@
+"""A model is split over processes, which exchange activations by collectives."""

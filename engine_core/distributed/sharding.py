@@ -1,0 +1,82 @@
+"""Which part of a model each process holds. Free of torch."""
+
+from dataclasses import dataclass, replace
+
+from engine_core.config.model import ModelConfig
+from wire_protocol.errors import StartupError
+
+
+def part(total: int, index: int, count: int) -> range:
+    """One of `count` runs that cover `total` things. With too few things, runs share one."""
+    start = total * index // count
+    return range(start, max(start + 1, total * (index + 1) // count))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One of the processes that step together: `dp_size` ranks of `tp_size` shards each.
+
+    A rank's shards divide its heads and dense layers. All the processes divide the experts, so
+    `dp_size` is 1 for a model that has none. A rank's first shard leads it.
+    """
+
+    tp_rank: int = 0
+    tp_size: int = 1
+    dp_rank: int = 0
+    dp_size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.tp_rank == 0
+
+    @property
+    def index(self) -> int:
+        return self.dp_rank * self.tp_size + self.tp_rank
+
+    @property
+    def count(self) -> int:
+        return self.dp_size * self.tp_size
+
+    def of_rank(self, total: int) -> range:
+        return part(total, self.tp_rank, self.tp_size)
+
+    def of_group(self, total: int) -> range:
+        return part(total, self.index, self.count)
+
+    def narrow(self, config: ModelConfig) -> ModelConfig:
+        """The config with this shard's own widths."""
+        return replace(
+            config,
+            heads=len(self.of_rank(config.heads)),
+            kv_heads=len(self.of_rank(config.kv_heads)),
+            intermediate_size=len(self.of_rank(config.intermediate_size)),
+        )
+
+    def weight_bytes(self, config: ModelConfig) -> int:
+        """What a leading shard holds: its slices, and all the embeddings and the head."""
+        if self.count == 1:
+            return config.weight_bytes
+        experts = config.experts
+        if experts:
+            experts = replace(experts, count=-(-experts.count // self.count))
+        return replace(self.narrow(config), experts=experts).weight_bytes
+
+    def kv_bytes_per_token(self, config: ModelConfig) -> int:
+        return config.kv_bytes_per_token // min(self.tp_size, config.kv_heads)
+
+    def check(self, config: ModelConfig) -> None:
+        def divides(size: int) -> bool:
+            grouped = config.kv_heads % size == 0 or size % config.kv_heads == 0
+            return grouped and config.heads % size == 0
+
+        if not divides(self.tp_size):
+            sizes = ", ".join(str(size) for size in range(1, config.heads + 1) if divides(size))
+            raise StartupError(
+                f"--tp-size {self.tp_size} does not divide the model's {config.heads} heads and "
+                f"{config.kv_heads} KV heads. Choose from {sizes}."
+            )
+        if config.experts and self.count > config.experts.count:
+            raise StartupError(
+                f"--dp-size times --tp-size is {self.count}, which is more than the model's "
+                f"{config.experts.count} experts. Use more groups instead."
+            )

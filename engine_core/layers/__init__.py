@@ -1,0 +1,1 @@
+"""Model families are built from these layers."""

@@ -1,0 +1,1 @@
+"""This package finds a checkpoint's files and reads its tensors."""

@@ -1,0 +1,1 @@
+"""Each model family is one short file over the shared layers."""

@@ -1,0 +1,1 @@
+"""The runner turns a batch into forward passes and draws."""

@@ -1,0 +1,1 @@
+"""The core does what every dialect needs: it validates, tokenizes and runs a request."""

@@ -1,0 +1,1 @@
+"""The HTTP dialects share this listener, access control and way of streaming events."""

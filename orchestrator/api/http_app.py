@@ -1,0 +1,82 @@
+"""The HTTP application: its routes, and the one place where errors become responses."""
+
+import logging
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from orchestrator.api.core.service import Service
+from orchestrator.api.http import admin
+from orchestrator.api.http import cors
+from orchestrator.api.http.access import Access
+from orchestrator.api.http.audiences import Audience, add_routes
+from orchestrator.api.http.connections import HANDLER_ARGS
+from orchestrator.api.http.handlers import SERVICE, error_response
+from orchestrator.api.http.reply import WRITES, write_all
+from orchestrator.api.openai import chat, completions, models, tokenization
+from orchestrator.api.sglang import handler as sglang
+from orchestrator.api.vertex import rest as vertex
+from orchestrator.observability import request_ids
+from orchestrator.per_turn import PerTurn
+from wire_protocol.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+# Any process can answer these, given a way to submit requests. The others may need the one state.
+STATELESS_ROUTES = [*chat.routes, *completions.routes, *tokenization.routes, *vertex.routes]
+STATEFUL_ROUTES = [*sglang.routes, *models.routes, *admin.routes]
+HUB_ROUTES = {
+    Audience.PUBLIC: [*admin.probes],
+    Audience.TENANTS: STATEFUL_ROUTES,
+    Audience.ADMIN: [*admin.admin_routes],
+}
+
+
+def build_app(service: Service, access: Access) -> web.Application:
+    """Run it with `handler_cancellation=True`, or a client that leaves keeps its workers busy."""
+    app = service_app(service, access)
+    add_routes(app, Audience.TENANTS, STATELESS_ROUTES)
+    for audience, routes in HUB_ROUTES.items():
+        add_routes(app, audience, routes)
+    return app
+
+
+def service_app(service: Service, access: Access) -> web.Application:
+    """One with all that the dialects' handlers need, and no routes yet."""
+    app = guarded_app(access)
+    app[SERVICE], app[WRITES] = service, PerTurn(write_all)
+    return app
+
+
+def guarded_app(access: Access) -> web.Application:
+    """One with no routes yet."""
+    app = web.Application(middlewares=[_gate(access)], handler_args=HANDLER_ARGS)
+    if access.allowed_origins:
+        cors.allow_origins(app, access.allowed_origins)
+    return app
+
+
+def _gate(access: Access) -> Middleware:
+    @web.middleware
+    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        respond = vertex.error_response if vertex.owns(request.path) else error_response
+        try:
+            access.admit(request)
+            return await handler(request)
+        except RequestError as error:
+            return respond(error)
+        except RecursionError:  # From parsing the body, or from any later walk over it.
+            return respond(RequestError("The body is nested too deeply."))
+        except web.HTTPClientError as error:
+            problem = f"{error.reason}: {request.method} {request.path[:200]!a}"
+            response = respond(RequestError(problem, status=error.status))
+            if "Allow" in error.headers:
+                response.headers["Allow"] = error.headers["Allow"]
+            return response
+        except (web.HTTPException, ConnectionError):
+            raise
+        except Exception:
+            logger.exception("request %s failed", request_ids.log_name())
+            return respond(RequestError("The server failed. See its log.", status=500))
+
+    return gate

@@ -1,0 +1,1 @@
+"""A backend tells the router how to drive the workers of one engine."""

@@ -1,0 +1,1 @@
+"""This backend drives Twinpool's own ranks."""

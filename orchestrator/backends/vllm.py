@@ -1,0 +1,58 @@
+"""vLLM's handoff: prefill answers first, and says where decode can pull the KV from."""
+
+import functools
+import logging
+import secrets
+
+from orchestrator.backends.proxy.handoff import Handoff, scores_echo, unstreamed
+from orchestrator.backends.proxy.shapes import results
+from orchestrator.backends.proxy.upstream import Json
+from orchestrator.observability import request_ids
+
+log = logging.getLogger(__name__)
+
+_HOLD_FOR_DECODE = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
+}
+
+
+def runs_whole(body: Json) -> bool:
+    """A worker scores only a prompt that it has read itself, and the others cannot be split."""
+    is_scored = scores_echo(body) or body.get("prompt_logprobs") is not None
+    return is_scored or bool(body.get("use_beam_search") or body.get("prompt_embeds"))
+
+
+async def hand_off(handoff: Handoff) -> None:
+    body, pins = handoff.body, handoff.pins
+    name = f"{request_ids.log_name()}-{secrets.token_hex(4)}"
+    upstream = handoff.upstream.with_headers({request_ids.HEADER: name})
+    if handoff.prefill is not handoff.decode:
+        worker = handoff.prefill.worker
+        answer = await upstream.with_headers(_pin(pins.prefill)).fetch(worker, _prefill_leg(body))
+        handoff.on_prefilled(answer)
+        if params := answer.get("kv_transfer_params"):
+            body = body | {"kv_transfer_params": params}  # its keys change between versions
+        elif all(result.get("finish_reason") == "length" for result in results(answer)):
+            _warn_once(worker.listed.url)
+    await upstream.with_headers(_pin(pins.decode)).relay(
+        handoff.decode.worker, body, handoff.receive
+    )
+
+
+def _prefill_leg(body: Json) -> Json:
+    leg = unstreamed(body) | {"max_tokens": 1, "kv_transfer_params": _HOLD_FOR_DECODE}
+    leg.pop("min_tokens", None)
+    if "max_completion_tokens" in leg:
+        leg["max_completion_tokens"] = 1
+    return leg
+
+
+def _pin(rank: int | None) -> dict[str, str]:
+    return {} if rank is None else {"X-Data-Parallel-Rank": str(rank)}
+
+
+@functools.cache
+def _warn_once(url: str) -> None:
+    log.warning("%s offers no KV, so each prompt is read twice. Check --kv-transfer-config", url)

@@ -1,0 +1,1 @@
+"""The `twinpool` command line has one file for each command."""

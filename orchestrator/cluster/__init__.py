@@ -1,1 +1,0 @@
-"""Worker pools on Ray."""

@@ -1,0 +1,1 @@
+"""This package decides which worker groups there are, and starts their processes."""

@@ -1,0 +1,201 @@
+"""Decides when a pool gains or loses a group. The time goes in; groups to start and stop come out.
+
+Growing is quick and shrinking is slow, with a wide band between them, since a group takes long to
+come back. No group is stopped before it is empty.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.router.fleet import Group
+from orchestrator.router.lifecycle import Lifecycle
+from orchestrator.router.policy.roles import SMOOTHING_SECONDS, decode_use
+from wire_protocol.ranks import Role
+
+# Shares of the ranks in use: to grow above, to grow to, and to stay below with one group fewer.
+FULL, AIM, SPARE = 0.85, 0.7, 0.5
+OFTEN, SELDOM = 0.5, 0.05  # of the time, that requests wait in the router
+SETTLE_SECONDS = 2 * SMOOTHING_SECONDS  # for the measures to reflect a change
+CANCEL_SECONDS = 30.0  # of calm, after which a group that is still to come is given up
+SHRINK_SECONDS = 120.0
+FORGET_SECONDS = 1.0  # after a stopped group's death, so that its last heartbeats have come
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The groups that may be started in one role, whichever role they take later."""
+
+    role: Role
+    ids: tuple[str, ...]  # the first `least` are running already
+    least: int
+    dp_size: int
+
+
+@dataclass
+class Changes:
+    start: list[str] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Capacity:
+    """Pools whose ranks can stand in for each other, and when they were last in each condition."""
+
+    role: Role | None
+    pools: Sequence[Pool]
+    coping: float
+    short: float
+    needed: float  # no group was spare
+    changed: float  # in its number of ranks
+    ranks: int = 0
+
+
+class Scaler:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        drain: Callable[[str], bool],
+        pools: Sequence[Pool],
+        shrink_seconds: float,
+        now: float,
+    ) -> None:
+        """`drain` starts emptying a group, and says whether it is empty."""
+        self._lifecycle, self._fleet = lifecycle, lifecycle.fleet
+        self._drain = drain
+        self._pools = pools
+        self._shrink_seconds = shrink_seconds
+        self._running = {name: pool for pool in pools for name in pool.ids[: pool.least]}
+        self._leaving: set[str] = set()
+        self._measured = now
+        self._in_use = dict.fromkeys(Role, 0.0)  # ranks
+        self._queued = 0.0
+        roles_are_kept = lifecycle.placer.hands_off and not lifecycle.placer.is_flexible
+        self._capacities = [
+            _Capacity(role, [p for p in pools if role in (None, p.role)], now, now, now, now)
+            for role in (list(Role) if roles_are_kept else [None])
+        ]
+
+    def decide(self, now: float, evicted: Collection[str] = ()) -> Changes:
+        """`evicted` names the groups whose nodes are about to go. They are drained and replaced."""
+        changes = Changes()
+        self._measure(now)
+        self._forget_stopped(now)
+        for name in self._running.keys() & evicted:
+            self._retire(name)
+        for pool in self._pools:
+            for name in self._free(pool)[: max(0, pool.least - len(self._members(pool)))]:
+                self._start(name, pool, changes)
+        for capacity in self._capacities:
+            self._resize(capacity, now, changes)
+        for name in sorted(self._leaving):
+            if name not in self._fleet.groups or self._drain(name):
+                self._leaving.remove(name)
+                changes.stop.append(name)
+        return changes
+
+    def _resize(self, capacity: _Capacity, now: float, changes: Changes) -> None:
+        ranks, demand = len(self._fleet.pool(capacity.role, None)), self._demand(capacity.role)
+        if ranks != capacity.ranks:
+            capacity.ranks, capacity.changed = ranks, now
+        blamed = self._queued > OFTEN and capacity.role in (None, max(Role, key=self._fullness))
+        if blamed or self._fullness(capacity.role) > FULL:
+            capacity.short = now
+        else:
+            capacity.coping = now
+        surplus = self._least_useful(capacity)
+        if self._queued > SELDOM or not surplus or demand >= SPARE * (ranks - surplus.size):
+            capacity.needed = now
+
+        if now - max(capacity.coping, capacity.changed) >= SETTLE_SECONDS:
+            self._grow(capacity, max(1, math.ceil(demand / AIM) - ranks), changes)
+        if now - capacity.short >= CANCEL_SECONDS:
+            self._cancel(capacity)
+        settled = now - capacity.changed >= min(SETTLE_SECONDS, self._shrink_seconds)
+        if surplus and settled and now - capacity.needed >= self._shrink_seconds:
+            self._retire(surplus.id)
+
+    def _measure(self, now: float) -> None:
+        """A rank that reads prompts is wholly in use, since it does so whenever it can."""
+        weight = 1 - math.exp((self._measured - now) / SMOOTHING_SECONDS)
+        self._measured = now
+        self._queued += weight * (bool(self._lifecycle.admission) - self._queued)
+        for role in Role:
+            ranks = self._fleet.pool(role, None)
+            in_use = sum(1 if rank.load.prompts else decode_use(rank) for rank in ranks)
+            self._in_use[role] += weight * (in_use - self._in_use[role])
+
+    def _demand(self, role: Role | None) -> float:
+        return self._in_use[role] if role else sum(self._in_use.values())
+
+    def _fullness(self, role: Role | None) -> float:
+        return self._demand(role) / max(1, len(self._fleet.pool(role, None)))
+
+    def _grow(self, capacity: _Capacity, ranks: int, changes: Changes) -> None:
+        ranks -= sum(len(self._coming(pool)) * pool.dp_size for pool in capacity.pools)
+        for pool in sorted(capacity.pools, key=lambda pool: -self._fullness(pool.role)):
+            for name in self._free(pool):
+                if ranks > 0:
+                    self._start(name, pool, changes)
+                    ranks -= pool.dp_size
+
+    def _cancel(self, capacity: _Capacity) -> None:
+        for pool in capacity.pools:
+            for name in reversed(self._coming(pool)):
+                if len(self._members(pool)) > pool.least:
+                    self._retire(name)
+
+    def _least_useful(self, capacity: _Capacity) -> Group | None:
+        """Never one whose role an operator set, nor a role's last unless its pool may be empty."""
+        candidates = []
+        for pool in capacity.pools:
+            up = [self._fleet.groups[name] for name in self._members(pool) if self._is_up(name)]
+            serving = [group for group in up if not group.draining]
+            if len(serving) > pool.least:
+                candidates += [
+                    group
+                    for group in reversed(serving)
+                    if not group.role_is_fixed
+                    and (not pool.least or len(self._fleet.pool(group.role, None)) > group.size)
+                ]
+        return min(candidates, key=lambda group: group.streams, default=None)
+
+    def _members(self, pool: Pool) -> list[str]:
+        return [name for name in pool.ids if name in self._running]
+
+    def _coming(self, pool: Pool) -> list[str]:
+        return [name for name in self._members(pool) if not self._is_up(name)]
+
+    def _is_up(self, name: str) -> bool:
+        group = self._fleet.groups.get(name)
+        alive = sum(rank.alive for rank in group.ranks.values()) if group else 0
+        return alive == self._running[name].dp_size
+
+    def _free(self, pool: Pool) -> list[str]:
+        taken = self._running.keys() | self._leaving
+        groups = self._fleet.groups
+        return [
+            name
+            for name in pool.ids
+            if name not in taken and not (name in groups and groups[name].draining)
+        ]
+
+    def _start(self, name: str, pool: Pool, changes: Changes) -> None:
+        self._running[name] = pool
+        changes.start.append(name)
+
+    def _retire(self, name: str) -> None:
+        del self._running[name]
+        self._leaving.add(name)
+
+    def _forget_stopped(self, now: float) -> None:
+        for group in list(self._fleet.groups.values()):
+            if group.id in self._running or group.id in self._leaving:
+                continue
+            deaths = [rank.died for rank in group.ranks.values()]
+            if not all(died is not None and now - died > FORGET_SECONDS for died in deaths):
+                self._fleet.set_draining(group, True)  # it may have first spoken as it was stopped
+            elif len(self._fleet.groups) > 1:
+                self._fleet.forget(group)
+            else:  # requests are sized by what some rank has said, so one stays on record
+                self._fleet.set_draining(group, False)

@@ -1,0 +1,148 @@
+"""Decides the groups on CPUs, each rank's cores, and the size of the KV pools. Free of I/O."""
+
+from collections.abc import Mapping, Sequence
+
+from engine_core.batch import PAGE_TOKENS
+from engine_core.config.model import ModelConfig
+from orchestrator.launch.hardware import Core, Machine
+from orchestrator.launch.layout import (
+    GIB,
+    CpuShare,
+    Layout,
+    Node,
+    asked_tokens,
+    build_layout,
+    whole_pages,
+)
+from orchestrator.launch.shapes import (
+    Shape,
+    asked_cpus,
+    group_counts,
+    group_shapes,
+    pool_roles,
+    pool_shapes,
+    total_shards,
+)
+from wire_protocol.config.settings import ServeSettings
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import Role
+
+CORES_PER_RANK = 16  # a machine with more gets more groups rather than wider ones
+RANK_OVERHEAD = GIB // 4  # Python, torch and one step's activations
+# A pool that nobody asked for stays modest, since the machine may be someone's laptop.
+DEFAULT_POOL_BYTES = 4 * GIB
+DEFAULT_POOL_TOKENS = 65_536
+SMALLEST_DEFAULT_POOL = 512
+
+
+def on_own_cpus(
+    settings: ServeSettings,
+    config: ModelConfig,
+    draft: ModelConfig | None,
+    roles: Sequence[Role],
+    machine: Machine,
+) -> Layout:
+    by_cores = int(min(len(machine.cores), machine.cpu_quota)) // CORES_PER_RANK
+    by_memory = machine.free_memory // (config.weight_bytes + RANK_OVERHEAD + DEFAULT_POOL_BYTES)
+    pools = pool_shapes(settings, config, roles)
+    default = max(1, min(by_cores, by_memory) // total_shards(pools))
+    shapes = group_shapes(group_counts(settings, pools, default))
+    shards = total_shards(shapes)
+    memory = dict.fromkeys(roles, machine.free_memory // shards)
+    tokens = _pool_tokens(settings, config, shapes, memory, draft)
+    return build_layout(settings, config, shapes, _share_cpus(machine, shards), tokens)
+
+
+def on_cluster_cpus(
+    settings: ServeSettings, config: ModelConfig, draft: ModelConfig | None, nodes: Sequence[Node]
+) -> Layout:
+    roles = pool_roles(settings)
+    counts = group_counts(settings, pool_shapes(settings, config, roles), default=1)
+    shapes = group_shapes({pool: count or 1 for pool, count in counts.items()})
+    threads = {
+        role: asked_cpus(settings, role) or _most_threads(role, shapes, nodes) for role in roles
+    }
+    memory = {role: _shard_memory(settings, role, threads[role], nodes) for role in roles}
+    shares = [CpuShare(threads[shape.role]) for shape in shapes for _ in range(shape.shards)]
+    tokens = _pool_tokens(settings, config, shapes, memory, draft)
+    return build_layout(settings, config, shapes, shares, tokens)
+
+
+def _shard_memory(
+    settings: ServeSettings, role: Role, threads: int, nodes: Sequence[Node]
+) -> int | None:
+    """None if the pool has no node yet, and no option says what its nodes will have."""
+    if gib := settings.prefill_memory_gib if role is Role.PREFILL else settings.decode_memory_gib:
+        return int(gib * GIB)
+    usable = [node for node in nodes if role in node.roles and node.cpus >= threads]
+    return min((node.memory * threads // node.cpus for node in usable), default=None)
+
+
+def _most_threads(role: Role, shapes: list[Shape], nodes: Sequence[Node]) -> int:
+    """For each shard, such that the pool's nodes hold every group that may land on them."""
+    nodes = [node for node in nodes if role in node.roles]
+    roles = {role}.union(*(node.roles for node in nodes if node.cpus))
+    shapes = [shape for shape in shapes if shape.role in roles]
+    widest = max(shape.shards for shape in shapes)
+    return next(
+        (
+            count
+            for count in range(CORES_PER_RANK, 1, -1)
+            if sum(node.cpus // (count * widest) for node in nodes) >= len(shapes)
+        ),
+        1,
+    )
+
+
+def _share_cpus(machine: Machine, ranks: int) -> list[CpuShare]:
+    if machine.cpu_quota < len(machine.cores):
+        # Other containers see the same cores, and would all pin themselves to the first few.
+        return [CpuShare(max(1, int(machine.cpu_quota) // ranks))] * ranks
+    return [CpuShare(len(cores), cores) for cores in _split_cores(machine.cores, ranks)]
+
+
+def _split_cores(cores: Sequence[Core], ranks: int) -> list[tuple[int, ...]]:
+    """One thread for each physical core: SMT siblings are used only when cores run out."""
+    if len(cores) < ranks:
+        depth = max(map(len, cores))
+        cpus = [core[level] for level in range(depth) for core in cores if level < len(core)]
+        return [(cpus[rank % len(cpus)],) for rank in range(ranks)]
+    cpus = [core[0] for core in cores]
+    if len(cpus) >= 4 * ranks and all(len(core) == 1 for core in cores):
+        cpus.pop()  # for the router, since one interrupted thread holds up a whole step
+    size, extra = divmod(len(cpus), ranks)
+    starts = [rank * size + min(rank, extra) for rank in range(ranks + 1)]
+    return [tuple(cpus[starts[rank] : starts[rank + 1]]) for rank in range(ranks)]
+
+
+def _pool_tokens(
+    settings: ServeSettings,
+    config: ModelConfig,
+    shapes: list[Shape],
+    memory: Mapping[Role, int | None],
+    draft: ModelConfig | None,
+) -> int:
+    """Every rank has a pool of this size, so it must fit the `memory` of a shard in each pool."""
+    sizes = {shape.role: shape.leader_bytes(config, draft) for shape in shapes}
+    limits = [
+        (available, weights + RANK_OVERHEAD, token_bytes)
+        for role, (weights, token_bytes) in sizes.items()
+        if (available := memory[role]) is not None
+    ]
+    if not (tokens := asked_tokens(settings)):
+        tokens = min(
+            DEFAULT_POOL_TOKENS,
+            *(DEFAULT_POOL_BYTES // token_bytes for _, token_bytes in sizes.values()),
+            *((available - fixed) // 2 // token_bytes for available, fixed, token_bytes in limits),
+        )
+        one_sequence = (settings.max_model_len or SMALLEST_DEFAULT_POOL) + PAGE_TOKENS - 1
+        tokens = whole_pages(max(tokens, one_sequence))
+    for available, fixed, token_bytes in limits:
+        if fixed + (pool := tokens * token_bytes) > available:
+            raise StartupError(
+                f"Not enough memory: each rank needs {fixed / GIB:.1f} GiB for the model "
+                f"and {pool / GIB:.1f} GiB for {tokens} tokens of KV, and has "
+                f"{available / GIB:.1f} GiB. Use fewer ranks, a smaller model or a smaller "
+                "--kv-cache-tokens."
+            )
+    return tokens

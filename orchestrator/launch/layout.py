@@ -1,0 +1,109 @@
+"""A deployment's groups, with what each rank is given, on either device. Free of I/O."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import islice
+
+from engine_core.batch import PAGE_TOKENS
+from engine_core.config.model import ModelConfig
+from orchestrator.launch.shapes import Shape
+from wire_protocol.config.settings import ServeSettings
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import Role
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class CpuShare:
+    threads: int
+    cores: tuple[int, ...] = ()  # none where the rank cannot have cores of its own
+
+
+@dataclass(frozen=True)
+class Group:
+    id: str
+    role: Role
+    ranks: tuple[CpuShare, ...]  # each is for all the shards of its rank
+    tp_size: int = 1
+    gpus: tuple[str, ...] = ()  # for each shard, where Ray is not the one to choose
+
+    @property
+    def shards(self) -> int:
+        return len(self.ranks) * self.tp_size
+
+
+@dataclass(frozen=True)
+class Layout:
+    groups: tuple[Group, ...]
+    kv_cache_tokens: int | None  # None: each rank measures what its GPUs have room for
+    context_length: int  # at most; a smaller pool lowers it
+    shares_experts: bool = False
+    gpus_per_shard: float = 0.0
+    memory_share: float = 1.0  # of each GPU, for all the shards on it
+    idle_gpus: int = 0  # those that are free, and that no group will take
+
+    @property
+    def ranks(self) -> int:
+        return sum(len(group.ranks) for group in self.groups)
+
+
+@dataclass(frozen=True)
+class Node:
+    """What one node of a shared Ray cluster offers."""
+
+    cpus: int
+    memory: int
+    gpus: int = 0
+    labels: dict[str, str] = field(default_factory=dict, kw_only=True)
+    roles: tuple[Role, ...] = field(default=tuple(Role), kw_only=True)  # the pools that may use it
+    busy_cpus: int = field(default=0, kw_only=True)  # held by other jobs
+    busy_gpus: int = field(default=0, kw_only=True)
+
+
+def build_layout(
+    settings: ServeSettings,
+    config: ModelConfig,
+    shapes: list[Shape],
+    shares: list[CpuShare],
+    tokens: int | None,
+) -> Layout:
+    """`shares` has one for each shard."""
+    wanted = settings.max_model_len
+    if wanted and wanted > config.max_positions:
+        raise StartupError(
+            f"--max-model-len {wanted} is more than the model's {config.max_positions} positions."
+        )
+    if wanted and tokens and wanted > tokens:
+        raise StartupError(
+            f"--max-model-len {wanted} does not fit in a KV pool of {tokens} tokens. "
+            "Lower it, or raise --kv-cache-tokens."
+        )
+    unclaimed = iter(shares)
+
+    def claim(shards: int) -> CpuShare:
+        claimed = list(islice(unclaimed, shards))
+        cores = tuple(core for share in claimed for core in share.cores)
+        return CpuShare(sum(share.threads for share in claimed), cores)
+
+    groups = []
+    for shape, count in Counter(shapes).items():
+        for index in range(count):
+            ranks = tuple(claim(shape.shard.tp_size) for _ in range(shape.dp_size))
+            groups.append(Group(f"{shape.role}-{index}", shape.role, ranks, shape.shard.tp_size))
+    return Layout(
+        tuple(groups),
+        tokens,
+        context_length=wanted or min(config.max_positions, tokens or config.max_positions),
+        shares_experts=config.experts is not None,
+    )
+
+
+def asked_tokens(settings: ServeSettings) -> int | None:
+    if settings.kv_cache_tokens and settings.kv_cache_tokens < PAGE_TOKENS:
+        raise StartupError(f"--kv-cache-tokens must be at least one page of {PAGE_TOKENS}.")
+    return settings.kv_cache_tokens and whole_pages(settings.kv_cache_tokens)
+
+
+def whole_pages(tokens: int) -> int:
+    return tokens - tokens % PAGE_TOKENS

@@ -1,0 +1,1 @@
+"""Ray places the worker groups, and restarts them."""

@@ -1,0 +1,75 @@
+"""What the options say of each pool: how its groups are sharded, and how many there are."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from engine_core.config.model import ModelConfig
+from engine_core.distributed.sharding import Shard
+from wire_protocol.config.settings import ServeSettings
+from wire_protocol.ranks import Role
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How one group is sharded."""
+
+    role: Role
+    dp_size: int
+    shard: Shard  # the first of its group
+
+    @property
+    def shards(self) -> int:
+        return self.dp_size * self.shard.tp_size
+
+    def leader_bytes(self, config: ModelConfig, draft: ModelConfig | None) -> tuple[int, int]:
+        """The bytes of weights, and of one token's KV, on a rank's fullest shard."""
+        weights, token = self.shard.weight_bytes(config), self.shard.kv_bytes_per_token(config)
+        if draft:
+            return weights + draft.weight_bytes, token + draft.kv_bytes_per_token
+        return weights, token
+
+
+def asked_groups(settings: ServeSettings, role: Role) -> int | None:
+    return settings.prefill if role is Role.PREFILL else settings.decode
+
+
+def asked_tp_size(settings: ServeSettings, role: Role) -> int | None:
+    own = settings.prefill_tp_size if role is Role.PREFILL else settings.decode_tp_size
+    return own or settings.tp_size
+
+
+def asked_cpus(settings: ServeSettings, role: Role) -> int | None:
+    return settings.prefill_cpus if role is Role.PREFILL else settings.decode_cpus
+
+
+def pool_roles(settings: ServeSettings) -> list[Role]:
+    """The pools that may ever have a group."""
+    return [Role.DECODE] if settings.prefill == 0 and not settings.max_prefill else list(Role)
+
+
+def pool_shapes(
+    settings: ServeSettings, config: ModelConfig, roles: Sequence[Role], default_tp_size: int = 1
+) -> list[Shape]:
+    """Returns one shape for each of `roles`, or raises if the model cannot be split that way."""
+    shapes = []
+    for role in roles:
+        own_dp_size = settings.prefill_dp_size if role is Role.PREFILL else settings.decode_dp_size
+        dp_size = own_dp_size or settings.dp_size
+        tp_size = asked_tp_size(settings, role) or default_tp_size
+        shard = Shard(tp_size=tp_size, dp_size=dp_size if config.experts else 1)
+        shard.check(config)
+        shapes.append(Shape(role, dp_size, shard))
+    return shapes
+
+
+def group_counts(settings: ServeSettings, pools: Sequence[Shape], default: int) -> dict[Shape, int]:
+    asked = {pool: asked_groups(settings, pool.role) for pool in pools}
+    return {pool: default if count is None else count for pool, count in asked.items()}
+
+
+def group_shapes(counts: Mapping[Shape, int]) -> list[Shape]:
+    return [pool for pool, count in counts.items() for _ in range(count)]
+
+
+def total_shards(shapes: Sequence[Shape]) -> int:
+    return sum(shape.shards for shape in shapes)

@@ -1,1 +1,0 @@
-"""`twinpool route`: the router alone, before workers that already run."""

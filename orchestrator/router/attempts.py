@@ -1,0 +1,138 @@
+"""The attempts that are under way: starts them on the ranks, ends them, and keeps the accounts."""
+
+import random
+
+from msgspec.structs import replace
+
+from orchestrator.router.contract import Route
+from orchestrator.router.fleet import Fleet, RankView
+from orchestrator.router.job import Attempt, Choice, Job, continuation
+from orchestrator.router.policy.placement import Placement
+from wire_protocol.ranks import Abort
+from wire_protocol.request import Loan, Send
+
+
+class Attempts:
+    def __init__(self, fleet: Fleet, send: Send, rng: random.Random) -> None:
+        self.by_rid: dict[str, Attempt] = {}
+        self._by_rank: dict[RankView, dict[Attempt, None]] = {}
+        self._fleet = fleet
+        self._send = send
+        self._rng = rng
+
+    def on(self, rank: RankView) -> list[Attempt]:
+        """Those that depend on `rank`."""
+        return [attempt for attempt in self._by_rank.get(rank, ()) if rank in attempt.ranks]
+
+    def launch(
+        self,
+        job: Job,
+        choices: list[Choice],
+        placement: Placement,
+        now: float,
+        adopt: tuple[str, int] | None = None,
+    ) -> None:
+        prefill, decode = placement.prefill, placement.decode
+        job.attempts_started += 1
+        rid = f"{job.id}.{job.attempts_started}"
+        request = continuation(job, choices, rid)
+        request.adopt, request.due_in = adopt, placement.prompt.due[1] - now
+        if lender := placement.lender:
+            request.loan = Loan(self._mint_room(lender), lender.peer, placement.lent_pages)
+        attempt = Attempt(rid, job, choices, prefill, decode, request, now, self._fleet.serial)
+        route = Route(
+            prefill_worker=prefill.group.id,
+            prefill_dp_rank=prefill.dp_rank,
+            decode_worker=decode.group.id,
+            decode_dp_rank=decode.dp_rank,
+        )
+        if len(attempt.ranks) > 1:
+            bootstrap = prefill.group.bootstrap
+            request.bootstrap_host = route.bootstrap_host = bootstrap.host
+            request.bootstrap_port = route.bootstrap_port = bootstrap.port
+            request.bootstrap_room = self._mint_room(prefill)
+            route.bootstrap_room = str(request.bootstrap_room)
+        for choice in choices:
+            choice.attempt, past = attempt, choice.route
+            choice.route = replace(route, attempts=past.attempts, preemptions=past.preemptions)
+        if job.record.dispatched is None:
+            job.record.dispatched = now
+        job.record.place(prefill.name, decode.name)
+        self.by_rid[rid] = attempt
+        attempt.prompt = placement.prompt
+        prefill.load.add_prompt(attempt.prompt)
+        self._count_coming(attempt, len(choices))
+        attempt.incoming = True
+        decode.load.incoming += attempt.prompt_tokens
+        decode.load.streams += len(choices)
+        decode.load.context += len(choices) * attempt.prompt_tokens
+        for rank in attempt.ranks:
+            self._by_rank.setdefault(rank, {})[attempt] = None
+            self._send(rank.address, attempt.leg_for(rank))
+
+    def count_chunk(self, attempt: Attempt, computed: int) -> None:
+        if attempt.prompt:
+            costs = attempt.prefill.beat.costs
+            attempt.prompt.seconds = costs.prompt(computed, attempt.prompt_tokens) + costs.draw
+            self._count_arrived(attempt)  # its pages are reserved when the first chunk is offered
+
+    def count_prefilled(self, attempt: Attempt) -> None:
+        if attempt.prompt:
+            attempt.prefill.load.prompts.remove(attempt.prompt)
+            attempt.prompt = None
+            self._count_coming(attempt, -len(attempt.live_choices))
+        if len(attempt.ranks) == 1:
+            self._count_arrived(attempt)
+
+    def count_handed_off(self, attempt: Attempt) -> None:
+        attempt.handed_off = True
+        self.count_prefilled(attempt)
+
+    def detach(self, choice: Choice, tell_ranks: bool) -> None:
+        """Stops listening to the choice's attempt, which ends once it has no choice left."""
+        if not (attempt := choice.attempt):
+            return
+        choice.attempt = None
+        choice.early.clear()
+        if attempt.prompt:
+            self._count_coming(attempt, -1)
+        attempt.decode.load.streams -= 1
+        attempt.decode.load.context -= len(attempt.request.input_ids or ()) + len(choice.tokens)
+        ranks = attempt.ranks
+        if attempt.live_choices:
+            abort = Abort(attempt.rid, attempt.choices.index(choice))
+        else:
+            abort = Abort(attempt.rid)
+            tell_ranks |= len(ranks) > 1  # the other leg would wait for ever
+            self._forget(attempt)
+        if tell_ranks:
+            for rank in ranks:
+                self._send(rank.address, abort)
+
+    def _count_coming(self, attempt: Attempt, streams: int) -> None:
+        if attempt.decode is not attempt.prefill:
+            attempt.decode.load.coming_streams += streams
+            attempt.decode.load.coming_context += streams * attempt.prompt_tokens
+
+    def _count_arrived(self, attempt: Attempt) -> None:
+        if attempt.incoming:
+            attempt.incoming = False
+            attempt.decode.load.incoming -= attempt.prompt_tokens
+
+    def _forget(self, attempt: Attempt) -> None:
+        del self.by_rid[attempt.rid]
+        self.count_prefilled(attempt)
+        self._count_arrived(attempt)
+        for rank in (attempt.prefill, attempt.decode):
+            held = self._by_rank.get(rank, {})
+            held.pop(attempt, None)
+            if not held:
+                self._by_rank.pop(rank, None)
+
+    def _mint_room(self, source: RankView) -> int:
+        return mint_room(self._rng, source.group.size, source.dp_rank)
+
+
+def mint_room(rng: random.Random, dp_size: int, dp_rank: int) -> int:
+    """63 bits, never 0, and with the prefill rank as its remainder."""
+    return rng.randrange(1, 2**63 // dp_size) * dp_size + dp_rank

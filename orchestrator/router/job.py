@@ -1,0 +1,118 @@
+"""The router's record of one request: the tokens it has accepted, and the attempts to get more."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from orchestrator.observability.record import RequestRecord
+from orchestrator.router.contract import Listener, Route
+from orchestrator.router.fleet import RankView
+from orchestrator.router.policy.load import Prompt
+from wire_protocol.errors import RequestError
+from wire_protocol.mailbox import encode
+from wire_protocol.outputs import TokenReport
+from wire_protocol.request import Leg, TokenizedGenerateReqInput
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    index: int
+    route: Route = field(default_factory=Route)
+    tokens: list[int] = field(default_factory=list)
+    done: bool = False
+    attempt: "Attempt | None" = None  # the only one whose output counts
+    early: dict[int, TokenReport] = field(default_factory=dict)  # those that overtook another
+    fruitless: int = 0  # failed attempts since the last one that got to decode
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: str
+    request: TokenizedGenerateReqInput
+    listener: Listener
+    choices: list[Choice]
+    accepted: float
+    record: RequestRecord
+    priority: int = 0  # among its tenant's waiting requests; the ranks obey that of `request`
+    round: int = 0  # of its tenant's queue
+    deadline: float = 0.0  # for its first tokens
+    page_keys: list[bytes] = field(default_factory=list)  # of its prompt
+    prompt_reported: bool = False
+    attempts_started: int = 0
+
+    @property
+    def may_be_deferred(self) -> bool:
+        """Not once begun, nor as one leg, which could wait for memory held for its other leg."""
+        return not (self.attempts_started or self.request.output_ids or self.request.pairing)
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One try at some choices: either all of a fresh request's, or one that is under way."""
+
+    rid: str
+    job: Job
+    choices: list[Choice]  # in the order that the ranks number them
+    prefill: RankView
+    decode: RankView
+    request: TokenizedGenerateReqInput
+    started: float
+    roster: int  # a heartbeat that cites a later roster was made after the ADD arrived
+    prompt: Prompt | None = None  # its place in the queue, until it is prefilled
+    incoming: bool = False  # whether the decode rank has yet to give it pages
+    handed_off: bool = False
+    missing_since: dict[RankView, float] = field(default_factory=dict)
+    gap_since: float | None = None
+
+    @property
+    def live_choices(self) -> list[Choice]:
+        return [choice for choice in self.choices if choice.attempt is self]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.request.input_ids or ()) + len(self.request.output_ids)
+
+    @property
+    def ranks(self) -> list[RankView]:
+        """Those that it still depends on."""
+        if self.handed_off or self.prefill is self.decode:
+            return [self.decode]
+        # A request for one token ends with its prefill.
+        left = (self.request.sampling_params.max_new_tokens or 0) - len(self.request.output_ids)
+        return [self.prefill, self.decode] if left > 1 else [self.prefill]
+
+    def leg_for(self, rank: RankView) -> TokenizedGenerateReqInput:
+        if len(self.ranks) == 1:
+            return self.request
+        if rank is self.prefill:
+            return replace(self.request, leg=Leg.PREFILL)
+        return replace(without_prompt_payloads(self.request), leg=Leg.DECODE)
+
+
+def without_prompt_payloads(request: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:
+    """Leaves out what only prefill reads. `input_digests` stands for it in page keys."""
+    return replace(request, input_embeds=None, multimodal_inputs=None, input_ids_unpadded=None)
+
+
+def check_encodable(request: TokenizedGenerateReqInput) -> None:
+    try:
+        encode(without_prompt_payloads(request))
+    except OverflowError:
+        raise RequestError("an integer in this request does not fit in 64 bits") from None
+
+
+def continuation(job: Job, choices: list[Choice], rid: str) -> TokenizedGenerateReqInput:
+    """The request that yields the tokens which `choices` still lack."""
+    first, params = choices[0], job.request.sampling_params
+    assert params.seed is not None
+    seed = (params.seed + first.index) % 2**64
+    return replace(
+        job.request,
+        rid=rid,
+        input_text=None,
+        # A rank pre-empts the youngest, and a client could claim any age.
+        created_time=job.request.received_time or job.request.created_time,
+        leg=job.request.leg if job.attempts_started == 1 else Leg.BOTH,  # a room is used once
+        sampling_params=replace(params, n=len(choices), seed=seed),
+        output_ids=list(first.tokens),
+    )

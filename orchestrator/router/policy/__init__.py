@@ -1,0 +1,1 @@
+"""Policies decide where and when a request runs. They do no I/O."""

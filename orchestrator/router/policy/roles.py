@@ -1,0 +1,79 @@
+"""Moves groups between the pools as the load shifts. A role is a label, so nothing is reloaded."""
+
+import math
+
+from orchestrator.router.fleet import Fleet, RankView
+from wire_protocol.ranks import Role
+
+SMOOTHING_SECONDS = 3.0
+DWELL_SECONDS = 2.0  # between changes; a reversal waits for `REVERSAL_SECONDS`
+REVERSAL_SECONDS = 10.0
+# Decode ranks are added above one level of use, and taken if the rest would stay below another.
+CROWDED, ROOMY = 0.9, 0.7
+BUSY = 0.5  # the share of prefill ranks with a queue, above which they could use another
+
+
+def decode_fullness(rank: RankView) -> float:
+    """1 when its streams fill the step budget, the pool or the batch."""
+    load, beat, costs = rank.load, rank.beat, rank.beat.costs
+    by_time = load.decoding(costs) / max(rank.step_budget - costs.step, costs.step)
+    held = min(load.context / beat.page_tokens, load.held_pages + load.incoming / beat.page_tokens)
+    return max(by_time, held / beat.pages.total, load.streams / beat.max_streams)
+
+
+def decode_use(rank: RankView) -> float:
+    """Its tokens a second, as a share of those of a rank that is full and only decodes."""
+    load, costs = rank.load, rank.beat.costs
+    decoding = load.decoding(costs)
+    step = max(costs.step + decoding, rank.step_budget if load.prompts else costs.token)
+    return (decode_fullness(rank) * costs.step + decoding) / step
+
+
+class RoleBalancer:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.decode_demand = 0.0  # in ranks
+        self.prefill_busy = 0.0
+        self._measured: float | None = None
+        self._changed = -math.inf
+        self._last_gain: Role | None = None
+
+    def measure(self, now: float) -> None:
+        elapsed, self._measured = now - (self._measured or now), now
+        weight = 1 - math.exp(-elapsed / SMOOTHING_SECONDS)
+        demand = sum(map(decode_use, self._fleet.pool(None, None)))
+        readers = self._fleet.pool(Role.PREFILL, None)
+        busy = sum(bool(rank.load.prompts) for rank in readers) / max(1, len(readers))
+        self.decode_demand += weight * (demand - self.decode_demand)
+        self.prefill_busy += weight * (busy - self.prefill_busy)
+
+    def rebalance(self, now: float) -> None:
+        groups = self._fleet.groups.values()
+        # A prefill pool lasts only as long as some group that was started in it.
+        if all(rank.beat.role == Role.DECODE for rank in self._fleet):
+            for group in groups:
+                if group.role == Role.PREFILL and not group.role_is_fixed:
+                    self._fleet.set_role(group, Role.DECODE)
+            return
+        # With groups of unequal size, a move would change which pins are valid.
+        if len({group.size for group in groups}) != 1:
+            return
+        size, decoders = next(iter(groups)).size, len(self._fleet.pool(Role.DECODE, None))
+        if (short := self.decode_demand / CROWDED - decoders) > 0:
+            self._move(Role.DECODE, math.ceil(short / size), now)
+        elif self.prefill_busy > BUSY:
+            self._move(Role.PREFILL, int((decoders - self.decode_demand / ROOMY) / size), now)
+
+    def _move(self, role: Role, count: int, now: float) -> None:
+        wait = DWELL_SECONDS if self._last_gain in (None, role) else REVERSAL_SECONDS
+        if now - self._changed < wait:
+            return
+        donors = {
+            rank.group: None for rank in self._fleet.pool(None, None) if rank.group.role != role
+        }
+        movable = sorted((g for g in donors if not g.role_is_fixed), key=lambda g: g.streams)
+        if role == Role.DECODE:
+            movable.reverse()
+        for group in movable[: max(0, min(count, len(donors) - 1))]:
+            self._fleet.set_role(group, role)
+            self._changed, self._last_gain = now, role

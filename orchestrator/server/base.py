@@ -1,0 +1,196 @@
+"""What `serve`, `route` and `worker` share: signals, the HTTP port, the dialects and the drain."""
+
+import asyncio
+import contextlib
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import uvloop
+from aiohttp import web
+
+from engine_core.config.model import ModelConfig
+from orchestrator.api.core.service import Service
+from orchestrator.api.engine_wire.link import engine_wire, handshake_address
+from orchestrator.api.http.access import Access
+from orchestrator.api.http.listener import HttpListener
+from orchestrator.api.http.monitoring import observe
+from orchestrator.api.http.site import serving, set_up_logging, settle_collector
+from orchestrator.api.http_app import build_app, guarded_app
+from orchestrator.fronts.hub import Hub
+from orchestrator.launch.downloads import fetch
+from orchestrator.observability.monitor import Monitor
+from orchestrator.observability.startup import monitoring
+from orchestrator.router.policy.targets import Targets
+from orchestrator.router.router import Router
+from orchestrator.server.progress import Progress
+from orchestrator.text.chat_template import load_chat_templates
+from orchestrator.text.template_file import check_template, read_template
+from wire_protocol.config.settings import HttpOptions, ModelOptions, RouterOptions
+from wire_protocol.errors import StartupError
+from wire_protocol.request import Address
+
+POLL_SECONDS = 0.05
+
+HttpSettings = TypeVar("HttpSettings", bound=HttpOptions)
+RouterSettings = TypeVar("RouterSettings", bound=RouterOptions)
+
+
+class Server(ABC, Generic[HttpSettings]):
+    """A process that serves HTTP until it is told to stop."""
+
+    def __init__(self, settings: HttpSettings, listener: HttpListener) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._access = Access.of(settings, listener.loopback_only)
+        self._chat_template = settings.chat_template and read_template(settings.chat_template)
+        self._hf_overrides: dict[str, Any] | None = None  # that the model was read with
+        self._progress = Progress()
+        self._monitor = Monitor()
+        self._serving = False
+        self._drain = asyncio.Event()
+        self._cleanup = contextlib.AsyncExitStack()  # runs last, where no signal interrupts it
+
+    def run(self) -> None:
+        set_up_logging()
+        with contextlib.suppress(asyncio.CancelledError):
+            uvloop.run(self._run())
+
+    @abstractmethod
+    async def _serve(self) -> None: ...
+
+    async def _run(self) -> None:
+        try:
+            with monitoring(self._monitor, self._settings.log_requests):
+                async with self._cleanup:
+                    work = asyncio.create_task(self._serve())
+                    work.add_done_callback(lambda _: self._listener.sock.close())
+                    self._handle_signals(work)
+                    await work
+        finally:
+            self._progress.stop()
+
+    def _handle_signals(self, work: asyncio.Task[None]) -> None:
+        """A signal ends only `work`, so no number of them can cut the clean-up short."""
+
+        def on_signal(number: signal.Signals) -> None:
+            if number == signal.SIGTERM and self._serving:
+                self._drain.set()
+            elif not work.cancelling():
+                work.cancel()
+                self._progress.step("Stopping")
+
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+
+    async def _read_model(
+        self, model: str, options: ModelOptions, quantization: str | None = None
+    ) -> tuple[Path, ModelConfig]:
+        folder = await fetch(model, weights=False, revision=options.revision)
+        config = ModelConfig.load(folder, quantization, options.hf_overrides)
+        self._hf_overrides = options.hf_overrides
+        self._monitor.kv_bytes_per_token = config.kv_bytes_per_token
+        return folder, config
+
+    def _service(
+        self, router: Router, folder: Path, config: ModelConfig, default_name: str
+    ) -> Service:
+        name, *aliases = self._settings.served_model_name or [default_name]
+        hosts, template = self._settings.image_hosts, self._chat_template
+        service = Service(router, folder, config, name, hosts, aliases, template)
+        if template:
+            check_template(service.chat)
+        return service
+
+    def _has_chat(self, folder: Path) -> bool:
+        return "default" in load_chat_templates(folder, self._chat_template)
+
+    def _bare_app(self) -> web.Application:
+        return guarded_app(self._access)
+
+    def _app(self, service: Service) -> web.Application:
+        app = build_app(service, self._access)
+        observe(app, self._monitor, service.pools.workers)
+        return app
+
+    def _http(self, app: web.Application) -> contextlib.AbstractAsyncContextManager[None]:
+        return serving(app, self._listener.sock, self._listener.tls)
+
+    async def _serve_until_told(self, model_name: str, *, chat: bool) -> None:
+        settle_collector()
+        self._serving = True
+        self._progress.show_ready(
+            self._listener.url,
+            model_name,
+            chat=chat,
+            needs_key=bool(self._settings.api_key),
+            certificate=self._settings.tls_cert,
+        )
+        await self._drain.wait()
+        self._monitor.is_stopping = True
+
+    async def _finish_requests(self, busy: Callable[[], bool]) -> None:
+        seconds = self._settings.drain_timeout
+        self._progress.say(f"Stopping: running requests have {seconds:g} s to finish")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while busy():
+                    await asyncio.sleep(POLL_SECONDS)
+
+
+class RouterServer(Server[RouterSettings]):
+    """The router before Twinpool's own ranks, whoever starts them."""
+
+    def _router(self, host: str, secret: bytes, context_length: int, expected_ranks: int) -> Router:
+        settings = self._settings
+        return Router(
+            host=host,
+            secret=secret,
+            disaggregate=settings.disaggregate,
+            targets=Targets(settings.ttft_target, settings.gap_target, settings.request_timeout),
+            context_length=context_length,
+            expected_ranks=expected_ranks,
+            monitor=self._monitor,
+            tenant_count=len(set(settings.api_key)),
+        )
+
+    @contextlib.asynccontextmanager
+    async def _dialects(
+        self, router: Router, folder: Path, config: ModelConfig, default_name: str
+    ) -> AsyncIterator[None]:
+        """Opens the router and every port. Bring up the ranks inside: leaving then serves."""
+        service = self._service(router, folder, config, default_name)
+        frontend = self._settings.engine_wire and handshake_address(self._settings.engine_wire)
+        hub = None
+        if self._settings.routers > 1:
+            hub = Hub(router, service, folder, self._listener, self._settings, self._hf_overrides)
+        http = hub.open() if hub else self._http(self._app(service))
+        # The router closes first, so that clients are told why their requests ended.
+        async with http, self._grpc(service), router:
+            yield
+            if hub:
+                await hub.until_up()
+            async with engine_wire(service, frontend) if frontend else contextlib.nullcontext():
+                await self._serve_until_told(service.model_name, chat=self._has_chat(folder))
+                router.closing = True
+                await self._finish_requests(lambda: router.busy)
+
+    @contextlib.asynccontextmanager
+    async def _grpc(self, service: Service) -> AsyncIterator[None]:
+        if (held := self._listener.grpc_sock) is None:
+            yield
+            return
+        try:
+            from orchestrator.api.grpc_app import serve_grpc
+        except ModuleNotFoundError as error:
+            raise StartupError("--grpc-port needs: pip install 'twinpool[grpc]'") from error
+        with held:
+            address = Address(*held.getsockname()[:2])
+        async with serve_grpc(service, self._settings, address):
+            self._progress.say(f"gRPC at {address}")
+            yield

@@ -1,0 +1,97 @@
+"""`twinpool serve`: the router, with both pools on Ray. What `route` shares is in `server.py`."""
+
+import asyncio
+import logging
+import secrets
+import time
+
+from orchestrator.backends.twinpool.membership import cluster_secret
+from orchestrator.launch.autoscaler import SHRINK_SECONDS
+from orchestrator.launch.downloads import with_commits, with_local_models
+from orchestrator.launch.draft_model import read_draft
+from orchestrator.launch.ray.deployment import RETRY_SECONDS, Deployment
+from orchestrator.launch.ray.liveness import RayletLost, RayLost
+from orchestrator.router.router import Router
+from orchestrator.server.base import POLL_SECONDS, RouterServer
+from wire_protocol.config.settings import ClusterOptions, ServeSettings
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import Role
+
+log = logging.getLogger(__name__)
+
+SCALING_SECONDS = 0.5
+
+
+class RayServer(RouterServer[ServeSettings]):
+    async def _serve(self) -> None:
+        settings, progress = self._settings, self._progress
+        deployment = await self._cleanup.enter_async_context(Deployment(settings))
+        # Whatever can be refused is refused before the weights are downloaded.
+        settings = await with_commits(settings)
+        folder, config = await self._read_model(settings.model, settings, settings.quantization)
+        await deployment.plan(config, await read_draft(settings, folder, config))
+        layout = deployment.layout
+        chosen = settings.cluster_secret or secrets.token_hex(32)
+        secret = cluster_secret(ClusterOptions(cluster_secret=chosen))
+        router = self._router(deployment.host, secret, layout.context_length, layout.ranks)
+        async with self._dialects(router, folder, config, settings.model):
+            # On a shared cluster, each node fetches its own copy.
+            options = await with_local_models(settings) if deployment.private else settings
+            progress.say(f"Listening at {self._listener.url}")
+            if all(group.role is Role.DECODE for group in layout.groups):
+                progress.say("No prefill pool: each decode group does both phases")
+            progress.show_layout(layout)
+            progress.step("Starting Ray" if deployment.private else "Asking Ray for workers")
+            await deployment.start(options, router.address, secret)
+            await self._wait_until_ready(deployment, router)
+            progress.show_links(router.links())
+            self._cleanup.callback(asyncio.create_task(self._scale(deployment, router)).cancel)
+            watcher = asyncio.create_task(self._drain_without_ray(deployment, router))
+            self._cleanup.callback(watcher.cancel)
+        if watcher.done() and (loss := watcher.result()):
+            raise loss
+
+    async def _drain_without_ray(self, deployment: Deployment, router: Router) -> RayLost | None:
+        """Returns the loss if it is why we stop. Whatever runs this server then starts it anew."""
+        loss = await asyncio.shield(deployment.lost)
+        was_stopping = self._drain.is_set()
+        self._drain.set()
+        if deployment.private and isinstance(loss, RayletLost):  # No rank is left to wait for.
+            router.closing = True
+            router.end_requests()
+        return None if was_stopping else loss
+
+    async def _scale(self, deployment: Deployment, router: Router) -> None:
+        """Runs with fixed pools too, to replace groups that are frozen or whose node is leaving."""
+        delay = self._settings.scale_down_delay or SHRINK_SECONDS
+        scaler = router.scaler(deployment.bounds.pools, delay)
+        while not router.closing:
+            try:
+                evicted = await deployment.evicted()
+                changes = scaler.decide(time.monotonic(), evicted)
+                await deployment.apply(changes)
+                await deployment.mend(router.live_ranks, router.frozen())
+            except RayLost:
+                return
+            except Exception:
+                log.exception("could not resize the pools, and will try again")
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            for name in changes.stop:
+                self._progress.say(f"Gave {name} back to Ray")
+            for name in changes.start:
+                self._progress.say(f"Asked Ray for {name}")
+            await asyncio.sleep(SCALING_SECONDS)
+
+    async def _wait_until_ready(self, deployment: Deployment, router: Router) -> None:
+        ranks = deployment.layout.ranks
+        while not router.ready:
+            if router.problem:
+                raise StartupError(router.problem)
+            if missing := await deployment.check_start():
+                self._progress.step(f"Waiting for Ray to find {missing}")
+            elif (joined := len(router.workers())) < ranks:
+                self._progress.step(f"Loading the model: {joined} of {ranks} ranks are up")
+            else:
+                self._progress.step("Moving KV between the pools")
+            await asyncio.sleep(POLL_SECONDS)

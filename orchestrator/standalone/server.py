@@ -1,0 +1,124 @@
+"""Starts a worker's ranks and its ports, and stops them again."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.api.http.listener import bind
+from orchestrator.backends.twinpool.membership import (
+    WorkerInfo,
+    WorkerState,
+    advertised_address,
+    cluster_secret,
+    secret_tag,
+)
+from orchestrator.launch.downloads import with_commits, with_local_models
+from orchestrator.launch.draft_model import read_draft
+from orchestrator.launch.hardware import detect_machine
+from orchestrator.launch.layout import Layout
+from orchestrator.launch.processes import RankProcess
+from orchestrator.launch.starts import rank_starts
+from orchestrator.server.base import POLL_SECONDS, Server
+from orchestrator.standalone.local_router import Keeper
+from orchestrator.standalone.routes import add_worker_routes
+from orchestrator.standalone.share import parse_cores, plan_worker, takes_half
+from wire_protocol.config.settings import EngineOptions, WorkerSettings
+from wire_protocol.errors import StartupError
+from wire_protocol.ranks import PROTOCOL_VERSION
+from wire_protocol.request import Address
+from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
+
+
+class WorkerServer(Server[WorkerSettings]):
+    _keeper: Keeper
+    _folder: Path
+
+    async def _serve(self) -> None:
+        settings, progress = self._settings, self._progress
+        if settings.cores and settings.cores != "all":
+            os.sched_setaffinity(0, parse_cores(settings.cores, os.sched_getaffinity(0)))
+        self._secret = cluster_secret(settings)
+        host = self._listener.sock.getsockname()[0]
+        with self._hold_bootstrap_port(host) as held:
+            bootstrap = Address(self._advertised(host), held.getsockname()[1])
+            settings = self._settings = await with_commits(settings)
+            self._folder, config = await self._read_model(
+                settings.model, settings, settings.quantization
+            )
+            draft = await read_draft(settings, self._folder, config)
+            machine = detect_machine()
+            layout = plan_worker(settings, config, machine, draft)
+            keeper = self._keeper = Keeper(
+                settings,
+                host=host,
+                bootstrap=bootstrap,
+                secret=self._secret,
+                context_length=layout.context_length,
+                monitor=self._monitor,
+            )
+            service = self._service(keeper, self._folder, config, settings.model)
+            self._model_name = service.model_name
+            app = self._app(service)
+            add_worker_routes(app, keeper, self._describe, settings.role, self._folder)
+        async with self._http(app), keeper:
+            progress.say(f"Listening at {self._listener.url}")
+            progress.say(f"Bootstrap at {bootstrap}")
+            progress.show_layout(layout)
+            if takes_half(settings, machine):
+                progress.say("This is half of the machine. Take all of it with --cores all")
+            await self._start_ranks(await with_local_models(settings), layout)
+            await self._serve_until_told(self._model_name, chat=self._has_chat(self._folder))
+            keeper.closing = True
+            await self._finish_requests(lambda: keeper.busy)
+
+    def _hold_bootstrap_port(self, host: str) -> socket.socket:
+        port = self._settings.bootstrap_port
+        if port is None:
+            port = DEFAULT_BOOTSTRAP_PORT if self._settings.role == "prefill" else 0
+        family = self._listener.sock.family
+        return bind(family, (host, port), Address(host, port), "--bootstrap-port")
+
+    def _advertised(self, host: str) -> str:
+        if ipaddress.ip_address(host).is_unspecified:
+            return advertised_address(self._settings)
+        if self._settings.advertise_host and advertised_address(self._settings) != host:
+            raise StartupError(f"--advertise-host is not {host}, where --host listens.")
+        return host
+
+    async def _start_ranks(self, options: EngineOptions, layout: Layout) -> None:
+        (group,), keeper = layout.groups, self._keeper
+        ranks: list[RankProcess] = []
+        group = replace(group, id=group.role)  # until a router claims it, and names it
+        for settings in rank_starts(options, layout, group, keeper.bootstrap):
+            ranks.append(RankProcess(settings, self._secret))
+            self._cleanup.callback(ranks[-1].close)
+        while not keeper.ready:
+            for rank in ranks:
+                rank.check_start()
+            up = len(keeper.beats)
+            self._progress.step(f"Loading the model: {up} of {layout.ranks} ranks are up")
+            await asyncio.sleep(POLL_SECONDS)
+        for rank in ranks:
+            self._cleanup.callback(asyncio.create_task(rank.keep_alive(keeper.frozen)).cancel)
+
+    def _describe(self) -> WorkerInfo:
+        keeper, model = self._keeper, self._settings.model
+        state = WorkerState.READY if self._serving else WorkerState.STARTING
+        return WorkerInfo(
+            protocol=PROTOCOL_VERSION,
+            incarnation=keeper.incarnation,
+            state=WorkerState.DRAINING if keeper.closing else state,
+            secret_tag=secret_tag(self._secret),
+            bootstrap=keeper.bootstrap,
+            router=keeper.claim.incarnation if keeper.is_claimed else None,
+            model=str(self._folder) if Path(model).expanduser().is_dir() else model,
+            revision=self._settings.revision,
+            hf_overrides=self._settings.hf_overrides,
+            model_name=self._model_name,
+            fingerprint=next((beat.peer.fingerprint for beat in keeper.beats), None),
+            context_length=keeper.context_length,
+            dp_size=keeper.expected_ranks,
+        )

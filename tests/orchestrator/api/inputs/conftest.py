@@ -1,8 +1,0 @@
-import pytest
-
-from tests.support.pictures import make_tiny_idefics3
-
-
-@pytest.fixture(scope="session")
-def folder(tmp_path_factory):
-    return make_tiny_idefics3(tmp_path_factory.mktemp("idefics3"))

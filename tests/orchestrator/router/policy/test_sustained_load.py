@@ -1,0 +1,42 @@
+from statistics import fmean
+
+from orchestrator.router.policy.load_stats import IDLE_SECONDS
+from tests.support.simulated import deployment, finish, fresh, poisson, route
+
+TIGHT_GAP, LOOSE_GAP = 0.022, 0.1
+
+
+def loaded(disaggregate, gap):
+    world = deployment(disaggregate, 3, 3, gap=gap)
+    world.lifecycle.placer.survey.assume_full_load(world.now)
+    return world
+
+
+def test_where_mixing_is_cheap_auto_does_just_as_colocated_ranks_do():
+    items = poisson(120, 9.0)
+    auto, colocated = loaded("auto", LOOSE_GAP), loaded("never", LOOSE_GAP)
+    assert (auto.play(items), auto.now) == (colocated.play(items), colocated.now)
+
+
+def test_where_it_is_dear_streams_leave_ranks_free_for_long_steps():
+    def play(disaggregate):
+        world, free = loaded(disaggregate, TIGHT_GAP), []
+        for second in range(5, 25):
+            ranks = world.lifecycle.fleet
+            world.after(second, lambda r=ranks: free.append(sum(not n.load.streams for n in r)))
+        return world.play(poisson(150, 5.5, prompts=(200, 400), outputs=(40, 60))), fmean(free)
+
+    (auto, free), (colocated, free_if_colocated) = play("auto"), play("never")
+    assert auto > colocated and free > free_if_colocated + 1.5
+
+
+def test_load_is_found_to_be_sustained_and_handoffs_resume_after_it():
+    world = deployment("auto", 3, 3, gap=LOOSE_GAP)
+    world.play(poisson(120, 8.0))
+    assert world.lifecycle.placer.survey.is_sustained
+    finish(world)
+    calm = world.now + IDLE_SECONDS + 0.5
+    world.run(until=lambda: world.now > calm)
+    client = world.submit(fresh(100), 30)
+    finish(world)
+    assert route(client).transferred_tokens == 100

@@ -1,0 +1,1 @@
+"""Options and limits are declared here, once for every process."""

@@ -1,0 +1,119 @@
+"""A rank's place in the cluster: its heartbeat, its router, and the peers that it can read."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine_core.kv_cache.page_pool import PageTable
+from wire_protocol.costs import Costs
+from wire_protocol.ranks import Claim, Heartbeat, Link, RankSettings, Roster
+from wire_protocol.request import Address, Peer
+
+ORPHAN_SECONDS = 10.0  # without a word from the router, its requests are dropped
+
+
+@dataclass(slots=True, frozen=True)
+class Probe:
+    """Read real bytes from the peer, then call `Rank.end_probe`."""
+
+    peer: Peer
+
+
+@dataclass(slots=True, frozen=True)
+class Unlink:
+    """Let go of the connection to an incarnation that has ended."""
+
+    incarnation: str
+
+
+@dataclass(slots=True, frozen=True)
+class Identity:
+    settings: RankSettings
+    peer: Peer
+    pid: int
+    started: float
+    load_seconds: float = 0.0
+    leader_pid: int = 0
+
+
+class Presence:
+    def __init__(self, identity: Identity, act: Callable[[Probe | Unlink], None]) -> None:
+        self._identity = identity
+        self._act = act
+        settings = identity.settings
+        self.claim = Claim("", settings.router, settings.group, settings.role)
+        self.step_budget = math.inf
+        self._roster_serial = 0
+        self._roster_time: float | None = None
+        self._links: dict[str, Link] = {}
+        self._links_version, self._links_heard = 0, -1
+        self._probing: set[str] = set()
+
+    @property
+    def listeners(self) -> list[Address]:
+        """Those that hear its heartbeat: its router, and whatever started it."""
+        return list(dict.fromkeys((self.claim.router, self._identity.settings.router)))
+
+    def on_claim(self, claim: Claim) -> None:
+        self.claim = claim
+        self._roster_serial, self._roster_time, self._links_heard = 0, None, -1
+
+    def is_orphaned(self, now: float) -> bool:
+        return self._roster_time is not None and now - self._roster_time > ORPHAN_SECONDS
+
+    def on_roster(self, roster: Roster, now: float) -> None:
+        self._roster_serial, self._roster_time = roster.serial, now
+        self.step_budget, self._links_heard = roster.step_budget, roster.links_version
+        for incarnation in roster.gone:
+            if self._links.pop(incarnation, None):
+                self._links_version += 1
+                self._act(Unlink(incarnation))
+        for peer in roster.probe:
+            link = self._links.get(peer.incarnation)
+            if not (link and link.transport) and peer.incarnation not in self._probing:
+                self._probing.add(peer.incarnation)
+                self._act(Probe(peer))
+
+    def on_probed(self, peer: Peer, link: Link) -> None:
+        self._probing.discard(peer.incarnation)
+        self._links[peer.incarnation] = link
+        self._links_version += 1
+
+    def distrust(self, peer: Peer) -> None:
+        """The router avoids this link until a new probe proves it."""
+        self._links[peer.incarnation] = Link(None, "a handoff failed")
+        self._links_version += 1
+
+    def heartbeat(
+        self,
+        pages: PageTable,
+        costs: Costs,
+        running: int,
+        waiting: int,
+        step_seconds: float,
+        rids: list[str],
+    ) -> Heartbeat:
+        identity, settings = self._identity, self._identity.settings
+        omits_links = self._links_heard == self._links_version  # there is one for every other rank
+        return Heartbeat(
+            group=self.claim.group,
+            dp_rank=settings.dp_rank,
+            role=self.claim.role,
+            pid=identity.pid,
+            started=identity.started,
+            peer=identity.peer,
+            pages=pages.counts(),
+            page_tokens=pages.page_tokens,
+            max_streams=settings.max_num_seqs,
+            costs=costs,
+            running=running,
+            waiting=waiting,
+            step_seconds=step_seconds,
+            roster=self._roster_serial,
+            rids=rids,
+            links={} if omits_links else dict(self._links),
+            links_version=self._links_version,
+            omits_links=omits_links,
+            load_seconds=identity.load_seconds,
+            leader_pid=identity.leader_pid,
+        )
