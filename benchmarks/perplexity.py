@@ -16,7 +16,7 @@ from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
-from engine_core.distributed.process_groups import Mesh
+from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.distributed.sharding import Shard
 from engine_core.kv_cache.kv_pool import HostKvPool
 from engine_core.kv_cache.page_tables import TableWrite
@@ -86,7 +86,7 @@ def load_variants(folder: Path, device: str) -> list[Variant]:
     config = ModelConfig.load(folder)
     if device == "cpu" and not config.experts:
         ops = EmulatedFp8(config, HostKvPool(config, PAGES))
-        decoder = Decoder(config, FileCheckpoint(folder), ops, Mesh(Shard()))
+        decoder = Decoder(config, FileCheckpoint(folder), ops, ProcessGroups(Shard()))
         variants.append(Variant("fp8, emulated", ops, decoder))
     return variants
 

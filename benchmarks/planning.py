@@ -146,17 +146,17 @@ def time_placement(profile: Profile, ranks: int = 1000, rounds: int = 2000) -> N
         rank.load.streams, rank.load.context = number % 100, number % 100 * 1000
         rank.load.prompts = [Prompt((0, 2), 0.1, 2) for _ in range(4)]
     report("in a burst")
-    placer.survey.assume_full_load(0)
+    placer.load_stats.assume_full_load(0)
     report("under sustained load")
     for rank in fleet:
         rank.step_budget = Targets(gap=0.022).step_budget(beat.costs)
-    placer.survey.take(0)
+    placer.load_stats.take(0)
     report("the same with a 22 ms gap target")
-    fleet.rosters()
+    fleet.peer_lists()
     started = time.process_time()
-    fleet.rosters()
-    placer.survey.take(0)
-    print(f"Their rosters and survey: {(time.process_time() - started) * 1e3:.1f} ms")
+    fleet.peer_lists()
+    placer.load_stats.take(0)
+    print(f"Their peer lists and load stats: {(time.process_time() - started) * 1e3:.1f} ms")
 
 
 def main() -> None:

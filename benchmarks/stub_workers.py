@@ -38,8 +38,8 @@ from wire_protocol.ranks import (
     Heartbeat,
     Link,
     PageCounts,
+    PeerList,
     Role,
-    Roster,
 )
 from wire_protocol.request import Leg, Peer, TokenizedGenerateReqInput
 
@@ -131,7 +131,7 @@ class StubRank(_Source):
         self._model = model
         self._peer = Peer(role.value, self.mailbox.address, "stub", (), 0, b"")
         self._claim = None
-        self._roster = 0
+        self._peer_list = 0
         self._links = {}
 
     async def server_info(self, _):
@@ -154,8 +154,8 @@ class StubRank(_Source):
         match message:
             case Claim():
                 self._claim = message
-            case Roster():
-                self._roster = message.serial
+            case PeerList():
+                self._peer_list = message.serial
                 self._links |= {peer.incarnation: Link("stub") for peer in message.probe}
             case Abort():
                 for choice in range(MAX_N) if message.choice is None else [message.choice]:
@@ -184,7 +184,7 @@ class StubRank(_Source):
             running=len(self.streams),
             waiting=0,
             step_seconds=0.0,
-            roster=self._roster,
+            peer_list=self._peer_list,
             rids=list({rid for rid, _ in self.streams}),
             links=self._links,
         )

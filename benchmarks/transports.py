@@ -163,7 +163,7 @@ def _lend(shape: Shape, reader: Connection) -> None:
                         for _ in range(1000):
                             agent.get_new_notifs()
                 else:
-                    reader.send(stack.enter_context(_transport(way, pool)).door)
+                    reader.send(stack.enter_context(_transport(way, pool)).endpoint)
             except Exception as error:
                 reader.send(OSError(str(error)))
             reader.recv()
@@ -178,12 +178,12 @@ def _reader(way: str, pool: HostKvPool, source: Connection) -> Iterator[Read]:
     with contextlib.ExitStack() as stack:
         source.send(way)
         stack.callback(source.send, "close")
-        if isinstance(door := source.recv(), OSError):
-            raise door
+        if isinstance(endpoint := source.recv(), OSError):
+            raise endpoint
         if way == BARE_NIXL:
-            read = _bare_nixl_read(pool, *door)
+            read = _bare_nixl_read(pool, *endpoint)
         else:
-            reader = stack.enter_context(_transport(way, pool)).connect(door)
+            reader = stack.enter_context(_transport(way, pool)).connect(endpoint)
             read = stack.enter_context(contextlib.closing(reader)).read
         # As in a server that has been up for a while, every page has been mapped once.
         offsets = [page * pool.page_bytes for page in range(pool.pages)]

@@ -6,24 +6,24 @@ from typing import Protocol
 
 from bootstrap.service import room_of
 from engine_core.batch import Sequence
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from wire_protocol.ranks import SILENCE_SECONDS
-from wire_protocol.request import Address, Loan, Peer, Send
+from wire_protocol.request import Address, Peer, RemotePrefix, Send
 from wire_protocol.rooms import (
     AskCommit,
-    AskLoanCommit,
-    Borrow,
+    AskFetchCommit,
     Commit,
     CommitRefused,
+    FetchCommit,
+    FetchPrefix,
     FindRoom,
-    LoanCommit,
     Offer,
     RoomFound,
     RoomMessage,
     Watch,
 )
 
-Answer = RoomFound | Offer | Commit | LoanCommit | CommitRefused
+Answer = RoomFound | Offer | Commit | FetchCommit | CommitRefused
 
 QUIET_SECONDS = 0.5  # a room without news for this long is asked about
 QUESTIONS_PER_SECOND = 256  # beyond this, each room is asked about less often
@@ -66,7 +66,7 @@ class _Room:
     number: int
     sequence: Sequence
     tokens: int  # leading ones whose KV is wanted
-    bootstrap: Address | None  # None for a loan, whose holder is known
+    bootstrap: Address | None  # None for a remote prefix, whose holder is known
     heard: float
     unanswered_since: float | None = None
     holder: Peer | None = None
@@ -81,7 +81,7 @@ class Receiver:
     """Pulled pages stay private to their sequence until the commit makes them count."""
 
     def __init__(
-        self, me: Peer, pages: PageTable, owner: Owner, send: Send, copy: Callable[[Copy], None]
+        self, me: Peer, pages: PagePool, owner: Owner, send: Send, copy: Callable[[Copy], None]
     ) -> None:
         self._me = me
         self._pages = pages
@@ -95,13 +95,21 @@ class Receiver:
         number, bootstrap = room_of(sequence.request)
         self._enter(_Room(number, sequence, len(sequence.tokens), bootstrap, heard=now), now)
 
-    def borrow(self, sequence: Sequence, loan: Loan, now: float) -> None:
+    def borrow(self, sequence: Sequence, remote_prefix: RemotePrefix, now: float) -> None:
         """Pauses an admitted prompt while its prefix is pulled. If that fails, it is computed."""
         filled = sequence.computed // self._pages.page_tokens
-        if filled < loan.pages <= (len(sequence.tokens) - 1) // self._pages.page_tokens:
+        if filled < remote_prefix.pages <= (len(sequence.tokens) - 1) // self._pages.page_tokens:
             sequence.paused = True
-            tokens = loan.pages * self._pages.page_tokens
-            room = _Room(loan.room, sequence, tokens, None, now, holder=loan.lender, filled=filled)
+            tokens = remote_prefix.pages * self._pages.page_tokens
+            room = _Room(
+                remote_prefix.room,
+                sequence,
+                tokens,
+                None,
+                now,
+                holder=remote_prefix.lender,
+                filled=filled,
+            )
             self._enter(room, now)
 
     def close(self, sequence: Sequence) -> None:
@@ -125,7 +133,7 @@ class Receiver:
                 self._on_offer(room, message, now)
             case Commit() if message.pairing != room.sequence.request.pairing:
                 self._give_up(room)  # this is another prompt's KV
-            case Commit() | LoanCommit() if room.asked_commit is not None:
+            case Commit() | FetchCommit() if room.asked_commit is not None:
                 self._on_commit(room, message, now - room.asked_commit)
             case CommitRefused() if not room.copying:
                 self._give_up(room)
@@ -147,11 +155,13 @@ class Receiver:
     def tick(self, now: float) -> None:
         quiet = max(QUIET_SECONDS, len(self._rooms) / QUESTIONS_PER_SECOND)
         for room in list(self._rooms.values()):
-            since, is_loan = room.unanswered_since, room.bootstrap is None
-            if is_loan and room.copying:
+            since, is_remote_prefix = room.unanswered_since, room.bootstrap is None
+            if is_remote_prefix and room.copying:
                 continue  # its pages must not be computed into while the transport may write them
-            if since is not None and now - since > (QUIET_SECONDS if is_loan else SILENCE_SECONDS):
-                if room.holder and not is_loan:  # a lender may just be slow
+            if since is not None and now - since > (
+                QUIET_SECONDS if is_remote_prefix else SILENCE_SECONDS
+            ):
+                if room.holder and not is_remote_prefix:  # a lender may just be slow
                     self._owner.on_unreachable(room.holder)
                 self._give_up(room)
             elif now - room.heard > quiet:
@@ -168,7 +178,7 @@ class Receiver:
             return
         room.offer = offer
         wanted = self._pages.pages_for(room.tokens)
-        least = 0 if room.bootstrap else wanted  # a loan is ready all at once
+        least = 0 if room.bootstrap else wanted  # a remote prefix is ready all at once
         if not room.holder or not least <= offer.ready <= len(offer.pages) == wanted:
             self._give_up(room)
         elif previous or room.filled is not None:
@@ -176,12 +186,12 @@ class Receiver:
         else:
             self._owner.on_offered(room.sequence)
 
-    def _on_commit(self, room: _Room, commit: Commit | LoanCommit, waited: float) -> None:
+    def _on_commit(self, room: _Room, commit: Commit | FetchCommit, waited: float) -> None:
         sequence = room.sequence
         moved = room.tokens - sequence.computed
         self._pages.advance(sequence, room.tokens)
         self.close(sequence)
-        if isinstance(commit, LoanCommit):
+        if isinstance(commit, FetchCommit):
             sequence.paused = False
         else:
             # Each term is on one clock. The question's trip is in both, so this errs high.
@@ -223,6 +233,6 @@ class Receiver:
         if room.bootstrap:
             return Watch(number, me) if room.asked_commit is None else AskCommit(number, me)
         if offer:
-            return AskLoanCommit(number, me, offer.pages, offer.generation)
+            return AskFetchCommit(number, me, offer.pages, offer.generation)
         keys = self._pages.keys(room.sequence)
-        return Borrow(number, me, keys[: self._pages.pages_for(room.tokens)])
+        return FetchPrefix(number, me, keys[: self._pages.pages_for(room.tokens)])

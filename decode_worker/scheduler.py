@@ -5,13 +5,13 @@ from operator import attrgetter
 from sortedcontainers import SortedKeyList
 
 from engine_core.batch import Batch, Sequence, Span
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 
 _EXPENDABILITY = attrgetter("request.priority", "request.created_time", "choice")
 
 
 class DecodeScheduler:
-    def __init__(self, pages: PageTable, max_num_seqs: int) -> None:
+    def __init__(self, pages: PagePool, max_num_seqs: int) -> None:
         self._pages = pages
         self._max_num_seqs = max_num_seqs
         self._offered: SortedKeyList[Sequence, tuple[int, float]] = SortedKeyList(

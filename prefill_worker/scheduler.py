@@ -10,7 +10,7 @@ from sortedcontainers import SortedKeyList
 from engine_core.batch import Batch, Sequence, Span, SpanResult
 from engine_core.inputs.tiles import tiles_in
 from engine_core.kv_cache.page_keys import reuse_limit, scored_from
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from wire_protocol.costs import Costs
 from wire_protocol.outputs import PromptReport, Token
 
@@ -36,7 +36,7 @@ class PrefillScheduler:
 
     def __init__(
         self,
-        pages: PageTable,
+        pages: PagePool,
         on_admitted: Callable[[Sequence], None],
         step_tokens: int = 0,
         max_num_batched_tokens: int | None = None,
@@ -110,7 +110,7 @@ class PrefillScheduler:
             if size <= 0:
                 break
             if tiles := tiles_in(sequence.request, start, start + size):
-                # A tile of a picture takes far longer than a chunk, so it gets a step to itself.
+                # A tile of an image takes far longer than a chunk, so it gets a step to itself.
                 if added:
                     break
                 size, seconds = tiles[1].start - start if tiles[1:] else size, 0
@@ -145,7 +145,7 @@ class PrefillScheduler:
         limit = reuse_limit(sequence.request, len(sequence.tokens), sequence.generated)
         if not self._pages.admit(sequence, limit, spare):
             return False
-        if not sequence.request.loan:  # which would pull into the same page
+        if not sequence.request.remote_prefix:  # which would pull into the same page
             self._pages.reuse_tail(sequence, limit)
         self._admitted[sequence] = _Progress()
         self._on_admitted(sequence)

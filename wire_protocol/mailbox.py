@@ -16,7 +16,7 @@ from zmq.utils import z85
 
 from wire_protocol import rooms
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import Abort, Claim, FlushCache, Greeting, Heartbeat, Roster
+from wire_protocol.ranks import Abort, Claim, FlushCache, Heartbeat, Hello, PeerList
 from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
@@ -25,9 +25,9 @@ AnyMessage = (
     TokenizedGenerateReqInput
     | Abort
     | FlushCache
-    | Roster
+    | PeerList
     | Claim
-    | Greeting
+    | Hello
     | Heartbeat
     | StepOutput
     | rooms.OpenRoom
@@ -37,9 +37,9 @@ AnyMessage = (
     | rooms.Offer
     | rooms.AskCommit
     | rooms.Commit
-    | rooms.Borrow
-    | rooms.AskLoanCommit
-    | rooms.LoanCommit
+    | rooms.FetchPrefix
+    | rooms.AskFetchCommit
+    | rooms.FetchCommit
     | rooms.CommitRefused
 )
 

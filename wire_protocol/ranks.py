@@ -19,11 +19,11 @@ class Role(enum.StrEnum):
     DECODE = "decode"
 
 
-class Wiring(msgspec.Struct, frozen=True, kw_only=True):
+class TpSockets(msgspec.Struct, frozen=True, kw_only=True):
     """How a process reaches those that it steps with. The numbers are inherited sockets."""
 
     tp_rank: int = 0
-    meeting: str = ""  # the file through which their collectives find each other
+    rendezvous: str = ""  # the file through which their collectives find each other
     shards: list[list[int]] = []  # to each of a leader's followers, or to a follower's leader
     ranks: dict[int, int] = {}  # from a leader to each other leader
 
@@ -58,7 +58,7 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     # With more than one, this is rank 0 of those that share experts, and it starts the others.
     # `cores` and `threads` are then for them all.
     dp_size: int = 1
-    wiring: Wiring = Wiring()  # set for the processes that a rank starts
+    tp_sockets: TpSockets = TpSockets()  # set for the processes that a rank starts
 
 
 class PageCounts(msgspec.Struct, array_like=True, frozen=True):
@@ -97,7 +97,7 @@ class Heartbeat(Message):
     running: int
     waiting: int
     step_seconds: float  # that the step in progress has taken so far
-    roster: int  # serial of the last roster, so all that was sent before it has arrived
+    peer_list: int  # serial of the last peer list, so all that was sent before it has arrived
     rids: list[str]  # every request that the rank holds
     links: dict[str, Link]  # by the incarnation that was read from
     links_version: int = 0  # counts their changes
@@ -109,7 +109,7 @@ class Heartbeat(Message):
     leader_pid: int = 0  # of the process whose end restarts it, with all that step together
 
 
-class Roster(Message):
+class PeerList(Message):
     """The router's heartbeat: the peers that this rank should let go of, and should probe."""
 
     serial: int
@@ -130,8 +130,8 @@ class Claim(Message):
     may_leave: bool = False  # the worker has asked to, and the router has emptied it
 
 
-class Greeting(Message):
-    """Between workers that another router pairs, as it sends no rosters."""
+class Hello(Message):
+    """Between workers that another router pairs, as it sends no peer lists."""
 
     worker: Address
     peers: list[Peer]

@@ -23,7 +23,7 @@ class Address(msgspec.Struct, array_like=True, frozen=True):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-Doors = tuple[tuple[str, str], ...]  # (transport, where it finds a shard's pool), fastest first
+Endpoints = tuple[tuple[str, str], ...]  # (transport, where it finds a shard's pool), fastest first
 
 
 Send = Callable[[Address, Message], None]
@@ -35,14 +35,14 @@ class Peer(msgspec.Struct, array_like=True, frozen=True):
     incarnation: str
     address: Address
     fingerprint: str  # of the protocol version, weights and page layout
-    doors: tuple[Doors, ...]  # of each of its shards
+    endpoints: tuple[Endpoints, ...]  # of each of its shards
     probe_page: int
     probe_seed: bytes  # of the bytes in that page
     cores: tuple[int, ...] = ()
     busy_flag: str | None = None  # where ranks on its host see whether its cores are in use
 
 
-class Loan(msgspec.Struct, array_like=True, frozen=True):
+class RemotePrefix(msgspec.Struct, array_like=True, frozen=True):
     """Leading pages of a prompt that are quicker to pull from a peer's cache than to compute."""
 
     room: int
@@ -188,7 +188,7 @@ class TokenizedGenerateReqInput(Message, kw_only=True):
     leg: Leg = Leg.BOTH
     # (rid, choice) of a sequence on the same rank that this one replaces, taking over its KV.
     adopt: tuple[str, int] | None = None
-    loan: Loan | None = None
+    remote_prefix: RemotePrefix | None = None
     due_in: float = 0.0  # seconds until the next token is late, as clocks differ between hosts
     # Set if another router sent each leg on its own: a digest of what the two must agree on.
     pairing: bytes | None = None
@@ -206,7 +206,7 @@ ROUTER_FIELDS = (
     "output_ids",
     "leg",
     "adopt",
-    "loan",
+    "remote_prefix",
     "due_in",
     "pairing",
     "tenant",

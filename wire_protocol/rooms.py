@@ -53,20 +53,20 @@ class Commit(RoomMessage):
     pairing: bytes | None = None  # the source's, which must be the receiver's too
 
 
-class Borrow(RoomMessage):
+class FetchPrefix(RoomMessage):
     """Receiver to a peer that has these pages cached, which answers with an offer."""
 
     reader: Address
     keys: list[bytes]
 
 
-class AskLoanCommit(RoomMessage):
+class AskFetchCommit(RoomMessage):
     reader: Address
     pages: list[int]
     generation: int
 
 
-class LoanCommit(RoomMessage):
+class FetchCommit(RoomMessage):
     """No page of the offer has been reused since it was made."""
 
 

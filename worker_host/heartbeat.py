@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from wire_protocol.costs import Costs
-from wire_protocol.ranks import Claim, Heartbeat, Link, RankSettings, Roster
+from wire_protocol.ranks import Claim, Heartbeat, Link, PeerList, RankSettings
 from wire_protocol.request import Address, Peer
 
 ORPHAN_SECONDS = 10.0  # without a word from the router, its requests are dropped
@@ -36,15 +36,15 @@ class Identity:
     leader_pid: int = 0
 
 
-class Presence:
+class HeartbeatSender:
     def __init__(self, identity: Identity, act: Callable[[Probe | Unlink], None]) -> None:
         self._identity = identity
         self._act = act
         settings = identity.settings
         self.claim = Claim("", settings.router, settings.group, settings.role)
         self.step_budget = math.inf
-        self._roster_serial = 0
-        self._roster_time: float | None = None
+        self._peer_list_serial = 0
+        self._peer_list_time: float | None = None
         self._links: dict[str, Link] = {}
         self._links_version, self._links_heard = 0, -1
         self._probing: set[str] = set()
@@ -56,19 +56,19 @@ class Presence:
 
     def on_claim(self, claim: Claim) -> None:
         self.claim = claim
-        self._roster_serial, self._roster_time, self._links_heard = 0, None, -1
+        self._peer_list_serial, self._peer_list_time, self._links_heard = 0, None, -1
 
     def is_orphaned(self, now: float) -> bool:
-        return self._roster_time is not None and now - self._roster_time > ORPHAN_SECONDS
+        return self._peer_list_time is not None and now - self._peer_list_time > ORPHAN_SECONDS
 
-    def on_roster(self, roster: Roster, now: float) -> None:
-        self._roster_serial, self._roster_time = roster.serial, now
-        self.step_budget, self._links_heard = roster.step_budget, roster.links_version
-        for incarnation in roster.gone:
+    def on_peer_list(self, peer_list: PeerList, now: float) -> None:
+        self._peer_list_serial, self._peer_list_time = peer_list.serial, now
+        self.step_budget, self._links_heard = peer_list.step_budget, peer_list.links_version
+        for incarnation in peer_list.gone:
             if self._links.pop(incarnation, None):
                 self._links_version += 1
                 self._act(Unlink(incarnation))
-        for peer in roster.probe:
+        for peer in peer_list.probe:
             link = self._links.get(peer.incarnation)
             if not (link and link.transport) and peer.incarnation not in self._probing:
                 self._probing.add(peer.incarnation)
@@ -86,7 +86,7 @@ class Presence:
 
     def heartbeat(
         self,
-        pages: PageTable,
+        pages: PagePool,
         costs: Costs,
         running: int,
         waiting: int,
@@ -109,7 +109,7 @@ class Presence:
             running=running,
             waiting=waiting,
             step_seconds=step_seconds,
-            roster=self._roster_serial,
+            peer_list=self._peer_list_serial,
             rids=rids,
             links={} if omits_links else dict(self._links),
             links_version=self._links_version,

@@ -17,19 +17,19 @@ import uvloop
 from bootstrap.receiver import Copy
 from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import Sequence
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from wire_protocol.errors import StartupError
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.ranks import HEARTBEAT_SECONDS, RankSettings
 from wire_protocol.request import Message, Peer
 from worker_host.core_lending import CoreLending
-from worker_host.distributed.tp_processes import Siblings
+from worker_host.distributed.tp_processes import TpProcesses
 from worker_host.heap import freeze_heap
 from worker_host.heartbeat import Identity, Probe, Unlink
 from worker_host.rank import Rank, Send
 
 if TYPE_CHECKING:
-    from worker_host.distributed.tp_group import RankLinks, SocketCrew
+    from worker_host.distributed.tp_group import RankLinks, SocketTpGroup
     from worker_host.stepper import Stepper
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ GROUP_STEP_SECONDS = 60.0  # on GPUs, where a collective inside a graph has no d
 def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> None:
     """Loads the model and serves until `stop` is set. After an error, end the process."""
     began, compute = time.monotonic(), ThreadPoolExecutor(1, "compute")
-    leader_pid = os.getppid() if settings.wiring.meeting else os.getpid()
-    with Siblings(settings, secret) as siblings:
+    leader_pid = os.getppid() if settings.tp_sockets.rendezvous else os.getpid()
+    with TpProcesses(settings, secret) as siblings:
         settings = siblings.own_settings
         if settings.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, settings.cores)
@@ -55,16 +55,16 @@ def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> No
 
         threads = settings.threads or len(settings.cores) or 1
         engine = siblings.wait_for(compute.submit(load_engine, settings))
-        if settings.wiring.tp_rank:
+        if settings.tp_sockets.tp_rank:
             freeze_heap()
             compute.submit(tp_group.follow, engine, settings, secret, threads).result()
             return
-        crew = tp_group.SocketCrew(settings.wiring, engine.mesh.shard)
-        stepper = siblings.wait_for(compute.submit(Stepper, engine, crew, settings, threads))
+        group = tp_group.SocketTpGroup(settings.tp_sockets, engine.process_groups.shard)
+        stepper = siblings.wait_for(compute.submit(Stepper, engine, group, settings, threads))
         links = tp_group.RankLinks(engine, settings, secret)
 
         async def serve() -> None:
-            host = RankHost(settings, secret, stepper, compute, links, crew, began, leader_pid)
+            host = RankHost(settings, secret, stepper, compute, links, group, began, leader_pid)
             freeze_heap()
             await host.run(stop, siblings.check)
 
@@ -82,7 +82,7 @@ class RankHost:
         stepper: "Stepper",
         compute: ThreadPoolExecutor,
         links: "RankLinks",
-        crew: "SocketCrew",
+        tp_group: "SocketTpGroup",
         began: float,
         leader_pid: int,
     ) -> None:
@@ -92,18 +92,18 @@ class RankHost:
         self._copiers = ThreadPoolExecutor(COPY_THREADS, "copy")
         self._turns = WeakValueDictionary[str, asyncio.Semaphore]()
         self._mailbox = Mailbox(settings.host, secret)
-        self._links, self._crew, fingerprint = links, crew, links.fingerprint
+        self._links, self._tp_group, fingerprint = links, tp_group, links.fingerprint
         incarnation = secrets.token_hex(8)
         alone = settings.tp_size == settings.dp_size == 1
         self._step_limit = None if alone or settings.device == "cpu" else GROUP_STEP_SECONDS
         cores = settings.cores if alone else ()  # processes that step together keep to their own
         self._lending = CoreLending(incarnation, cores)
-        pages = PageTable(stepper.runner.pool.pages, fingerprint)
+        pages = PagePool(stepper.runner.pool.pages, fingerprint)
         me = Peer(
             incarnation=incarnation,
             address=self._mailbox.address,
             fingerprint=fingerprint,
-            doors=self._links.doors,
+            endpoints=self._links.endpoints,
             probe_page=pages.total,
             probe_seed=self._links.probe_seed,
             cores=cores,
@@ -119,7 +119,7 @@ class RankHost:
         self._answer_due = time.monotonic() + ANSWER_SECONDS
         self._has_news = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        crew.listen(partial(self._loop.call_soon_threadsafe, self._has_news.set))
+        tp_group.listen(partial(self._loop.call_soon_threadsafe, self._has_news.set))
 
     async def run(self, stop: threading.Event, check: Callable[[], None]) -> None:
         try:
@@ -154,7 +154,7 @@ class RankHost:
             is_idle = not self._rank.is_stepping
             self._lending.set_busy(not is_idle)
             self._act()
-            if is_idle and self._crew.is_called:
+            if is_idle and self._tp_group.is_called:
                 await self._computed(self._stepper.runner.serve_experts)
                 continue
             if is_idle:

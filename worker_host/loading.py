@@ -21,8 +21,8 @@ def load_engine(settings: RankSettings) -> Engine:
         ModelConfig.load(folder, settings.quantization, settings.hf_overrides),
         tokens and tokens // PAGE_TOKENS,
         settings.device,
-        shard=Shard(settings.wiring.tp_rank, settings.tp_size, dp_rank, settings.dp_size),
-        meeting=settings.wiring.meeting,
+        shard=Shard(settings.tp_sockets.tp_rank, settings.tp_size, dp_rank, settings.dp_size),
+        rendezvous=settings.tp_sockets.rendezvous,
         dummy=settings.dummy_weights,
         gpu_share=settings.gpu_share,
         draft=ModelConfig.load(draft) if draft else None,
@@ -43,5 +43,9 @@ def load_draft_engine(settings: RankSettings, target: Engine) -> Engine | None:
         return None
     dummy = settings.dummy_weights
     folder = fetch_model(settings.draft_model, not dummy, settings.draft_revision)
-    config, pages, gpu = ModelConfig.load(folder), target.pool.pages, target.mesh.shard.index
+    config, pages, gpu = (
+        ModelConfig.load(folder),
+        target.pool.pages,
+        target.process_groups.shard.index,
+    )
     return Engine(folder, config, pages, settings.device, dummy=dummy, gpu_share=None, gpu=gpu)

@@ -15,7 +15,7 @@ from decode_worker.scheduler import DecodeScheduler
 from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import Batch, Sequence, Span, SpanResult
 from engine_core.inputs.tiles import has_tile
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel, work_of
 from prefill_worker.scheduler import PrefillScheduler
 from wire_protocol import rooms
@@ -33,9 +33,9 @@ from wire_protocol.outputs import (
     Token,
     TokenReport,
 )
-from wire_protocol.ranks import Abort, Claim, FlushCache, Link, Roster
+from wire_protocol.ranks import Abort, Claim, FlushCache, Link, PeerList
 from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
-from worker_host.heartbeat import Identity, Presence, Probe, Unlink
+from worker_host.heartbeat import HeartbeatSender, Identity, Probe, Unlink
 from worker_host.intake import flaw
 from worker_host.reports import token_report
 
@@ -76,7 +76,7 @@ class Rank:
     def __init__(
         self,
         identity: Identity,
-        pages: PageTable,
+        pages: PagePool,
         cost_model: CostModel,
         eos: frozenset[int],
         drafting: Drafting | None = None,
@@ -85,7 +85,7 @@ class Rank:
         self._me = me = identity.peer
         settings = identity.settings
         self.pages = pages
-        self._presence = Presence(identity, self._act)
+        self._heartbeat = HeartbeatSender(identity, self._act)
         self._cost_model = cost_model
         self._eos = eos
         self._actions: list[Action] = []
@@ -120,14 +120,14 @@ class Rank:
                 self._add(message, now)
             case Abort():
                 self._abort(message.rid, message.choice)
-            case Roster():
-                self._presence.on_roster(message, now)
+            case PeerList():
+                self._heartbeat.on_peer_list(message, now)
                 if message.wants_whole_cache:
                     self.pages.retell_cache()
                     self._owes_whole_cache = True
-            case Claim() if message != self._presence.claim:
+            case Claim() if message != self._heartbeat.claim:
                 self._end_all()
-                self._presence.on_claim(message)
+                self._heartbeat.on_claim(message)
                 self.tick(now)  # a router ignores a rank until it has heard its heartbeat
             case FlushCache() if message.id != self._flushed:
                 self.pages.flush()
@@ -140,13 +140,13 @@ class Rank:
             case rooms.AskCommit():
                 if handed_over := self._source.on_ask_commit(message, now):
                     self._on_handed_over(*handed_over)
-            case rooms.Borrow() | rooms.AskLoanCommit():
+            case rooms.FetchPrefix() | rooms.AskFetchCommit():
                 self._send(message.reader, prefix_source.answer(self.pages, message))
             case _ if isinstance(message, Answer):
                 self._receiver.receive(message, now)
 
     def tick(self, now: float) -> None:
-        if self._presence.is_orphaned(now):
+        if self._heartbeat.is_orphaned(now):
             self._end_all()
         self._bootstrap.tick(now)
         for sequence in self._source.unclaimed(now):
@@ -160,13 +160,13 @@ class Rank:
             costs.of(work_of(step.batch)) for step in self._steps
         ):
             raise RankError(f"A step has been stuck for {stepped:.0f} s.")
-        beat = self._presence.heartbeat(
+        beat = self._heartbeat.heartbeat(
             self.pages, costs, self.running, waiting, stepped, [*self._work]
         )
         beat.drafts = self._drafting.counts
         beat.cache_serial, beat.flushed = self._cache_serial, self._flushed
         self._reported_held = max(self._reported_held, beat.pages.held)
-        for listener in self._presence.listeners:
+        for listener in self._heartbeat.listeners:
             self._send(listener, beat)
 
     def end_copy(self, copy: Copy, transport: str | None, now: float) -> None:
@@ -176,7 +176,7 @@ class Rank:
         self._receiver.on_copied(copy, transport, now)
 
     def end_probe(self, peer: Peer, link: Link) -> None:
-        self._presence.on_probed(peer, link)
+        self._heartbeat.on_probed(peer, link)
 
     def take_actions(self, now: float) -> list[Action]:
         """Call this after any other method, and carry out what it returns, in order."""
@@ -188,7 +188,7 @@ class Rank:
             if changes or self._owes_whole_cache:
                 output.cache_serial = self._cache_serial = self._cache_serial + 1
                 output.cache_is_whole, self._owes_whole_cache = self._owes_whole_cache, False
-            actions.insert(0, Send(self._presence.claim.router, output))
+            actions.insert(0, Send(self._heartbeat.claim.router, output))
             self._events, self._reported_held = [], held
         return actions
 
@@ -207,7 +207,7 @@ class Rank:
             self._events.append(Released(sequence.rid, sequence.choice, Cause.PREEMPTED))
             self._abort(sequence.rid, sequence.choice)
         self._planned_at, costs, spare = now, self._cost_model.costs, self._decode.spare_pages
-        budget = self._presence.step_budget * costs.speedup(width) - coasting
+        budget = self._heartbeat.step_budget * costs.speedup(width) - coasting
         if self._prefill.running or self._prefill.waiting:
             left = budget - costs.of(work_of(batch)) if batch.spans or coasting else math.inf
             # Handoffs come first: their streams have begun, and their sources hold pages.
@@ -277,11 +277,11 @@ class Rank:
         self._give_back(sequence, Cause.HANDOFF_FAILED)
 
     def on_unreachable(self, peer: Peer) -> None:
-        self._presence.distrust(peer)
+        self._heartbeat.distrust(peer)
 
     def _on_admitted(self, sequence: Sequence) -> None:
-        if sequence.request.loan:
-            self._receiver.borrow(sequence, sequence.request.loan, self._planned_at)
+        if sequence.request.remote_prefix:
+            self._receiver.borrow(sequence, sequence.request.remote_prefix, self._planned_at)
 
     def _add(self, request: TokenizedGenerateReqInput, now: float) -> None:
         rid, prompt = str(request.rid), request.input_ids or []
@@ -319,7 +319,7 @@ class Rank:
         report = self._prefill.advance(span, result)
         if report is None:
             self._events.append(ChunkReport(sequence.rid, span.end))
-            if has_tile(span):  # or a picture, being overdue, would hold up every later prompt
+            if has_tile(span):  # or an image, being overdue, would hold up every later prompt
                 self._prefill.postpone(sequence, now)
             if hands_off:
                 self._source.announce(sequence)

@@ -7,7 +7,7 @@ from engine_core.batch import PAGE_TOKENS, Batch, SpanResult
 from engine_core.runner.cost_model import CostModel
 from engine_core.runner.draft_model import DraftModel
 from engine_core.runner.engine import Engine
-from engine_core.runner.executor import Crew
+from engine_core.runner.executor import TpGroup
 from engine_core.runner.isolation import run_isolated
 from engine_core.runner.model_runner import Runner
 from engine_core.runner.overlap import Overlap
@@ -20,8 +20,10 @@ from worker_host.loading import load_draft_engine
 class Stepper:
     """Make it, and call it, on the thread that made the engine."""
 
-    def __init__(self, engine: Engine, crew: Crew, settings: RankSettings, threads: int) -> None:
-        self.runner = Runner(engine, threads, crew)
+    def __init__(
+        self, engine: Engine, tp_group: TpGroup, settings: RankSettings, threads: int
+    ) -> None:
+        self.runner = Runner(engine, threads, tp_group)
         self.eos = engine.config.eos_token_ids
         self.cost_model = _warm_up(self.runner, engine)
         # A hook might refuse a guessed token, which would fail a sound request.

@@ -24,7 +24,7 @@ from benchmarks.gpu.report import Report
 from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from engine_core.ops.cuda import device, graphs, sampling
 from engine_core.ops.cuda.attention import Attention
 from engine_core.ops.cuda.tuning import Tuning
@@ -139,10 +139,12 @@ def _count_expert_launches(report: Report, folder: Path, launches: Counter[str])
 
 def _time_steps(report: Report, folder: Path, streams: int, context: int, steps: int) -> None:
     config = ModelConfig.load(write_config(LLAMA_8B | _NARROW | _ONE_LAYER, folder, toy=False))
-    pages = PageTable(2 * streams * (context + ANSWER_TOKENS[1]) // PAGE_TOKENS, "")
+    pages = PagePool(2 * streams * (context + ANSWER_TOKENS[1]) // PAGE_TOKENS, "")
     engine = Engine(folder, config, pages.total, "cuda", dummy=True, gpu_share=None)
     # The layers' own launches are in a graph, or else belong to a step with a prompt.
-    engine.decoder.forward = lambda x, plan, rows, tails: x.zero_()[tails.rows] if tails else x
+    engine.decoder.forward = lambda x, plan, rows, logits_indices: (
+        x.zero_()[logits_indices.rows] if logits_indices else x
+    )
     logits = engine.decoder.logits
     engine.decoder.logits = lambda hidden: logits(hidden).zero_()  # which no kernel wrote
     nowhere = Address("", 0)

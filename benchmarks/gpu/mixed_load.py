@@ -49,7 +49,7 @@ class Exchange(Answer):
 
     @property
     def routes(self) -> list[Route]:
-        return [self.ticket.route(choice) for choice in range(len(self.tokens))]
+        return [self.handle.route(choice) for choice in range(len(self.tokens))]
 
     @property
     def is_greedy(self) -> bool:
@@ -67,7 +67,7 @@ class Exchange(Answer):
     def _abort(self) -> None:
         if not self._done.done():
             self.aborted = True
-            self.ticket.cancel()
+            self.handle.cancel()
             self._done.set_result(self)
 
 

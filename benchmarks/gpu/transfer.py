@@ -31,7 +31,7 @@ from bootstrap.transports.choices import open_transports
 from bootstrap.transports.contract import Reader, Transport
 from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
-from engine_core.distributed.process_groups import Mesh
+from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.distributed.sharding import Shard
 from engine_core.ops.cuda import device
 from engine_core.ops.cuda import pool as gpu_pool
@@ -47,15 +47,15 @@ UNTOUCHED = -1
 
 def ipc(report: Report) -> None:
     secret = secrets.token_bytes(32)
-    with _lender(secret, report.emulated) as find_doors:
+    with _lender(secret, report.emulated) as find_endpoints:
         prompt = _Prompt(report.emulated)
-        doors = find_doors()
+        endpoints = find_endpoints()
 
         @contextmanager
         def connected(way: str) -> Iterator[Reader]:
             with (
                 closing(_open(prompt.pool, secret, way)) as transport,
-                closing(transport.connect(doors[way])) as reader,
+                closing(transport.connect(endpoints[way])) as reader,
             ):
                 yield reader
 
@@ -78,23 +78,23 @@ def ipc(report: Report) -> None:
 
 def nccl(report: Report) -> None:
     """With one rank nothing is exchanged, so this checks the set-up, the streams and capture."""
-    gpu, mesh = device.Gpu(0), Mesh(Shard())
-    # A mesh of one joins no group by itself. As in a rank, the file is never closed.
-    mesh._store = FileStore(path_for_peers(os.memfd_create("twinpool-meeting")))
-    mesh._shards = group = mesh._join("rank0", 0, 1, on_gpu=not report.emulated)
-    _check_collectives(report, gpu, mesh)
+    gpu, process_groups = device.Gpu(0), ProcessGroups(Shard())
+    # A process groups of one joins no group by itself. As in a rank, the file is never closed.
+    process_groups._store = FileStore(path_for_peers(os.memfd_create("twinpool-rendezvous")))
+    process_groups._shards = group = process_groups._join("rank0", 0, 1, on_gpu=not report.emulated)
+    _check_collectives(report, gpu, process_groups)
     with report.attempt("NCCL's shutdown"):
         group.shutdown()  # it would wait for any graph that is still alive
 
 
-def _check_collectives(report: Report, gpu: device.Gpu, mesh: Mesh) -> None:
+def _check_collectives(report: Report, gpu: device.Gpu, process_groups: ProcessGroups) -> None:
     given, result = torch.zeros(2, 256, 4096, dtype=gpu.dtype, device=gpu.device)
 
     def step() -> None:
         hidden = given + 1
-        mesh.copy_from_leader(hidden)
+        process_groups.copy_from_leader(hidden)
         hidden *= 2
-        mesh.sum_over_shards(hidden)
+        process_groups.tp_all_reduce(hidden)
         result.copy_(hidden)
 
     def is_right(run: Callable[[], None]) -> bool:
@@ -205,30 +205,30 @@ def _open(pool: gpu_pool.GpuKvPool, secret: bytes, way: str) -> Transport:
 
 @contextmanager
 def _lend(secret: bytes, toy: bool) -> Iterator[dict[str, str]]:
-    pool, doors = _pool(toy), {}
+    pool, endpoints = _pool(toy), {}
     _words(pool).copy_(_numbered(_words(pool)))
     pool.gpu.wait()
     with ExitStack() as stack:
         for way in LEAST_RATES:
             try:
-                doors[way] = stack.enter_context(closing(_open(pool, secret, way))).door
+                endpoints[way] = stack.enter_context(closing(_open(pool, secret, way))).endpoint
             except StartupError:
                 traceback.print_exc()  # the other way can still be measured
-        yield doors
+        yield endpoints
 
 
 @contextmanager
 def _lender(secret: bytes, emulated: bool) -> Iterator[Callable[[], dict[str, str]]]:
-    """Gives what waits for the lender's doors, so that the two processes start side by side."""
+    """Gives what waits for the lender's endpoints, so that the two processes start side by side."""
     if emulated:  # its handles are addresses in this process
-        with _lend(secret, toy=True) as doors:
-            yield lambda: doors
+        with _lend(secret, toy=True) as endpoints:
+            yield lambda: endpoints
         return
     command, root = [sys.executable, "-m", __name__], Path(__file__).parents[2]
     deadline, pipe = time.monotonic() + LENDER_SECONDS, subprocess.PIPE
     with subprocess.Popen(command, cwd=root, stdin=pipe, stdout=pipe, text=True) as process:
 
-        def find_doors() -> dict[str, str]:
+        def find_endpoints() -> dict[str, str]:
             assert process.stdout
             if not select.select([process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
                 raise TimeoutError(f"the lender did not start in {LENDER_SECONDS} s")
@@ -238,7 +238,7 @@ def _lender(secret: bytes, emulated: bool) -> Iterator[Callable[[], dict[str, st
 
         try:
             print(secret.hex(), file=process.stdin, flush=True)
-            yield find_doors
+            yield find_endpoints
         finally:
             process.kill()
 
@@ -246,8 +246,8 @@ def _lender(secret: bytes, emulated: bool) -> Iterator[Callable[[], dict[str, st
 def _lend_until_input_ends() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # so that nothing a library prints is taken for the answer
-    with _lend(bytes.fromhex(input()), toy=False) as doors:
-        print(json.dumps(doors), file=answers, flush=True)
+    with _lend(bytes.fromhex(input()), toy=False) as endpoints:
+        print(json.dumps(endpoints), file=answers, flush=True)
         sys.stdin.read()
 
 

@@ -17,7 +17,7 @@ USUAL_PROMPT, LONG_PROMPT = 1024, 8000
 PROMPT_ROUNDS = {16: 9, USUAL_PROMPT: 3, LONG_PROMPT: 1}
 PROMPT, OUTPUT = 128, 64  # of a stream
 BRIEF = 16, 32  # the same, where 256 streams would take too long
-PICTURE_PROMPT = 80  # tokens: a tile's 64, and the text around them
+IMAGE_PROMPT = 80  # tokens: a tile's 64, and the text around them
 
 
 def prompts(bench: Bench) -> Iterator[Row]:
@@ -89,9 +89,9 @@ def models(bench: Bench) -> Iterator[Row]:
 
     model, label = Model(REAL_VISION_MODEL), "SmolVLM-256M: "
     with bench.ours(model=REAL_VISION_MODEL) as server:
-        seconds = server.measure(_picture_seconds, rounds=2)
-        limit = model.picture_seconds(PICTURE_PROMPT)
-        yield Row(f"{label}first token after a one-tile picture", "s", seconds, ARITHMETIC, limit)
+        seconds = server.measure(_image_seconds, rounds=2)
+        limit = model.image_seconds(IMAGE_PROMPT)
+        yield Row(f"{label}first token after a one-tile image", "s", seconds, ARITHMETIC, limit)
         yield _lone_row(label, model, _lone(server))
 
 
@@ -127,7 +127,7 @@ def _handoff_ms(server: Server) -> float:
     return route["handoff_ms"]
 
 
-def _picture_seconds(server: Server) -> float:
+def _image_seconds(server: Server) -> float:
     url = data_url(noise(640, 480, seed=random.getrandbits(32)))  # a new one, which no cache has
     content = [
         {"type": "image_url", "image_url": {"url": url, "detail": "low"}},

@@ -91,7 +91,7 @@ class Model:
         reading = self._step_bytes(history) / bandwidth()
         return max(self.arithmetic_seconds(tokens, draws, history), reading)
 
-    def picture_seconds(self, tokens: int) -> float:
+    def image_seconds(self, tokens: int) -> float:
         """Of one tile, and a prompt that has these tokens with it."""
         tower = self.config.vision.tower
         patches, width = (tower.image_size // tower.patch_size) ** 2, tower.hidden_size

@@ -16,9 +16,9 @@ class Reader(Protocol):
 class Transport(Protocol):
     """Making one raises `OSError` if it cannot work here."""
 
-    door: str  # where a peer finds this shard's pool
+    endpoint: str  # where a peer finds this shard's pool
 
-    def connect(self, door: str) -> Reader: ...
+    def connect(self, endpoint: str) -> Reader: ...
 
     def close(self) -> None: ...
 

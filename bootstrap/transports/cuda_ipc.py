@@ -9,7 +9,7 @@ from bootstrap.transports.contract import check_inside
 from engine_core.ops.cuda.pool import GpuKvPool
 
 
-class _Door(msgspec.Struct):
+class _Endpoint(msgspec.Struct):
     boot: str  # of the host's kernel, which containers share
     gpu: str  # a UUID, since every process numbers the GPUs in its own way
     handle: bytes
@@ -22,11 +22,11 @@ class CudaIpc:
         self._pool = pool
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         handle, offset = pool.gpu.export(pool.tensor)
-        door = _Door(self._boot, pool.gpu.uuid, handle, offset, pool.tensor.nbytes)
-        self.door = msgspec.json.encode(door).decode()
+        endpoint = _Endpoint(self._boot, pool.gpu.uuid, handle, offset, pool.tensor.nbytes)
+        self.endpoint = msgspec.json.encode(endpoint).decode()
 
-    def connect(self, door: str) -> "_Reader":
-        theirs = msgspec.json.decode(door, type=_Door)
+    def connect(self, endpoint: str) -> "_Reader":
+        theirs = msgspec.json.decode(endpoint, type=_Endpoint)
         if theirs.boot != self._boot:
             raise OSError("the peer is not on this host")
         try:
@@ -39,18 +39,18 @@ class CudaIpc:
 
 
 class _Reader:
-    def __init__(self, pool: GpuKvPool, door: _Door) -> None:
+    def __init__(self, pool: GpuKvPool, endpoint: _Endpoint) -> None:
         self._pool = pool
-        self._door = door
-        self._base: int | None = pool.gpu.map(door.handle)
+        self._endpoint = endpoint
+        self._base: int | None = pool.gpu.map(endpoint.handle)
         self._turn = threading.Lock()
 
     def read(self, sources: list[int], targets: list[int], size: int) -> None:
-        check_inside(sources, size, self._door.size)  # a stray read would end this process
+        check_inside(sources, size, self._endpoint.size)  # a stray read would end this process
         with self._turn:
             if self._base is None:
                 raise OSError("the peer has gone")
-            start = self._base + self._door.offset
+            start = self._base + self._endpoint.offset
             self._pool.pull([start + source for source in sources], targets, size)
 
     def close(self) -> None:

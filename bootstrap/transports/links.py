@@ -67,7 +67,7 @@ class Links:
         self._heads = shard.of_rank(kv_heads)
         self._fingerprint = fingerprint
         self._transports = transports
-        self.doors = tuple((name, transport.door) for name, transport in transports.items())
+        self.endpoints = tuple((name, transport.endpoint) for name, transport in transports.items())
         self._write(pool.pages * pool.page_bytes, self._probe_bytes(probe_seed, self._heads))
         self._landing = threading.Lock()
         self._routes: dict[str, list[_Route]] = {}
@@ -115,7 +115,7 @@ class Links:
                 return routes
             if peer.fingerprint != self._fingerprint:
                 raise OSError("its model, device or protocol version differs from ours")
-            for piece in self._slices(len(peer.doors)):
+            for piece in self._slices(len(peer.endpoints)):
                 routes.append(self._connect(peer, piece))
                 undo.callback(routes[-1].reader.close)
             undo.pop_all()
@@ -134,13 +134,13 @@ class Links:
 
     def _connect(self, peer: Peer, piece: _Slice) -> _Route:
         problems = []
-        doors = dict(peer.doors[piece.shard])
+        endpoints = dict(peer.endpoints[piece.shard])
         for name, transport in self._transports.items():
             try:
-                if name not in doors:
+                if name not in endpoints:
                     raise OSError("the peer does not offer it")
                 with ExitStack() as undo:
-                    reader = transport.connect(doors[name])
+                    reader = transport.connect(endpoints[name])
                     undo.callback(reader.close)
                     bandwidth = self._read_probe(reader, peer, piece)
                     undo.pop_all()

@@ -24,7 +24,7 @@ SLOWEST_BANDWIDTH = 20e6  # bytes a second, below which a read is given up
 RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
-class _Door(msgspec.Struct):
+class _Endpoint(msgspec.Struct):
     metadata: bytes  # compressed, as every heartbeat carries it
     address: int
     device: int
@@ -51,8 +51,8 @@ class Nixl:
             self._agent = nixl.nixl_agent(secrets.token_hex(8), config)
             self._agent.register_memory([(tensor.data_ptr(), tensor.nbytes, device, "")], memory)
             metadata = zlib.compress(self._agent.get_agent_metadata())
-        self.own = _Door(metadata, tensor.data_ptr(), device, memory)
-        self.door = msgspec.json.encode(self.own).decode()
+        self.own = _Endpoint(metadata, tensor.data_ptr(), device, memory)
+        self.endpoint = msgspec.json.encode(self.own).decode()
         self._progress = threading.Thread(target=self._make_progress, name="nixl", daemon=True)
         self._progress.start()
 
@@ -63,8 +63,8 @@ class Nixl:
             self._pool.adopt_thread()
             yield self._agent
 
-    def connect(self, door: str) -> "_Reader":
-        return _Reader(self, msgspec.json.decode(door, type=_Door))
+    def connect(self, endpoint: str) -> "_Reader":
+        return _Reader(self, msgspec.json.decode(endpoint, type=_Endpoint))
 
     def close(self) -> None:
         self._closed.set()
@@ -78,19 +78,19 @@ class Nixl:
 
 
 class _Reader:
-    def __init__(self, nixl: Nixl, door: _Door) -> None:
+    def __init__(self, nixl: Nixl, endpoint: _Endpoint) -> None:
         self._nixl = nixl
-        self._door = door
+        self._endpoint = endpoint
         self._turn = threading.Lock()
         with nixl.agent() as agent:
-            self._name = agent.add_remote_agent(zlib.decompress(door.metadata))
+            self._name = agent.add_remote_agent(zlib.decompress(endpoint.metadata))
 
     def read(self, sources: list[int], targets: list[int], size: int) -> None:
         with self._turn:
             deadline = time.monotonic() + SILENCE_SECONDS + len(sources) * size / SLOWEST_BANDWIDTH
             with self._nixl.agent() as agent:
                 ours = _pieces(agent, self._nixl.own, targets, size)
-                theirs = _pieces(agent, self._door, sources, size)
+                theirs = _pieces(agent, self._endpoint, sources, size)
                 handle = agent.initialize_xfer("READ", ours, theirs, self._name)
                 state = agent.transfer(handle)
             while state == "PROC":
@@ -129,9 +129,9 @@ def network_devices(host: str) -> list[str]:
     return []
 
 
-def _pieces(agent: Any, door: _Door, offsets: list[int], size: int) -> Any:
-    rows = [(door.address + offset, size, door.device) for offset in offsets]
-    return agent.get_xfer_descs(np.array(rows, np.uint64), door.memory)
+def _pieces(agent: Any, endpoint: _Endpoint, offsets: list[int], size: int) -> Any:
+    rows = [(endpoint.address + offset, size, endpoint.device) for offset in offsets]
+    return agent.get_xfer_descs(np.array(rows, np.uint64), endpoint.memory)
 
 
 @contextmanager

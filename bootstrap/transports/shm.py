@@ -18,10 +18,10 @@ class SharedMemory:
         if pool.fd is None:
             raise OSError("this system has no memfd")
         self._ours = np.frombuffer(pool.memory, np.uint8)
-        self.door = path_for_peers(pool.fd)
+        self.endpoint = path_for_peers(pool.fd)
 
-    def connect(self, door: str) -> "_Reader":
-        return _Reader(np.frombuffer(map_peer_file(door), np.uint8), self._ours)
+    def connect(self, endpoint: str) -> "_Reader":
+        return _Reader(np.frombuffer(map_peer_file(endpoint), np.uint8), self._ours)
 
     def close(self) -> None:
         pass

@@ -36,13 +36,13 @@ class Tcp:
         self._secret = secret
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
-        self.door = str(Address(host, self._listener.getsockname()[1]))
+        self.endpoint = str(Address(host, self._listener.getsockname()[1]))
         self._closed = threading.Event()
         self._accepting = threading.Thread(target=self._accept, name="kv-listener", daemon=True)
         self._accepting.start()
 
-    def connect(self, door: str) -> "_Reader":
-        host, _, port = door.rpartition(":")
+    def connect(self, endpoint: str) -> "_Reader":
+        host, _, port = endpoint.rpartition(":")
         address, links = (host.strip("[]"), int(port)), []
         with contextlib.ExitStack() as undo:
             for _ in range(1 if isinstance(self._pool, HostKvPool) else GPU_CONNECTIONS):

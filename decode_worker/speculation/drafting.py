@@ -14,7 +14,7 @@ from decode_worker.scheduler import tokens_left
 from decode_worker.speculation.hit_rate import HitRate
 from decode_worker.speculation.prompt_lookup import PromptLookup
 from engine_core.batch import Ask, Batch, Sequence, Span
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import work_of
 from wire_protocol.costs import Costs
 from wire_protocol.outputs import Token
@@ -64,7 +64,7 @@ class Drafting:
 
     def __init__(
         self,
-        pages: PageTable,
+        pages: PagePool,
         most_tokens: int,
         model: Costs | None = None,
     ) -> None:

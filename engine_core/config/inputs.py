@@ -13,7 +13,7 @@ Count = Annotated[int, msgspec.Meta(gt=0)]
 HookField = Literal["input_multi_ids", "input_extra_infos"]
 
 VISION_ARCHITECTURE = "Idefics3ForConditionalGeneration"
-NEEDS_VISION_EXTRA = "This model takes pictures, which needs: pip install 'twinpool[vision]'"
+NEEDS_VISION_EXTRA = "This model takes images, which needs: pip install 'twinpool[vision]'"
 CHANNELS = 3
 
 # Older transformers wrote all of these into a nested config. None changes a forward pass.

@@ -17,15 +17,15 @@ COLLECTIVE_SECONDS = 60.0  # a process that keeps the others waiting this long e
 LOADING_SECONDS = 3600.0
 
 
-class Mesh:
-    """A process on its own needs no `meeting` file, and all its collectives do nothing."""
+class ProcessGroups:
+    """A process on its own needs no `rendezvous` file, and all its collectives do nothing."""
 
-    def __init__(self, shard: Shard, meeting: str = "", on_gpu: bool = False) -> None:
+    def __init__(self, shard: Shard, rendezvous: str = "", on_gpu: bool = False) -> None:
         self.shard = shard
         self._shards = self._ranks = None
         if shard.count == 1:
             return
-        self._store = FileStore(meeting)
+        self._store = FileStore(rendezvous)
         self._store.set_timeout(timedelta(seconds=LOADING_SECONDS))
         self.compare("started", 0)
         if shard.tp_size > 1:
@@ -44,11 +44,11 @@ class Mesh:
         if self._shards:
             self._shards.broadcast(tensor, 0).wait()
 
-    def sum_over_shards(self, tensor: Tensor) -> None:
+    def tp_all_reduce(self, tensor: Tensor) -> None:
         if self._shards:
             self._shards.allreduce([tensor]).wait()
 
-    def sum_over_ranks(self, tensor: Tensor) -> None:
+    def dp_all_reduce(self, tensor: Tensor) -> None:
         if self._ranks:
             self._ranks.allreduce([tensor]).wait()
 

@@ -1,1 +1,1 @@
-"""What a model takes besides token ids: embeddings, pictures and the inputs of its hook."""
+"""What a model takes besides token ids: embeddings, images and the inputs of its hook."""

@@ -1,4 +1,4 @@
-"""Where a request's pictures lie. Free of torch.
+"""Where a request's images lie. Free of torch.
 
 The router gives workers one item for each tile, in order, with one range of positions each.
 """

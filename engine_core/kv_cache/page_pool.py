@@ -7,7 +7,7 @@ from engine_core.kv_cache.page_keys import extend_keys, page_key
 from wire_protocol.ranks import PageCounts
 
 
-class PageTable:
+class PagePool:
     """A page is free, cached (findable by its key, and evictable) or held by counted references."""
 
     def __init__(self, total: int, fingerprint: str, page_tokens: int = PAGE_TOKENS) -> None:

@@ -5,43 +5,48 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from engine_core.config.model import ModelConfig
-from engine_core.distributed.process_groups import Mesh
+from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.loading.weights import Checkpoint
 from engine_core.ops.interface import Expert, Ops, Projection
 
 
 class ExpertLayer:
     def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, layer: str, ops: Ops, mesh: Mesh
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        layer: str,
+        ops: Ops,
+        process_groups: ProcessGroups,
     ) -> None:
         assert config.experts
         self._count = config.experts.count
         self._ops = ops
-        self._mesh = mesh
+        self._process_groups = process_groups
         read = _read_stacked if config.family == "gpt_oss" else _read_apart
         router, experts = read(config, checkpoint, layer)
         self._router = ops.matrix(router, exact=True)
-        own = mesh.shard.of_group(self._count)
+        own = process_groups.shard.of_group(self._count)
         self._experts = ops.experts(experts[own.start : own.stop], own)
 
     def add_to(self, x: Tensor, normed: Tensor, rows: Sequence[int]) -> None:
         """Adds the layer's output to `x`. `rows` is how many each rank has, perhaps none."""
-        mesh = self._mesh
+        process_groups = self._process_groups
         if len(rows) <= 1:
             # Only the leader keeps what `x` held, so that the sum counts it once.
-            self._mix(normed, x, add=mesh.shard.leads)
-            mesh.sum_over_shards(x)
+            self._mix(normed, x, add=process_groups.shard.leads)
+            process_groups.tp_all_reduce(x)
             return
-        first = sum(rows[: mesh.shard.dp_rank])
+        first = sum(rows[: process_groups.shard.dp_rank])
         ours = slice(first, first + len(x))
         # Rows are gathered by a sum, which needs no padding to the busiest rank.
         everyone = x.new_zeros(sum(rows), x.shape[1])
         everyone[ours] = normed
-        mesh.sum_over_ranks(everyone)
+        process_groups.dp_all_reduce(everyone)
         self._mix(everyone, everyone, add=False)
-        mesh.sum_over_ranks(everyone)
+        process_groups.dp_all_reduce(everyone)
         if len(x):
-            mesh.sum_over_shards(everyone[ours])
+            process_groups.tp_all_reduce(everyone[ours])
             x += everyone[ours]
 
     def _mix(self, normed: Tensor, out: Tensor, add: bool) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine_core.config.model import ModelConfig
-from engine_core.distributed.process_groups import Mesh
+from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.layers.experts import ExpertLayer
 from engine_core.loading.weights import Checkpoint
 from engine_core.ops.interface import Buffers, Matrix, Ops, Plan, Projection, Segment
@@ -33,7 +33,7 @@ class Layer:
     mlp: Mlp | ExpertLayer
 
 
-class Tails(NamedTuple):
+class LogitsIndices(NamedTuple):
     """The rows whose final state is wanted, as indices and as a plan of their own."""
 
     rows: Tensor
@@ -50,11 +50,13 @@ class Fed(NamedTuple):
 class Decoder:
     """One shard's slice of each layer. Only a leading shard can `embed`, and give `logits`."""
 
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, mesh: Mesh) -> None:
-        self._config = mesh.shard.narrow(config)
+    def __init__(
+        self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, process_groups: ProcessGroups
+    ) -> None:
+        self._config = process_groups.shard.narrow(config)
         self._ops = ops
-        self._mesh = mesh
-        self._leads = mesh.shard.leads
+        self._process_groups = process_groups
+        self._leads = process_groups.shard.leads
         self._layers = [self._load_layer(config, checkpoint, i) for i in range(config.layers)]
         self._norm = ops.activations(checkpoint.take("model.norm.weight", config.hidden_size))
         if not self._leads:
@@ -86,17 +88,21 @@ class Decoder:
             rows += range(end_row - count, end_row)
         return upload_indices(rows, self._norm.device)
 
-    def tails(self, segments: list[Segment], counts: list[int], rewinds: Tensor | None) -> Tails:
+    def logits_indices(
+        self, segments: list[Segment], counts: list[int], rewinds: Tensor | None
+    ) -> LogitsIndices:
         rows = self.tail_rows(segments, counts)
-        tails = [
+        logits_indices = [
             (table, end - count, end)
             for (table, _, end), count in zip(segments, counts, strict=True)
             if count
         ]
         own = None if rewinds is None else rewinds[rows]
-        return Tails(rows, self._ops.plan(tails, own) if tails else None)
+        return LogitsIndices(rows, self._ops.plan(logits_indices, own) if logits_indices else None)
 
-    def forward(self, x: Tensor, plan: Plan, rows: list[int], tails: Tails | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, plan: Plan, rows: list[int], logits_indices: LogitsIndices | None = None
+    ) -> Tensor:
         """Stores the KV of the embedded rows `x`, which it overwrites, and returns final states.
 
         `rows` is how many each rank that shares our experts has in this step.
@@ -111,16 +117,20 @@ class Decoder:
             gated=x.new_empty(len(x), config.intermediate_size),
         )
         self._run(self._store_every_layer, plan, buffers, rows)
-        if tails and len(rows) == 1:  # no other rank counts on our rows
-            if not (count := len(tails.rows)):
+        if logits_indices and len(rows) == 1:  # no other rank counts on our rows
+            if not (count := len(logits_indices.rows)):
                 return x[:0]
             x, normed, qkv, attended, gated = buffers
             buffers = Buffers(
-                x[tails.rows], normed[:count], qkv[tails.rows], attended[:count], gated[:count]
+                x[logits_indices.rows],
+                normed[:count],
+                qkv[logits_indices.rows],
+                attended[:count],
+                gated[:count],
             )
-            plan, tails = tails.plan, None
+            plan, logits_indices = logits_indices.plan, None
         self._run(self._finish_pass, plan, buffers, rows)
-        return buffers.normed[tails.rows] if tails else buffers.normed
+        return buffers.normed[logits_indices.rows] if logits_indices else buffers.normed
 
     def serve_experts(self, nothing: Tensor, rows: list[int]) -> None:
         """An idle rank's part in the others' `forward`."""
@@ -136,7 +146,9 @@ class Decoder:
     def _run(
         self, part: Callable[..., None], plan: Plan, buffers: Buffers, rows: list[int]
     ) -> None:
-        if self._config.experts or self._mesh.shard.count > 1:  # which take more than kernels
+        if (
+            self._config.experts or self._process_groups.shard.count > 1
+        ):  # which take more than kernels
             part(plan, buffers, rows)
         else:
             self._ops.repeat(part, plan, buffers)
@@ -169,10 +181,10 @@ class Decoder:
     def _add_product(self, inputs: Tensor, matrix: Matrix, x: Tensor) -> None:
         # Only the leader keeps what `x` held, so that the sum counts it once.
         self._ops.linear(inputs, matrix, x, self._leads)
-        self._mesh.sum_over_shards(x)
+        self._process_groups.tp_all_reduce(x)
 
     def _load_layer(self, config: ModelConfig, checkpoint: Checkpoint, index: int) -> Layer:
-        ops, shard, layer = self._ops, self._mesh.shard, f"model.layers.{index}"
+        ops, shard, layer = self._ops, self._process_groups.shard, f"model.layers.{index}"
         hidden, dim, inner = config.hidden_size, config.head_dim, config.intermediate_size
 
         def norm(name: str, size: int) -> Tensor:
@@ -197,7 +209,7 @@ class Decoder:
 
         def mlp() -> Mlp | ExpertLayer:
             if config.experts and index in config.experts.layers:
-                return ExpertLayer(config, checkpoint, layer, ops, self._mesh)
+                return ExpertLayer(config, checkpoint, layer, ops, self._process_groups)
             # The last layers cancel the first position's huge activation, which magnifies rounding.
             exact = not config.quantization and index + 1 > config.layers * (1 - EXACT_SHARE)
             gate_up = ops.gated_matrix(

@@ -8,7 +8,7 @@ from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 
 class DraftModel:
-    """It knows of no grammar, penalty or picture. What it gets wrong costs only time."""
+    """It knows of no grammar, penalty or image. What it gets wrong costs only time."""
 
     def __init__(self, engine: Engine, target_vocab_size: int, threads: int) -> None:
         self.runner = Runner(engine, threads)

@@ -13,7 +13,7 @@ from torch import Tensor
 from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
 from engine_core.config.quantization import check_quantization
-from engine_core.distributed.process_groups import Mesh
+from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.distributed.sharding import Shard
 from engine_core.inputs.embedder import Embedder
 from engine_core.kv_cache.kv_pool import HostKvPool, KvPool
@@ -55,7 +55,7 @@ class Engine:
         device: str = "cpu",
         *,
         shard: Shard = Shard(),  # noqa: B008 (frozen)
-        meeting: str = "",
+        rendezvous: str = "",
         dummy: bool = False,
         gpu_share: float | None = 1.0,
         gpu: int | None = None,  # its index, if not that of the shard
@@ -75,13 +75,15 @@ class Engine:
         )
         self.step_tokens = max_num_batched_tokens or self.ops.step_tokens
         place = self.pool.tensor.device
-        self.mesh = Mesh(shard, meeting, on_gpu=place.type == "cuda")
+        self.process_groups = ProcessGroups(shard, rendezvous, on_gpu=place.type == "cuda")
         checkpoint = RandomCheckpoint(place) if dummy else FileCheckpoint(folder)
-        self.decoder = Decoder(config, checkpoint, self.ops, self.mesh)
+        self.decoder = Decoder(config, checkpoint, self.ops, self.process_groups)
         if shard.leads:
             self.embedder = Embedder(config, checkpoint, self.decoder)
             checkpoint.refuse_the_rest()
-        digests = self.mesh.compare("weights", checkpoint.digest(shard.index, shard.count))
+        digests = self.process_groups.compare(
+            "weights", checkpoint.digest(shard.index, shard.count)
+        )
         weights = functools.reduce(operator.xor, digests)
         identity = f"{config.computation} {weights} {self.pool.layout}"
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
@@ -112,9 +114,9 @@ class Engine:
         if not step.rows:
             return x, set()
         if step.segments:
-            self.mesh.copy_from_leader(x)
+            self.process_groups.copy_from_leader(x)
         if rewinds is not None:
-            self.mesh.copy_from_leader(rewinds)
+            self.process_groups.copy_from_leader(rewinds)
         segments, wants_all = step.segments, sum(step.wanted) == len(x)
         if self.graphs and max(step.rows) <= self.graphs.max_rows:
             hidden = self.graphs.replay(x, segments, rewinds, max(step.rows))
@@ -125,14 +127,17 @@ class Engine:
             self.decoder.serve_experts(x, step.rows)
             return x, set()
         plan = self.ops.plan(segments, rewinds)
-        tails = None if wants_all else self.decoder.tails(segments, step.wanted, rewinds)
-        return self.decoder.forward(x, plan, step.rows, tails), self.ops.overflowed(plan)
+        logits_indices = (
+            None if wants_all else self.decoder.logits_indices(segments, step.wanted, rewinds)
+        )
+        return self.decoder.forward(x, plan, step.rows, logits_indices), self.ops.overflowed(plan)
 
     @torch.inference_mode()
     def follow(self, step: Step, threads: int) -> None:
         """Launches a step on a shard that gets its input from the leader, and keeps no output."""
         x = self.ops.empty(
-            step.rows[self.mesh.shard.dp_rank] if step.rows else 0, self.config.hidden_size
+            step.rows[self.process_groups.shard.dp_rank] if step.rows else 0,
+            self.config.hidden_size,
         )
         rewinds = x.new_empty(len(x), dtype=torch.int64) if step.rewinds else None
         with self.ops.step(threads):
@@ -147,14 +152,14 @@ class Engine:
         # Page tables start as zeros, so every position is in page 0.
         plan = self.ops.plan([(0, 0, min(rows - done, length)) for done in range(0, rows, length)])
         x = self.ops.empty(rows, self.config.hidden_size).zero_()
-        self.decoder.forward(x, plan, [rows] * self.mesh.shard.dp_size)
+        self.decoder.forward(x, plan, [rows] * self.process_groups.shard.dp_size)
         sampling = SAMPLER_TABLES * self._streams * self.config.vocab_size * 4
         spare = self.pool.gpu.spare_bytes(share) - sampling
         page_bytes = self.pool.page_bytes
         if draft:
             spare -= draft.weight_bytes
             page_bytes += PAGE_TOKENS * draft.kv_bytes_per_token
-        return min(self.mesh.compare("pages", spare // page_bytes))
+        return min(self.process_groups.compare("pages", spare // page_bytes))
 
     @torch.inference_mode()
     def _capture(self) -> "StepGraphs":
@@ -162,7 +167,7 @@ class Engine:
         from engine_core.ops.cuda.graphs import StepGraphs
 
         assert isinstance(self.ops, CudaOps)
-        ranks = self.mesh.shard.dp_size
+        ranks = self.process_groups.shard.dp_size
         return StepGraphs(
             self.ops,
             self.config.hidden_size,

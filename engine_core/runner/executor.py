@@ -11,7 +11,7 @@ from engine_core.runner.engine import Engine, Step
 from wire_protocol.errors import RankError
 
 
-class Crew:
+class TpGroup:
     """The other processes that step with a leader. This one is for a leader that has none."""
 
     def agree(self, rows: int) -> list[int]:
@@ -26,10 +26,10 @@ class Crew:
         return lambda: None
 
 
-class Passes:
-    def __init__(self, engine: Engine, crew: Crew) -> None:
+class Executor:
+    def __init__(self, engine: Engine, tp_group: TpGroup) -> None:
         self._engine = engine
-        self._crew = crew
+        self._tp_group = tp_group
         self._tables = SequenceTables(engine.pool.pages)
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
@@ -52,7 +52,7 @@ class Passes:
                 for table, span in zip(tables, spans, strict=True)
             ]
             with self._together():
-                rows = self._crew.agree(len(x))
+                rows = self._tp_group.agree(len(x))
             step = Step(
                 copies=copies,
                 table_writes=writes,
@@ -72,7 +72,7 @@ class Passes:
         Only then may the pages that it writes be offered or freed.
         """
         with self._on_device():
-            own, others = self._engine.ops.mark(), self._crew.mark()
+            own, others = self._engine.ops.mark(), self._tp_group.mark()
 
         def wait() -> None:
             with self._on_device():
@@ -98,7 +98,7 @@ class Passes:
 
     def _launch(self, step: Step, x: Tensor, rewinds: Tensor | None) -> tuple[Tensor, set[int]]:
         with self._together():
-            self._crew.order(step)
+            self._tp_group.order(step)
             return self._engine.forward(step, x, rewinds)
 
     @contextmanager
@@ -113,6 +113,6 @@ class Passes:
         try:
             yield
         except Exception as error:
-            if self._engine.mesh.shard.count > 1:
+            if self._engine.process_groups.shard.count > 1:
                 raise RankError(f"Its group fell out of step: {error!r}") from error
             raise

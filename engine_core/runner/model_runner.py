@@ -12,7 +12,7 @@ from engine_core.batch import Batch, Sequence, Span, SpanResult
 from engine_core.models.decoder import Fed
 from engine_core.ops.transfers import download, upload, upload_indices
 from engine_core.runner.engine import Engine
-from engine_core.runner.executor import Crew, Passes
+from engine_core.runner.executor import Executor, TpGroup
 from engine_core.sampling.sampler import Draws, Sampler
 from engine_core.sampling.verification import draw_while_right
 from wire_protocol.errors import RequestError
@@ -48,14 +48,14 @@ class Drawn:
 class Runner:
     """Call it from the thread that made the engine. `threads` may be changed between steps."""
 
-    def __init__(self, engine: Engine, threads: int = 1, crew: Crew | None = None) -> None:
+    def __init__(self, engine: Engine, threads: int = 1, tp_group: TpGroup | None = None) -> None:
         self.threads = threads
         self.pool = engine.pool
         self.chunk_tokens = min(engine.ops.chunk_tokens, engine.step_tokens)
         self._engine = engine
         self._ops = engine.ops
         self._decoder = engine.decoder
-        self._passes = Passes(engine, crew or Crew())
+        self._executor = Executor(engine, tp_group or TpGroup())
         config = engine.config
         self._sampler = Sampler(engine.folder, config.vocab_size, config.eos_token_ids)
 
@@ -65,16 +65,16 @@ class Runner:
         request = TokenizedGenerateReqInput(sampling_params=SamplingParams())
         span = Span(Sequence(request, [0, 0], 2, pages=[0]), 0, 2, 1)
         with self._ops.step(self.threads):
-            hidden, _ = self._passes.forward(self._decoder.embed([0, 0]), [span], [1], [])
+            hidden, _ = self._executor.forward(self._decoder.embed([0, 0]), [span], [1], [])
             for rows in WARM_UP_ROWS if self._engine.graphs else (1,):
                 self._decoder.logits(hidden.repeat(rows, 1))
-        self._passes.mark()()
+        self._executor.mark()()
         self._sampler.warm_up(hidden.device)
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> list[SpanResult]:
         """Does `launch`, `draw` and `collect` at once."""
-        with self._passes.settling():
+        with self._executor.settling():
             results, work = self._select(batch, {})
             # Outside the step, whose waiting threads would take the cores from a vision tower.
             x = self._embed(work, None)
@@ -85,7 +85,7 @@ class Runner:
     @torch.inference_mode()
     def launch(self, batch: Batch, previous: Drawn | None) -> Launched:
         """A span that awaits a token takes it from `previous`, or else is left out."""
-        with self._passes.settling():
+        with self._executor.settling():
             drawing = previous.work if previous else []
             sources = {span.sequence: index for index, (span, _) in enumerate(drawing)}
             results, work = self._select(batch, sources)
@@ -95,7 +95,7 @@ class Runner:
     @torch.inference_mode()
     def draw(self, launched: Launched) -> Drawn:
         """Call it once the sequences have all their tokens, and before the next `launch`."""
-        with self._passes.settling():
+        with self._executor.settling():
             drawing = [
                 span.sequence for span, _ in launched.work if span.draws and not span.cancelled
             ]
@@ -121,8 +121,8 @@ class Runner:
     def serve_experts(self) -> None:
         """Joins the step of the other ranks of its group, with an empty batch."""
         with self._ops.step(self.threads):
-            self._passes.forward(self._ops.empty(0, self._engine.config.hidden_size), [], [], [])
-        self._passes.mark()()
+            self._executor.forward(self._ops.empty(0, self._engine.config.hidden_size), [], [], [])
+        self._executor.mark()()
 
     def _select(self, batch: Batch, sources: dict[Sequence, int]) -> tuple[list[SpanResult], Work]:
         """Returns a result for each span, and the spans that can be computed now."""
@@ -148,11 +148,11 @@ class Runner:
         self, batch: Batch, results: list[SpanResult], work: Work, x: Tensor, rewinds: Tensor | None
     ) -> Launched:
         if not work:
-            self._passes.copy(batch.copies)
+            self._executor.copy(batch.copies)
             return Launched(results, [], [], x)
         spans = [span for span, _ in work]
         wanted = [*map(_wanted_rows, spans)]
-        hidden, overflowed = self._passes.forward(x, spans, wanted, batch.copies, rewinds)
+        hidden, overflowed = self._executor.forward(x, spans, wanted, batch.copies, rewinds)
         if drafted := [spans[index] for index in overflowed if spans[index].draft]:
             for span in drafted:  # the token at fault may be a wrong guess
                 span.draft = []
@@ -184,7 +184,7 @@ class Runner:
             draws = draw_while_right(self._sampler, self._decoder.logits(hidden), spans)
             if any(span.sequence.request.return_hidden_states for span in spans):
                 states = download(hidden)
-        return Drawn(launched.results, drawing, draws, states, self._passes.mark())
+        return Drawn(launched.results, drawing, draws, states, self._executor.mark())
 
     def _report_prompt(self, span: Span, hidden: Tensor, result: SpanResult) -> None:
         """`hidden` holds the span's last rows."""

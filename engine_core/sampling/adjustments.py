@@ -14,7 +14,7 @@ from torch import Tensor
 
 from engine_core.batch import Sequence
 from engine_core.ops.transfers import upload
-from engine_core.sampling.grammar_state import Guide, needs_guide
+from engine_core.sampling.grammar_state import GrammarState, needs_grammar_state
 from engine_core.sampling.kernels import apply_bitmasks
 from engine_core.sampling.penalties import Penalty, current_penalty, is_penalized
 from engine_core.sampling.processors import Processor
@@ -28,13 +28,13 @@ _Bias = tuple[NDArray[np.int64], NDArray[np.float32]]
 def is_adjusted(request: TokenizedGenerateReqInput) -> bool:
     params = request.sampling_params
     edits = params.logit_bias or params.min_new_tokens or params.prevent_eos
-    return bool(edits) or is_penalized(params) or needs_guide(request)
+    return bool(edits) or is_penalized(params) or needs_grammar_state(request)
 
 
 def adjust(
     logits: Tensor,
     sequences: dict[int, Sequence],
-    guide_of: Callable[[Sequence], Guide | RequestError | None],
+    grammar_state_of: Callable[[Sequence], GrammarState | RequestError | None],
     eos_token_ids: frozenset[int],
 ) -> dict[int, RequestError]:
     """Edits the rows of `sequences` in place. Returns the errors of those that keep no token."""
@@ -44,24 +44,26 @@ def adjust(
     penalties: list[tuple[int, Penalty]] = []
     masks: dict[int, bytes] = {}
     for row, sequence in sequences.items():
-        if isinstance(guide := guide_of(sequence), RequestError):
-            errors[row] = guide
+        if isinstance(grammar_state := grammar_state_of(sequence), RequestError):
+            errors[row] = grammar_state
             continue
         params = sequence.request.sampling_params
         try:
-            if guide and guide.processor:
-                _run_processor(guide.processor, logits[row], sequence)
+            if grammar_state and grammar_state.processor:
+                _run_processor(grammar_state.processor, logits[row], sequence)
             if params.logit_bias:
                 biases.append((row, _logit_bias(sequence, vocab_size)))
         except RequestError as error:
             errors[row] = error
-        if not (guide and guide.must_end) and (banned := _banned(sequence, eos_token_ids)):
+        if not (grammar_state and grammar_state.must_end) and (
+            banned := _banned(sequence, eos_token_ids)
+        ):
             biases.append((row, _ban(banned, vocab_size)))
         if is_penalized(params):
-            exempt = guide.unpenalized_token if guide else None
+            exempt = grammar_state.unpenalized_token if grammar_state else None
             penalties.append((row, current_penalty(sequence, exempt, vocab_size)))
-        if guide and guide.bitmask is not None:
-            masks[row] = guide.bitmask
+        if grammar_state and grammar_state.bitmask is not None:
+            masks[row] = grammar_state.bitmask
 
     flat = logits.view(-1)
     if biases:

@@ -1,4 +1,4 @@
-"""Builds and advances guides on other threads, so that a slow grammar delays only its own stream.
+"""Grammar states are built on other threads, so that a slow grammar delays only its own stream.
 
 llguidance releases the GIL while it compiles a grammar and while it computes a mask.
 """
@@ -10,7 +10,12 @@ from typing import NamedTuple
 import msgspec
 
 from engine_core.batch import Sequence
-from engine_core.sampling.grammar_state import PROMPT_TAIL, Guide, needs_guide, needs_masks
+from engine_core.sampling.grammar_state import (
+    PROMPT_TAIL,
+    GrammarState,
+    needs_grammar_state,
+    needs_masks,
+)
 from engine_core.sampling.grammars import GrammarCompiler, grammar_fields
 from engine_core.sampling.lanes import Lanes
 from engine_core.sampling.vocabulary import Vocabulary
@@ -24,72 +29,87 @@ _WAIT_SECONDS_PER_MASK = 0.0005
 
 
 class _Job(NamedTuple):
-    length: int  # of the sequence that the guide is for
-    guide: Future[Guide]
+    length: int  # of the sequence that the grammar state is for
+    grammar_state: Future[GrammarState]
 
 
-class BackgroundGuides:
+class BackgroundGrammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._compiler = GrammarCompiler(vocabulary)
         # Apart, so that running streams' masks never queue behind compilations.
-        self._builders = Lanes(_THREADS, "guide-build")
-        self._maskers = ThreadPoolExecutor(_THREADS, "guide-mask")
+        self._builders = Lanes(_THREADS, "grammar-build")
+        self._maskers = ThreadPoolExecutor(_THREADS, "grammar-mask")
 
-    def prepare(self, sequences: list[Sequence]) -> dict[Sequence, Future[Guide]]:
-        """The guides still at work after a short wait, which no guide is granted twice."""
-        guided = [sequence for sequence in sequences if needs_guide(sequence.request)]
-        if started := [_guide(sequence) for sequence in guided if self._start(sequence)]:
+    def prepare(self, sequences: list[Sequence]) -> dict[Sequence, Future[GrammarState]]:
+        """Returns the states that are still at work after a short wait, which each gets once."""
+        guided = [sequence for sequence in sequences if needs_grammar_state(sequence.request)]
+        if started := [_grammar_state(sequence) for sequence in guided if self._start(sequence)]:
             wait(started, _WAIT_SECONDS + _WAIT_SECONDS_PER_MASK * len(started))
-        return {sequence: _guide(sequence) for sequence in guided if not _guide(sequence).done()}
+        return {
+            sequence: _grammar_state(sequence)
+            for sequence in guided
+            if not _grammar_state(sequence).done()
+        }
 
-    def current(self, sequence: Sequence) -> Guide | RequestError | None:
+    def current(self, sequence: Sequence) -> GrammarState | RequestError | None:
         """Blocks only if `prepare` was skipped or its answer ignored."""
-        if not needs_guide(sequence.request):
+        if not needs_grammar_state(sequence.request):
             return None
         self._start(sequence)
-        match _guide(sequence).exception():
+        match _grammar_state(sequence).exception():
             case None:
-                return _guide(sequence).result()
+                return _grammar_state(sequence).result()
             case RequestError() as error:
                 return error
             case error:
                 return RequestError(f"Setting up sampling failed: {error!r}", status=500)
 
     def _start(self, sequence: Sequence) -> bool:
-        """Set the guide to catching up with the tokens. False if there was no need."""
+        """Set the grammar state to catching up with the tokens. False if there was no need."""
         tokens, prompt_length = sequence.tokens, sequence.prompt_length
-        job: _Job | None = sequence.derived.get("guide")
+        job: _Job | None = sequence.derived.get("grammar_state")
         if job and job.length == len(tokens):
             return False
-        if job and job.length < len(tokens) and job.guide.done() and not job.guide.exception():
-            guide = job.guide
+        if (
+            job
+            and job.length < len(tokens)
+            and job.grammar_state.done()
+            and not job.grammar_state.exception()
+        ):
+            grammar_state = job.grammar_state
             if needs_masks(sequence.request.sampling_params):
                 new = tokens[job.length :]
-                guide = self._maskers.submit(_advance, sequence, guide.result(), new)
+                grammar_state = self._maskers.submit(
+                    _advance, sequence, grammar_state.result(), new
+                )
         else:
             tail = tokens[max(prompt_length - PROMPT_TAIL, 0) : prompt_length]
             build = partial(self._build, sequence, tail, tokens[prompt_length:])
-            guide = self._builders.submit(_recipe(sequence.request), build)
-        sequence.derived["guide"] = _Job(len(tokens), guide)
+            grammar_state = self._builders.submit(_recipe(sequence.request), build)
+        sequence.derived["grammar_state"] = _Job(len(tokens), grammar_state)
         return True
 
-    def _build(self, sequence: Sequence, prompt_tail: list[int], generated: list[int]) -> Guide:
+    def _build(
+        self, sequence: Sequence, prompt_tail: list[int], generated: list[int]
+    ) -> GrammarState:
         _stop_if_dropped(sequence)
-        guide = Guide(sequence.request, prompt_tail, self._vocabulary, self._compiler)
-        return _advance(sequence, guide, generated)
+        grammar_state = GrammarState(
+            sequence.request, prompt_tail, self._vocabulary, self._compiler
+        )
+        return _advance(sequence, grammar_state, generated)
 
 
 def _recipe(request: TokenizedGenerateReqInput) -> bytes:
-    """What is costly in a guide. The first build with it fills the caches for the others."""
+    """This names what is costly to build. The first build fills the caches for the others."""
     params = request.sampling_params
     grammars = [getattr(params, field) for field in grammar_fields(params)]
     return msgspec.msgpack.encode([grammars, request.custom_logit_processor, params.custom_params])
 
 
-def _advance(sequence: Sequence, guide: Guide, tokens: list[int]) -> Guide:
+def _advance(sequence: Sequence, grammar_state: GrammarState, tokens: list[int]) -> GrammarState:
     _stop_if_dropped(sequence)
-    return guide.advance(tokens)
+    return grammar_state.advance(tokens)
 
 
 def _stop_if_dropped(sequence: Sequence) -> None:
@@ -97,6 +117,6 @@ def _stop_if_dropped(sequence: Sequence) -> None:
         raise RequestError("The sequence was dropped.", status=500)
 
 
-def _guide(sequence: Sequence) -> Future[Guide]:
-    job: _Job = sequence.derived["guide"]
-    return job.guide
+def _grammar_state(sequence: Sequence) -> Future[GrammarState]:
+    job: _Job = sequence.derived["grammar_state"]
+    return job.grammar_state

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from engine_core.sampling.grammar_state import Guide, needs_guide
+from engine_core.sampling.grammar_state import GrammarState, needs_grammar_state
 from engine_core.sampling.grammars import CACHED_GRAMMARS, GrammarCompiler, grammar_fields
 from engine_core.sampling.notations import outlines
 from engine_core.sampling.trial import MAX_MEBIBYTES, compiles_within
@@ -60,7 +60,7 @@ class SamplingChecks:
     @staticmethod
     def is_needed(request: TokenizedGenerateReqInput) -> bool:
         """False for most requests, which can skip the trip to a thread."""
-        return needs_guide(request) or bool(request.sampling_params.custom_params)
+        return needs_grammar_state(request) or bool(request.sampling_params.custom_params)
 
     async def check(self, request: TokenizedGenerateReqInput) -> None:
         """Raise `RequestError` naming the field at fault. Cancelling it stops the work.
@@ -91,7 +91,7 @@ class SamplingChecks:
         for field in grammar_fields(params):
             if not self._fits(_QUICK_SECONDS, field, getattr(params, field), abandoned):
                 return False
-        Guide(request, [], self._vocabulary, self._compiler)
+        GrammarState(request, [], self._vocabulary, self._compiler)
         return True
 
     def _check_slowly(self, request: TokenizedGenerateReqInput, abandoned: threading.Event) -> None:
@@ -100,7 +100,7 @@ class SamplingChecks:
             text = getattr(params, field)
             if not self._fits(_MAX_SECONDS, field, text, abandoned):
                 setattr(params, field, self._affordable_outline(field, text, abandoned))
-        Guide(request, [], self._vocabulary, self._compiler)
+        GrammarState(request, [], self._vocabulary, self._compiler)
 
     def _affordable_outline(self, field: str, text: str, abandoned: threading.Event) -> str:
         for outline in outlines(field, text):

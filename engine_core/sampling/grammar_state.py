@@ -12,7 +12,7 @@ from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 PROMPT_TAIL = 8
 
 
-def needs_guide(request: TokenizedGenerateReqInput) -> bool:
+def needs_grammar_state(request: TokenizedGenerateReqInput) -> bool:
     params = request.sampling_params
     return needs_masks(params) or _spares_newline(params) or bool(request.custom_logit_processor)
 
@@ -25,7 +25,7 @@ def _spares_newline(params: SamplingParams) -> bool:
     return not params.penalize_newline and is_penalized(params)
 
 
-class Guide:
+class GrammarState:
     """Building one checks the request, and raises `RequestError` if it cannot be honoured."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Guide:
         if self._budget is not None and self._budget < 0:
             raise RequestError("thinking_budget cannot be negative.", "thinking_budget")
 
-    def advance(self, tokens: list[int]) -> "Guide":
+    def advance(self, tokens: list[int]) -> "GrammarState":
         """Take in newly generated tokens, and work out what may follow them."""
         for token in tokens:
             if self._grammar and not self._grammar_waits:

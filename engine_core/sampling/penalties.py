@@ -45,7 +45,7 @@ class _Counts:
         self.length = sequence.prompt_length
         in_prompt: set[int] = set()
         if params.penalty_window is None and params.repetition_penalty != 1:
-            # Placeholders for pictures and embeddings may lie outside the vocabulary.
+            # Placeholders for images and embeddings may lie outside the vocabulary.
             distinct = set(sequence.tokens[: self.length]) - {exempt}
             in_prompt = {token for token in distinct if 0 <= token < vocab_size}
         self._from_prompt = len(in_prompt)

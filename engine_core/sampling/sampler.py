@@ -16,9 +16,9 @@ from engine_core.batch import Sequence, Span
 from engine_core.ops.indices import expand
 from engine_core.ops.transfers import download, upload_indices
 from engine_core.sampling.adjustments import adjust
-from engine_core.sampling.background import BackgroundGuides
+from engine_core.sampling.background import BackgroundGrammars
 from engine_core.sampling.filters import survivor_bounds
-from engine_core.sampling.grammar_state import Guide
+from engine_core.sampling.grammar_state import GrammarState
 from engine_core.sampling.kernels import NO_TOKEN, apply_bitmasks, gumbel_max, noise_keys
 from engine_core.sampling.logprobs import (
     look_up_logprobs,
@@ -54,7 +54,7 @@ class Sampler:
 
     def __init__(self, folder: Path, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self._vocabulary = Vocabulary(folder, vocab_size, eos_token_ids)
-        self._guides = BackgroundGuides(self._vocabulary)
+        self._grammar_states = BackgroundGrammars(self._vocabulary)
         self._logprobs = torch.empty(0)
         self._batch = BatchSettings([], vocab_size)
 
@@ -70,7 +70,7 @@ class Sampler:
         """Returns the sequences to leave out of this step, each until its future is done."""
         if not sequences:
             return {}
-        return self._guides.prepare([*self._settings(sequences).adjusted.values()])
+        return self._grammar_states.prepare([*self._settings(sequences).adjusted.values()])
 
     @torch.inference_mode()
     def draw(self, logits: Tensor, spans: list[Span]) -> Draws:
@@ -85,7 +85,7 @@ class Sampler:
             )
 
         errors = adjust(
-            logits, batch.adjusted, self._guides.current, self._vocabulary.eos_token_ids
+            logits, batch.adjusted, self._grammar_states.current, self._vocabulary.eos_token_ids
         )
         if reported:
             self._restate(logprobs, logits, batch)
@@ -148,9 +148,9 @@ class Sampler:
             if stage == LogprobStage.TEMPERED and (is_adjusted or temperature != 1):
                 tempered.append((place, row, temperature))
             elif stage == LogprobStage.MASKED and is_adjusted:
-                guide = self._guides.current(sequence)
-                if isinstance(guide, Guide) and guide.bitmask is not None:
-                    masks[place] = guide.bitmask
+                grammar_state = self._grammar_states.current(sequence)
+                if isinstance(grammar_state, GrammarState) and grammar_state.bitmask is not None:
+                    masks[place] = grammar_state.bitmask
         if tempered:
             restate_tempered(logprobs, logits, tempered)
         if masks:

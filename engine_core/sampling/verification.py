@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine_core.batch import Span
 from engine_core.ops.transfers import download, upload, upload_indices
-from engine_core.sampling.grammar_state import needs_guide
+from engine_core.sampling.grammar_state import needs_grammar_state
 from engine_core.sampling.kernels import NO_TOKEN
 from engine_core.sampling.penalties import is_penalized
 from engine_core.sampling.sampler import Draws, Outcome, Sampler
@@ -95,7 +95,7 @@ def _draw_rows(
 
 def _has_state(span: Span) -> bool:
     request = span.sequence.request
-    return needs_guide(request) or is_penalized(request.sampling_params)
+    return needs_grammar_state(request) or is_penalized(request.sampling_params)
 
 
 def _after(span: Span, guesses: int) -> Span:

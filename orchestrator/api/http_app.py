@@ -6,8 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from orchestrator.api.core.service import Service
-from orchestrator.api.http import admin
-from orchestrator.api.http import cors
+from orchestrator.api.http import admin, cors
 from orchestrator.api.http.access import Access
 from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.connections import HANDLER_ARGS

@@ -16,7 +16,7 @@ _RANDOM = secrets.SystemRandom()
 
 async def hand_off(handoff: Handoff) -> None:
     upstream, prefill, decode = handoff.upstream, handoff.prefill, handoff.decode
-    body = handoff.body | _meeting(handoff)
+    body = handoff.body | _rendezvous(handoff)
     scores = _PromptScores(handoff)
 
     async def run_prefill() -> Any:
@@ -41,7 +41,7 @@ async def hand_off(handoff: Handoff) -> None:
         prefilling.cancel()
 
 
-def _meeting(handoff: Handoff) -> Json:
+def _rendezvous(handoff: Handoff) -> Json:
     """A worker may find the prefill rank by the field or by the room, so both name it."""
     rank, route = handoff.prefill, handoff.route
     assert rank.worker.found

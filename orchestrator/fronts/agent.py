@@ -1,4 +1,4 @@
-"""The hub's end of a channel: it holds a front's tickets, and passes on what they hear."""
+"""The hub's end of a channel: it holds a front's handles, and passes on what they hear."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ from orchestrator.fronts.channel import (
 )
 from orchestrator.observability import request_ids
 from orchestrator.router.contract import Route
-from orchestrator.router.request_handle import RouterTicket
+from orchestrator.router.request_handle import RouterHandle
 from orchestrator.router.router import Router
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token
@@ -53,7 +53,7 @@ class Agent:
             while self._questions:
                 self._answer(None)
             for errand in list(self.errands.values()):
-                errand.ticket.fail(RequestError("its front process ended", status=500))
+                errand.handle.fail(RequestError("its front process ended", status=500))
 
     async def ask(self, question: Ping | AbortRequests) -> int | None:
         """None if the front has gone."""
@@ -68,7 +68,7 @@ class Agent:
         match message:
             case Submit():
                 self._submit(message)
-            case Stop() if errand := self.errands.get(message.ticket):
+            case Stop() if errand := self.errands.get(message.handle):
                 errand.stop(message.choice)
             case Responded():
                 self._router.monitor.count_response(message.route, message.status)
@@ -81,7 +81,7 @@ class Agent:
 
     def _submit(self, submit: Submit) -> None:
         request_ids.resume(submit.request_id, submit.traceparent)
-        errand = _Errand(self, submit.ticket)
+        errand = _Errand(self, submit.handle)
         try:
             errand.start(self._router, _decode_request(submit.request))
         except RequestError as error:
@@ -92,9 +92,9 @@ class Agent:
 
 
 class _Errand:
-    """The `Listener` of one ticket."""
+    """The `Listener` of one handle."""
 
-    ticket: RouterTicket
+    handle: RouterHandle
 
     def __init__(self, agent: Agent, number: int) -> None:
         self._errands = agent.errands
@@ -103,7 +103,7 @@ class _Errand:
         self._running: dict[int, Route | None] = {}  # to the route that the front has been told
 
     def start(self, router: Router, request: TokenizedGenerateReqInput) -> None:
-        self.ticket = cast(RouterTicket, router.submit(request, self))
+        self.handle = cast(RouterHandle, router.submit(request, self))
         self._errands[self._number] = self
         self._running = dict.fromkeys(range(request.sampling_params.n))
         for choice in self._running:
@@ -112,10 +112,10 @@ class _Errand:
     def stop(self, choice: int | None) -> None:
         if choice is None:
             del self._errands[self._number]
-            self.ticket.cancel()
+            self.handle.cancel()
         elif choice in self._running:
             self._end(choice)
-            self.ticket.stop(choice)
+            self.handle.stop(choice)
 
     def on_prompt(self, report: PromptReport) -> None:
         self._send(Prompted(self._number, report))
@@ -131,7 +131,7 @@ class _Errand:
         self._send(Errored(self._number, error.message, error.field, error.status))
 
     def _tell_route(self, choice: int) -> None:
-        if (route := self.ticket.route(choice)) is not self._running[choice]:
+        if (route := self.handle.route(choice)) is not self._running[choice]:
             self._running[choice] = route
             self._send(Routed(self._number, choice, route))
 

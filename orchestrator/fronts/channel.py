@@ -39,15 +39,15 @@ class Setup(msgspec.Struct, kw_only=True):
 
 
 class Submit(Message):
-    ticket: int
+    handle: int
     request: msgspec.Raw  # decoded apart, so that a bad one fails alone
     request_id: str | None
     traceparent: str | None
 
 
 class Stop(Message):
-    ticket: int
-    choice: int | None  # None cancels the ticket
+    handle: int
+    choice: int | None  # None cancels the handle
 
 
 class Responded(Message):
@@ -62,25 +62,25 @@ class Answer(Message):
 
 
 class Prompted(Message):
-    ticket: int
+    handle: int
     report: PromptReport
 
 
 class Routed(Message):
-    ticket: int
+    handle: int
     choice: int
     route: Route
 
 
 class Emitted(Message, gc=False):
-    ticket: int
+    handle: int
     choice: int
     token: Token | None
     finish: Finish | None
 
 
 class Errored(Message):
-    ticket: int
+    handle: int
     message: str
     field: str | None
     status: int

@@ -9,7 +9,7 @@ from orchestrator.router.fleet import Fleet, RankView
 from orchestrator.router.job import Attempt, Choice, Job, continuation
 from orchestrator.router.policy.placement import Placement
 from wire_protocol.ranks import Abort
-from wire_protocol.request import Loan, Send
+from wire_protocol.request import RemotePrefix, Send
 
 
 class Attempts:
@@ -38,7 +38,9 @@ class Attempts:
         request = continuation(job, choices, rid)
         request.adopt, request.due_in = adopt, placement.prompt.due[1] - now
         if lender := placement.lender:
-            request.loan = Loan(self._mint_room(lender), lender.peer, placement.lent_pages)
+            request.remote_prefix = RemotePrefix(
+                self._mint_room(lender), lender.peer, placement.lent_pages
+            )
         attempt = Attempt(rid, job, choices, prefill, decode, request, now, self._fleet.serial)
         route = Route(
             prefill_worker=prefill.group.id,

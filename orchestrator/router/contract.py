@@ -29,7 +29,7 @@ class Route(msgspec.Struct, kw_only=True):
 
 
 class Listener(Protocol):
-    """Called on the router's loop, never from inside `submit`. It may stop or cancel its ticket."""
+    """Called on the router's loop, never from inside `submit`. It may stop or cancel its handle."""
 
     def on_prompt(self, report: PromptReport) -> None:
         """Once, before any token."""
@@ -41,7 +41,7 @@ class Listener(Protocol):
         """Ends every choice."""
 
 
-class Ticket(Protocol):
+class RequestHandle(Protocol):
     def stop(self, choice: int) -> None:
         """Ends one choice. The listener hears no more of it."""
 
@@ -63,7 +63,7 @@ class Pools(Protocol):
     def check(self, request: TokenizedGenerateReqInput) -> None:
         """Raises the `RequestError` that `submit` would, such as for a pin out of range."""
 
-    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> RequestHandle:
         """Starts a valid, normalized request. Its `rid` and `bootstrap_*` fields are replaced.
 
         One with `output_ids` carries on after them, and the listener hears only what follows.

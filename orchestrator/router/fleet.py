@@ -12,7 +12,7 @@ from orchestrator.router.policy.prefix_index import PrefixIndex
 from orchestrator.router.policy.targets import Targets
 from wire_protocol.costs import Costs
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import SILENCE_SECONDS, FlushCache, Heartbeat, PageCounts, Role, Roster
+from wire_protocol.ranks import SILENCE_SECONDS, FlushCache, Heartbeat, PageCounts, PeerList, Role
 from wire_protocol.request import Address, Peer
 
 # Heartbeats that were in flight when a rank died must not bring it back.
@@ -61,7 +61,7 @@ class RankView:
     step_budget: float = 0.0
     load: Load = field(default_factory=Load)
     cache_serial: int = 0  # the prefix index holds its cache events up to this one, with no gap
-    cache_asked: int = 0  # the serial of the last roster that asked for its whole cache
+    cache_asked: int = 0  # the serial of the last peer list that asked for its whole cache
     owed_flush: FlushCache | None = None  # that it has not acknowledged
 
     @property
@@ -129,7 +129,7 @@ class Fleet:
         self.targets = targets
         self.groups: dict[str, Group] = {}
         self.prefixes: PrefixIndex[RankView] = PrefixIndex()
-        self.serial = 0  # of the latest roster
+        self.serial = 0  # of the latest peer list
         self._by_incarnation: dict[str, RankView] = {}
         self._pools: dict[tuple[Role | None, int | None], list[RankView]] = {}
         self._dp_sizes: dict[Role | None, int] = {}
@@ -232,24 +232,27 @@ class Fleet:
         now = self._checked  # which leaves out any time in which the router was not listening
         return [rank for rank in self if now is not None and now - rank.heard > FROZEN_SECONDS]
 
-    def rosters(self) -> list[tuple[Address, Roster]]:
+    def peer_lists(self) -> list[tuple[Address, PeerList]]:
         self.serial += 1
         self._costs.clear()
         alive = {rank.peer.incarnation: rank for rank in self if rank.alive}
-        rosters = []
+        peer_lists = []
         for rank in alive.values():
-            roster = Roster(self.serial, rank.step_budget, [], [], rank.beat.links_version)
+            peer_list = PeerList(self.serial, rank.step_budget, [], [], rank.beat.links_version)
             # A whole cache is large, so it is asked for again only once the answer is overdue.
-            if rank.beat.cache_serial > rank.cache_serial and rank.beat.roster >= rank.cache_asked:
-                roster.wants_whole_cache, rank.cache_asked = True, self.serial
+            if (
+                rank.beat.cache_serial > rank.cache_serial
+                and rank.beat.peer_list >= rank.cache_asked
+            ):
+                peer_list.wants_whole_cache, rank.cache_asked = True, self.serial
             if rank not in self._linked:
                 others = (other for other in alive.values() if other is not rank)
-                roster.probe = [other.peer for other in others if not rank.can_pull(other)]
-                roster.gone = [known for known in rank.beat.links if known not in alive]
-                if not roster.probe and not roster.gone:
+                peer_list.probe = [other.peer for other in others if not rank.can_pull(other)]
+                peer_list.gone = [known for known in rank.beat.links if known not in alive]
+                if not peer_list.probe and not peer_list.gone:
                     self._linked.add(rank)
-            rosters.append((rank.address, roster))
-        return rosters
+            peer_lists.append((rank.address, peer_list))
+        return peer_lists
 
     def _changed(self) -> None:
         self._pools.clear()
@@ -265,7 +268,7 @@ def mean_costs(costs: list[Costs]) -> Costs:
 
 
 def _with_known_links(beat: Heartbeat, rank: RankView | None) -> Heartbeat:
-    """If they are not the version that it left out, the next roster makes it send them."""
+    """If they are not the version that it left out, the next peer list makes it send them."""
     if rank and rank.peer.incarnation == beat.peer.incarnation:
         links, version = rank.beat.links, rank.beat.links_version
     else:

@@ -22,7 +22,7 @@ class Choice:
     done: bool = False
     attempt: "Attempt | None" = None  # the only one whose output counts
     early: dict[int, TokenReport] = field(default_factory=dict)  # those that overtook another
-    fruitless: int = 0  # failed attempts since the last one that got to decode
+    failed_attempts: int = 0  # failed attempts since the last one that got to decode
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +57,7 @@ class Attempt:
     decode: RankView
     request: TokenizedGenerateReqInput
     started: float
-    roster: int  # a heartbeat that cites a later roster was made after the ADD arrived
+    peer_list: int  # a heartbeat that cites a later peer list was made after the ADD arrived
     prompt: Prompt | None = None  # its place in the queue, until it is prefilled
     incoming: bool = False  # whether the decode rank has yet to give it pages
     handed_off: bool = False

@@ -40,7 +40,7 @@ from wire_protocol.request import Leg, Send, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
 
-MAX_FRUITLESS_ATTEMPTS = 5  # so that a request which kills its workers cannot kill them all
+MAX_FAILED_ATTEMPTS = 5  # so that a request which kills its workers cannot kill them all
 # With no timeout of its own, a request waits for a restart this long, plus this many load times.
 WORKER_WAIT_SECONDS, WORKER_WAIT_LOADS = 60.0, 2
 LOST_MESSAGE_SECONDS = 1.0  # a message that is known to be due is given up after this
@@ -72,7 +72,7 @@ class Lifecycle:
         self.placer = Placer(self.fleet, disaggregate, rng)
         self.roles = RoleBalancer(self.fleet)
         self.attempts = Attempts(self.fleet, send, rng)
-        self.admission = Admission(self.placer.survey, refuses=targets.ttft is not None)
+        self.admission = Admission(self.placer.load_stats, refuses=targets.ttft is not None)
         self.jobs: dict[Job, int] = {}  # to the length of each prompt
         self.prompt_tokens = 0  # of them all
         self.tenant_count = max(tenant_count, 1)
@@ -160,8 +160,8 @@ class Lifecycle:
     def tick(self, now: float) -> None:
         for rank in self.fleet.silent(now):
             self.on_death(rank, now)
-        for address, roster in self.fleet.rosters():
-            self._send(address, roster)
+        for address, peer_list in self.fleet.peer_lists():
+            self._send(address, peer_list)
         for attempt in list(self.attempts.by_rid.values()):
             if attempt.gap_since is not None and now - attempt.gap_since > LOST_MESSAGE_SECONDS:
                 attempt.gap_since = None
@@ -171,7 +171,7 @@ class Lifecycle:
                 self.evacuate(group, now)
         self._retry_stranded(now)
         self._enforce_timeout(now)
-        self.placer.survey.take(now)
+        self.placer.load_stats.take(now)
         self._start_deferred(now, thorough=True)
         self.roles.measure(now)
         if self.placer.is_flexible:
@@ -257,7 +257,7 @@ class Lifecycle:
                 self._send(attempt.decode.address, Abort(attempt.rid, report.choice))
             return
         if decoded:
-            choice.fruitless = 0
+            choice.failed_attempts = 0
             if not attempt.handed_off:
                 self.attempts.count_handed_off(attempt)
         if report.position > len(choice.tokens):
@@ -273,7 +273,7 @@ class Lifecycle:
             if due.finish:
                 choice.done = True
                 self.attempts.detach(choice, tell_ranks=False)
-                self.placer.survey.count_answer(len(choice.tokens))
+                self.placer.load_stats.count_answer(len(choice.tokens))
                 self._retire(job)
             job.listener.on_token(choice.index, due.token, due.finish)
             due = choice.early.pop(len(choice.tokens), None) if choice.early else None
@@ -334,12 +334,12 @@ class Lifecycle:
             return
         for choice in choices:
             self.attempts.detach(choice, tell_ranks=True)
-            choice.fruitless += failed
+            choice.failed_attempts += failed
             choice.route = route = replace(choice.route)
             route.attempts += failed
             route.preemptions += not failed
-        if any(choice.fruitless >= MAX_FRUITLESS_ATTEMPTS for choice in choices):
-            message = f"this request failed on {MAX_FRUITLESS_ATTEMPTS} workers in a row"
+        if any(choice.failed_attempts >= MAX_FAILED_ATTEMPTS for choice in choices):
+            message = f"this request failed on {MAX_FAILED_ATTEMPTS} workers in a row"
             self.fail(attempt.job, RequestError(message, status=500))
             return
         if choices and failed:
@@ -388,7 +388,7 @@ class Lifecycle:
         for attempt in self.attempts.on(rank):
             # A source lets go at the commit. Its reader says how that went, however late we hear.
             may_be_done = rank is not attempt.ranks[-1] and not attempt.prompt
-            if may_be_done or attempt.rid in held or rank.beat.roster <= attempt.roster:
+            if may_be_done or attempt.rid in held or rank.beat.peer_list <= attempt.peer_list:
                 attempt.missing_since.pop(rank, None)
             elif now - attempt.missing_since.setdefault(rank, now) > LOST_MESSAGE_SECONDS:
                 self._restart(attempt, attempt.choices, now, failed=True)

@@ -25,7 +25,7 @@ class _Nobody:
         pass
 
 
-class RouterTicket:
+class RouterHandle:
     """Stands between a job and its listener, so that a listener that raises ends only its own."""
 
     def __init__(

@@ -14,13 +14,13 @@ from orchestrator import tenants
 from orchestrator.launch.autoscaler import Pool, Scaler
 from orchestrator.observability.monitor import Monitor
 from orchestrator.per_turn import PerTurn
-from orchestrator.router.contract import Listener, Ticket
+from orchestrator.router.contract import Listener, RequestHandle
 from orchestrator.router.fleet import Group, RankView, State
 from orchestrator.router.job import Job, check_encodable
 from orchestrator.router.lifecycle import Lifecycle
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.profile import Profile
-from orchestrator.router.request_handle import RouterTicket
+from orchestrator.router.request_handle import RouterHandle
 from wire_protocol.config.limits import MAX_OPEN_TILES
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import Mailbox
@@ -127,13 +127,13 @@ class Router:
         self._check_room(request)
         check_encodable(request)
 
-    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> RequestHandle:
         targets = self._fleet.targets
         if not request.output_ids:  # A sequence that is under way is never turned away for load.
             self._check_room(request)
         elif targets.timeout and time.time() - request.created_time > targets.timeout:
             raise targets.timeout_error()
-        return RouterTicket(self._lifecycle, self.monitor, request, listener)
+        return RouterHandle(self._lifecycle, self.monitor, request, listener)
 
     def workers(self) -> list[dict[str, Any]]:
         entries = [rank.describe() for rank in self._fleet]
@@ -231,7 +231,7 @@ class Router:
         if is_full(MAX_OPEN_PROMPT_TOKENS, self._lifecycle.prompt_tokens, jobs.__getitem__):
             raise refuse("too many prompt tokens are open already", 429)
         if tiles_in(request) and is_full(MAX_OPEN_TILES, sum(map(_tiles, jobs)), _tiles):
-            raise refuse("too many pictures are open already", 429)
+            raise refuse("too many images are open already", 429)
 
     def _group(self, worker: str) -> Group:
         if worker not in self._fleet.groups:

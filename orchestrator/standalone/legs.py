@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from orchestrator import tenants
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.core.validation import check_size, invalid
-from orchestrator.router.contract import Route, Ticket
+from orchestrator.router.contract import RequestHandle, Route
 from orchestrator.standalone.rooms import Rooms
 from wire_protocol.config import limits
 from wire_protocol.request import BOOTSTRAP_FIELDS, Address, Leg, TokenizedGenerateReqInput
@@ -28,36 +28,36 @@ THIS_HOST = ("127.0.0.1", "::1", "localhost")
 
 
 @dataclass(frozen=True, slots=True)
-class Meeting:
+class BootstrapInfo:
     room: int
     bootstrap: Address
 
 
 @dataclass(slots=True)
-class LegTicket:
-    ticket: Ticket
-    meeting: Meeting
+class LegHandle:
+    handle: RequestHandle
+    bootstrap_info: BootstrapInfo
     leg: Leg
 
     @property
     def met(self) -> bool:
-        route = self.ticket.route(0)
+        route = self.handle.route(0)
         return route.handoff_ms is not None or route.attempts > 1
 
     def stop(self, choice: int) -> None:
-        self.ticket.stop(choice)
+        self.handle.stop(choice)
 
     def cancel(self) -> None:
-        self.ticket.cancel()
+        self.handle.cancel()
 
     def route(self, choice: int) -> Route:
         """Leaves out the other worker, which only the router knows."""
         other = "prefill" if self.leg == Leg.DECODE else "decode"
         return replace(
-            self.ticket.route(choice),
-            bootstrap_host=self.meeting.bootstrap.host,
-            bootstrap_port=self.meeting.bootstrap.port,
-            bootstrap_room=str(self.meeting.room),
+            self.handle.route(choice),
+            bootstrap_host=self.bootstrap_info.bootstrap.host,
+            bootstrap_port=self.bootstrap_info.bootstrap.port,
+            bootstrap_room=str(self.bootstrap_info.room),
             **{f"{other}_worker": None, f"{other}_dp_rank": None},
         )
 
@@ -66,10 +66,10 @@ class LegTicket:
 class _Call:
     """One HTTP request."""
 
-    meetings: list[Meeting]
+    bootstrap_infos: list[BootstrapInfo]
     is_listed: bool  # else its one room is counted up from, a prompt at a time
     opened: list[int] = field(default_factory=list)
-    tickets: dict[int, LegTicket] = field(default_factory=dict)
+    handles: dict[int, LegHandle] = field(default_factory=dict)
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -88,30 +88,34 @@ class Legs:
         call = self._read(Fields({name: body.get(name) for name in BOOTSTRAP_FIELDS}))
         reset = _call.set(call)
         try:
-            for meeting in call.meetings if call else ():
-                self._open(meeting)
+            for bootstrap_info in call.bootstrap_infos if call else ():
+                self._open(bootstrap_info)
             yield
         finally:
             _call.reset(reset)
             for room in call.opened if call else ():
                 assert call
-                self._rooms.close(room, met=room in call.tickets and call.tickets[room].met)
+                self._rooms.close(room, met=room in call.handles and call.handles[room].met)
 
-    def next_meeting(self) -> Meeting | None:
+    def next_bootstrap_info(self) -> BootstrapInfo | None:
         """For the next prompt of the request being handled. None means that it runs whole."""
         if not (call := _call.get()):
             return None
-        index = len(call.tickets)
-        if index < len(call.meetings):
-            return call.meetings[index]  # with n > 1, the prompt is read once, in the first room
+        index = len(call.handles)
+        if index < len(call.bootstrap_infos):
+            return call.bootstrap_infos[
+                index
+            ]  # with n > 1, the prompt is read once, in the first room
         if call.is_listed:
             raise invalid("bootstrap_room", "needs one room for each prompt")
-        meeting = Meeting(call.meetings[0].room + index, call.meetings[0].bootstrap)
-        self._open(meeting)
-        return meeting
+        bootstrap_info = BootstrapInfo(
+            call.bootstrap_infos[0].room + index, call.bootstrap_infos[0].bootstrap
+        )
+        self._open(bootstrap_info)
+        return bootstrap_info
 
     def as_leg(
-        self, request: TokenizedGenerateReqInput, meeting: Meeting
+        self, request: TokenizedGenerateReqInput, bootstrap_info: BootstrapInfo
     ) -> TokenizedGenerateReqInput:
         agreed = (
             request.input_ids,
@@ -125,23 +129,23 @@ class Legs:
             request,
             leg=self._leg,
             pairing=hashlib.sha256(msgspec.msgpack.encode(agreed)).digest(),
-            bootstrap_host=meeting.bootstrap.host,
-            bootstrap_port=meeting.bootstrap.port,
-            bootstrap_room=meeting.room,
+            bootstrap_host=bootstrap_info.bootstrap.host,
+            bootstrap_port=bootstrap_info.bootstrap.port,
+            bootstrap_room=bootstrap_info.room,
         )
 
-    def keep(self, ticket: Ticket, meeting: Meeting) -> LegTicket:
+    def keep(self, handle: RequestHandle, bootstrap_info: BootstrapInfo) -> LegHandle:
         call = _call.get()
         assert call
-        call.tickets[meeting.room] = LegTicket(ticket, meeting, self._leg)
-        return call.tickets[meeting.room]
+        call.handles[bootstrap_info.room] = LegHandle(handle, bootstrap_info, self._leg)
+        return call.handles[bootstrap_info.room]
 
-    def _open(self, meeting: Meeting) -> None:
+    def _open(self, bootstrap_info: BootstrapInfo) -> None:
         call = _call.get()
         assert call
-        bootstrap = meeting.bootstrap if self._leg == Leg.DECODE else None
-        self._rooms.open(meeting.room, time.monotonic(), bootstrap)
-        call.opened.append(meeting.room)
+        bootstrap = bootstrap_info.bootstrap if self._leg == Leg.DECODE else None
+        self._rooms.open(bootstrap_info.room, time.monotonic(), bootstrap)
+        call.opened.append(bootstrap_info.room)
 
     def _read(self, fields: Fields) -> _Call | None:
         if not any(name in fields for name in BOOTSTRAP_FIELDS):
@@ -153,11 +157,11 @@ class Legs:
             raise invalid("bootstrap_room", "must be from 0 to 2^63 - 1")
         hosts = _column(fields, "bootstrap_host", str, len(rooms))
         ports = _column(fields, "bootstrap_port", int, len(rooms))
-        meetings = [
-            Meeting(room, self._bootstrap(host, port))
+        bootstrap_infos = [
+            BootstrapInfo(room, self._bootstrap(host, port))
             for room, host, port in zip(rooms, hosts, ports, strict=True)
         ]
-        return _Call(meetings, isinstance(given, list))
+        return _Call(bootstrap_infos, isinstance(given, list))
 
     def _bootstrap(self, host: str | None, port: int | None) -> Address:
         if self._leg == Leg.PREFILL:

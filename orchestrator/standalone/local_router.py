@@ -10,14 +10,14 @@ import time
 from msgspec.structs import replace
 
 from orchestrator.observability.monitor import Monitor
-from orchestrator.router.contract import Listener, Ticket
+from orchestrator.router.contract import Listener, RequestHandle
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
 from orchestrator.standalone.legs import Legs
 from orchestrator.standalone.rooms import Rooms
 from wire_protocol.config.settings import WorkerSettings
 from wire_protocol.errors import RequestError
-from wire_protocol.ranks import HEARTBEAT_SECONDS, Abort, Claim, Greeting, Heartbeat, Role, Roster
+from wire_protocol.ranks import HEARTBEAT_SECONDS, Abort, Claim, Heartbeat, Hello, PeerList, Role
 from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
 from wire_protocol.rooms import CommitRefused, FindRoom, OpenRoom
 from worker_host.heartbeat import ORPHAN_SECONDS
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 LEG_SECONDS = 30.0
 
 
-class Keeper(Router):
+class LocalRouter(Router):
     def __init__(
         self,
         settings: WorkerSettings,
@@ -78,14 +78,16 @@ class Keeper(Router):
             raise self.monitor.refuse(_TAKEN, 503, request.tenant)
         super()._check_room(self._pinned(request))
 
-    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> Ticket:
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> RequestHandle:
         request = self._pinned(request)
-        if request.output_ids or not (meeting := self.legs.next_meeting()):
+        if request.output_ids or not (bootstrap_info := self.legs.next_bootstrap_info()):
             return super().submit(request, listener)
-        self._rooms.watch(meeting.room, listener.on_error)
-        if meeting.bootstrap != self.bootstrap:
-            self._neighbours.setdefault(meeting.bootstrap, ([], time.monotonic()))
-        return self.legs.keep(super().submit(self.legs.as_leg(request, meeting), listener), meeting)
+        self._rooms.watch(bootstrap_info.room, listener.on_error)
+        if bootstrap_info.bootstrap != self.bootstrap:
+            self._neighbours.setdefault(bootstrap_info.bootstrap, ([], time.monotonic()))
+        return self.legs.keep(
+            super().submit(self.legs.as_leg(request, bootstrap_info), listener), bootstrap_info
+        )
 
     def _pinned(self, request: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:
         """Both legs get both pins, and each worker obeys its own."""
@@ -104,7 +106,7 @@ class Keeper(Router):
             case Heartbeat():
                 self._send(message.peer.address, self.claim)
                 super()._receive(replace(message, group=self._own_claim.group, role=self._role))
-            case Greeting():
+            case Hello():
                 self._neighbours[message.worker] = message.peers, now
             case OpenRoom() | FindRoom() | CommitRefused() if self._role is Role.PREFILL:
                 self._rooms.receive(message, now)
@@ -112,9 +114,9 @@ class Keeper(Router):
                 super()._receive(message)
 
     def _send(self, to: Address, message: Message) -> None:
-        if self.is_claimed and isinstance(message, Roster | Abort):
+        if self.is_claimed and isinstance(message, PeerList | Abort):
             return  # what the ranks hold is the other router's
-        if isinstance(message, Roster) and self._neighbours:
+        if isinstance(message, PeerList) and self._neighbours:
             peers = [peer for peers, _ in self._neighbours.values() for peer in peers]
             gone = [*set(message.gone) - {peer.incarnation for peer in peers}]
             message = replace(message, gone=gone, probe=message.probe + peers)
@@ -128,7 +130,7 @@ class Keeper(Router):
             self._routers_seen.add(claim.incarnation)
             self._obey(claim)
         self._claimed, self._may_leave = now, claim.may_leave
-        self._send(claim.router, Greeting(self.bootstrap, []))  # so that its hang-up is heard
+        self._send(claim.router, Hello(self.bootstrap, []))  # so that its hang-up is heard
 
     def _on_hangup(self, address: Address) -> None:
         if self.is_claimed and address == self.claim.router:
@@ -160,7 +162,7 @@ class Keeper(Router):
                 if now - heard > ORPHAN_SECONDS:
                     del self._neighbours[address]
                 else:
-                    self._send(address, Greeting(self.bootstrap, [b.peer for b in self.beats]))
+                    self._send(address, Hello(self.bootstrap, [b.peer for b in self.beats]))
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
 

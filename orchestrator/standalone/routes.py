@@ -11,7 +11,7 @@ from orchestrator.api.http import admin
 from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.handlers import json_response, read_object
 from orchestrator.backends.twinpool.membership import WorkerInfo
-from orchestrator.standalone.local_router import Keeper
+from orchestrator.standalone.local_router import LocalRouter
 from wire_protocol.ranks import Heartbeat
 
 _GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions")
@@ -19,7 +19,7 @@ _GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions")
 
 def add_worker_routes(
     app: web.Application,
-    keeper: Keeper,
+    local_router: LocalRouter,
     describe: Callable[[], WorkerInfo],
     role: str,
     folder: Path,
@@ -32,7 +32,7 @@ def add_worker_routes(
             raise web.HTTPNotFound
         if request.method != "POST" or request.path not in _GENERATING:
             return await handler(request)
-        with keeper.legs.reading(await read_object(request)):
+        with local_router.legs.reading(await read_object(request)):
             return await handler(request)
 
     async def server_info(_: web.Request) -> web.Response:
@@ -54,10 +54,10 @@ def add_worker_routes(
         return json_response(paths | {"is_generation": True})
 
     async def loads(_: web.Request) -> web.Response:
-        return json_response({"loads": [_load(beat) for beat in keeper.beats]})
+        return json_response({"loads": [_load(beat) for beat in local_router.beats]})
 
     async def old_loads(_: web.Request) -> web.Response:
-        return json_response([_old_load(beat) for beat in keeper.beats])
+        return json_response([_old_load(beat) for beat in local_router.beats])
 
     app.middlewares.append(as_worker)
     routes = [

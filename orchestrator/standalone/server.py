@@ -22,7 +22,7 @@ from orchestrator.launch.layout import Layout
 from orchestrator.launch.processes import RankProcess
 from orchestrator.launch.starts import rank_starts
 from orchestrator.server.base import POLL_SECONDS, Server
-from orchestrator.standalone.local_router import Keeper
+from orchestrator.standalone.local_router import LocalRouter
 from orchestrator.standalone.routes import add_worker_routes
 from orchestrator.standalone.share import parse_cores, plan_worker, takes_half
 from wire_protocol.config.settings import EngineOptions, WorkerSettings
@@ -33,7 +33,7 @@ from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 
 
 class WorkerServer(Server[WorkerSettings]):
-    _keeper: Keeper
+    _local_router: LocalRouter
     _folder: Path
 
     async def _serve(self) -> None:
@@ -51,7 +51,7 @@ class WorkerServer(Server[WorkerSettings]):
             draft = await read_draft(settings, self._folder, config)
             machine = detect_machine()
             layout = plan_worker(settings, config, machine, draft)
-            keeper = self._keeper = Keeper(
+            local_router = self._local_router = LocalRouter(
                 settings,
                 host=host,
                 bootstrap=bootstrap,
@@ -59,11 +59,11 @@ class WorkerServer(Server[WorkerSettings]):
                 context_length=layout.context_length,
                 monitor=self._monitor,
             )
-            service = self._service(keeper, self._folder, config, settings.model)
+            service = self._service(local_router, self._folder, config, settings.model)
             self._model_name = service.model_name
             app = self._app(service)
-            add_worker_routes(app, keeper, self._describe, settings.role, self._folder)
-        async with self._http(app), keeper:
+            add_worker_routes(app, local_router, self._describe, settings.role, self._folder)
+        async with self._http(app), local_router:
             progress.say(f"Listening at {self._listener.url}")
             progress.say(f"Bootstrap at {bootstrap}")
             progress.show_layout(layout)
@@ -71,8 +71,8 @@ class WorkerServer(Server[WorkerSettings]):
                 progress.say("This is half of the machine. Take all of it with --cores all")
             await self._start_ranks(await with_local_models(settings), layout)
             await self._serve_until_told(self._model_name, chat=self._has_chat(self._folder))
-            keeper.closing = True
-            await self._finish_requests(lambda: keeper.busy)
+            local_router.closing = True
+            await self._finish_requests(lambda: local_router.busy)
 
     def _hold_bootstrap_port(self, host: str) -> socket.socket:
         port = self._settings.bootstrap_port
@@ -89,36 +89,36 @@ class WorkerServer(Server[WorkerSettings]):
         return host
 
     async def _start_ranks(self, options: EngineOptions, layout: Layout) -> None:
-        (group,), keeper = layout.groups, self._keeper
+        (group,), local_router = layout.groups, self._local_router
         ranks: list[RankProcess] = []
         group = replace(group, id=group.role)  # until a router claims it, and names it
-        for settings in rank_starts(options, layout, group, keeper.bootstrap):
+        for settings in rank_starts(options, layout, group, local_router.bootstrap):
             ranks.append(RankProcess(settings, self._secret))
             self._cleanup.callback(ranks[-1].close)
-        while not keeper.ready:
+        while not local_router.ready:
             for rank in ranks:
                 rank.check_start()
-            up = len(keeper.beats)
+            up = len(local_router.beats)
             self._progress.step(f"Loading the model: {up} of {layout.ranks} ranks are up")
             await asyncio.sleep(POLL_SECONDS)
         for rank in ranks:
-            self._cleanup.callback(asyncio.create_task(rank.keep_alive(keeper.frozen)).cancel)
+            self._cleanup.callback(asyncio.create_task(rank.keep_alive(local_router.frozen)).cancel)
 
     def _describe(self) -> WorkerInfo:
-        keeper, model = self._keeper, self._settings.model
+        local_router, model = self._local_router, self._settings.model
         state = WorkerState.READY if self._serving else WorkerState.STARTING
         return WorkerInfo(
             protocol=PROTOCOL_VERSION,
-            incarnation=keeper.incarnation,
-            state=WorkerState.DRAINING if keeper.closing else state,
+            incarnation=local_router.incarnation,
+            state=WorkerState.DRAINING if local_router.closing else state,
             secret_tag=secret_tag(self._secret),
-            bootstrap=keeper.bootstrap,
-            router=keeper.claim.incarnation if keeper.is_claimed else None,
+            bootstrap=local_router.bootstrap,
+            router=local_router.claim.incarnation if local_router.is_claimed else None,
             model=str(self._folder) if Path(model).expanduser().is_dir() else model,
             revision=self._settings.revision,
             hf_overrides=self._settings.hf_overrides,
             model_name=self._model_name,
-            fingerprint=next((beat.peer.fingerprint for beat in keeper.beats), None),
-            context_length=keeper.context_length,
-            dp_size=keeper.expected_ranks,
+            fingerprint=next((beat.peer.fingerprint for beat in local_router.beats), None),
+            context_length=local_router.context_length,
+            dp_size=local_router.expected_ranks,
         )

@@ -20,7 +20,7 @@ from wire_protocol.errors import RequestError
 _CURSOR = "\U0010fffd"
 
 
-class Picture(NamedTuple):
+class ImageInput(NamedTuple):
     url: str
     close_ups: bool = True  # whether the model sees it in tiles, as well as whole
 
@@ -31,7 +31,7 @@ class Conversation:
 
     messages: list[Message]
     tools: Sequence[Tool] = ()
-    pictures: Sequence[Picture] = ()  # one for each `{"type": "image"}` part, in order
+    images: Sequence[ImageInput] = ()  # one for each `{"type": "image"}` part, in order
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_variables: dict[str, Any] = field(default_factory=dict)
@@ -48,12 +48,12 @@ class ChatFormat:
     def __init__(
         self,
         folder: Path,
-        takes_pictures: bool = False,
+        takes_images: bool = False,
         tokenizer: Tokenizer | None = None,
         template: str | None = None,
     ) -> None:
         """`template` is the text of a chat template, to be used in place of the model's own."""
-        self.takes_pictures = takes_pictures
+        self.takes_images = takes_images
         templates = load_chat_templates(folder, template)
         plain = templates.get("default")
         for_tools = templates.get("tool_use", plain)
@@ -70,8 +70,8 @@ class ChatFormat:
         layouts = filter(None, (self._plain, self._with_tools))
         written = "".join(each.template.source + each.traits.written for each in layouts)
         self._as_plain_text: Callable[[str], str] = tokenizer.guard(written) if tokenizer else str
-        marker = self._plain.traits.picture_marker if self._plain and takes_pictures else ""
-        self._picture_marker = marker
+        marker = self._plain.traits.image_marker if self._plain and takes_images else ""
+        self._image_marker = marker
         added_ids = tokenizer.added_ids if tokenizer else {}
         self._has_thinking_tokens = all(tag in added_ids for tag in self.thinking_tags)
 
@@ -82,7 +82,7 @@ class ChatFormat:
         (template, traits), messages = self._plain, [*map(self._guarded, conversation.messages)]
         tools = [fit_tool(t) if self.is_harmony else t.definition for t in conversation.tools]
         variables = conversation.template_variables
-        if self._picture_marker:
+        if self._image_marker:
             messages, tools, variables = map_texts([messages, tools, variables], self._unmarked)
         variables = variables | {"add_generation_prompt": conversation.add_generation_prompt}
         if self.is_harmony:
@@ -118,8 +118,8 @@ class ChatFormat:
         return guarded
 
     def _unmarked(self, text: str) -> str:
-        """Only a picture may mark a picture's place, whoever wrote the text."""
-        marker = self._picture_marker
+        """Only an image may mark an image's place, whoever wrote the text."""
+        marker = self._image_marker
         return text.replace(marker, self._as_plain_text(marker)) if marker in text else text
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from operator import is_
 
-from orchestrator.text.messages import Content, Message, as_parts, joined, pictures_in
+from orchestrator.text.messages import Content, Message, as_parts, images_in, joined
 from orchestrator.text.template_traits import TemplateTraits
 from wire_protocol.errors import RequestError
 
@@ -14,9 +14,9 @@ def fit_history(messages: list[Message], traits: TemplateTraits) -> list[Message
         fitted = [each for turn in _turns(fitted) for each in _fit_calls(turn, traits)]
     if traits.alternates:
         fitted = _alternating(fitted)
-    # Pictures are matched to their markers by order.
-    if traits.picture_marker and not all(map(is_, pictures_in(messages), pictures_in(fitted))):
-        problem = "messages have pictures in an order that this model's chat template cannot keep."
+    # Images are matched to their markers by order.
+    if traits.image_marker and not all(map(is_, images_in(messages), images_in(fitted))):
+        problem = "messages have images in an order that this model's chat template cannot keep."
         raise RequestError(problem, "messages")
     return fitted
 
@@ -29,10 +29,10 @@ def shape_contents(messages: list[Message], traits: TemplateTraits) -> list[Mess
     for message in messages:
         role, content = message["role"], message["content"]
         if not isinstance(content, str) and role not in traits.takes_parts:
-            if not traits.picture_marker:
-                problem = "messages have a picture, and this model's chat template places none."
+            if not traits.image_marker:
+                problem = "messages have an image, and this model's chat template places none."
                 raise RequestError(problem, "messages")
-            content = "".join(part.get("text", traits.picture_marker) for part in content)
+            content = "".join(part.get("text", traits.image_marker) for part in content)
         if role in traits.needs_parts:
             content = as_parts(content)
         shaped.append(message if content is message["content"] else message | {"content": content})

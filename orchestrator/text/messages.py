@@ -6,7 +6,7 @@ from typing import Any
 
 Message = dict[str, Any]
 Part = dict[str, str]
-Content = str | list[Part]  # a list only where there are pictures among the parts
+Content = str | list[Part]  # a list only where there are images among the parts
 
 
 def as_parts(content: Content) -> list[Part]:
@@ -27,7 +27,7 @@ def joined(contents: Iterable[Content], separator: str) -> Content:
     return parts
 
 
-def pictures_in(messages: list[Message]) -> list[Part]:
+def images_in(messages: list[Message]) -> list[Part]:
     return [part for each in messages for part in as_parts(each["content"]) if "text" not in part]
 
 

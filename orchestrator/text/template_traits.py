@@ -30,8 +30,8 @@ class TemplateTraits:
         self._words = 0
         self.written = ""  # all that the samples came to, which shows the template's markers
         self.needs_parts: set[str] = set()  # the roles whose text is lost if it is a string
-        self.takes_parts: set[str] = set()  # the roles in which it places a picture
-        self.picture_marker = ""  # what it writes for a picture in a user's message
+        self.takes_parts: set[str] = set()  # the roles in which it places an image
+        self.image_marker = ""  # what it writes for an image in a user's message
 
         system, user, answer = (self._said(role) for role in ("system", "user", "assistant"))
         again, call, result = self._said("user"), self._calls(1), self._result(0)
@@ -83,8 +83,8 @@ class TemplateTraits:
         between = re.search(f"{text}(.*){end}", prompt, re.DOTALL)
         if between and (marker := between[1].strip()) and not _PRINTED_PART.search(prompt):
             if role == "user":
-                self.picture_marker = marker
-            if self.picture_marker and self.picture_marker in marker:
+                self.image_marker = marker
+            if self.image_marker and self.image_marker in marker:
                 self.takes_parts.add(role)
 
     def _loses(self, sample: list[Message], unlike: list[Message]) -> bool:

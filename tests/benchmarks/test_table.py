@@ -17,7 +17,7 @@ from benchmarks.table.bench import LLAMA, PEERS, VLLM, Bench, read_peers
 from benchmarks.table.rows import Row, growth, in_turns
 from engine_core.loading.model_files import fetch_model
 from orchestrator.tools.bench.client import Answer
-from tests.support.live import live_door
+from tests.support.live import live_endpoint
 from tests.support.server import Server
 from tests.support.tiny_models import REAL_MODEL, make_tiny_model
 
@@ -125,9 +125,9 @@ def test_a_peer_is_started_measured_and_stopped():
 
 
 def test_the_server_takes_the_tables_requests(tmp_path):
-    with live_door(make_tiny_model("llama", tmp_path)) as door:
+    with live_endpoint(make_tiny_model("llama", tmp_path)) as endpoint:
         server = Server(None, None)
-        server.url = door.url
+        server.url = endpoint.url
         for fields in features.FEATURES.values():
             assert load.throughput(server, 1, 0, 2, features.PLAIN | fields) > 0
         assert features._scoring_seconds(server, 8) > 0

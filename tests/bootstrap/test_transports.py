@@ -106,8 +106,10 @@ def test_a_fall_to_a_slower_transport_is_announced(emulated_gpu, make_side, monk
 
     monkeypatch.setattr(emulated_gpu, "map", refuse)
     source, reader = make_side("tcp", 1, emulated_gpu(1)), make_side("auto", 1, emulated_gpu(0))
-    (ipc,) = make_side("cuda-ipc", 1, emulated_gpu(1)).peer.doors[0]
-    link = reader.links[0].probe(replace(source.peer, doors=((ipc, *source.peer.doors[0]),)))
+    (ipc,) = make_side("cuda-ipc", 1, emulated_gpu(1)).peer.endpoints[0]
+    link = reader.links[0].probe(
+        replace(source.peer, endpoints=((ipc, *source.peer.endpoints[0]),))
+    )
     assert link.transport == "tcp" and link.bandwidth > 0
     assert "by tcp at" in caplog.text
     assert "GPU-emulated-0 cannot map GPU-emulated-1: no peer access" in caplog.text
@@ -164,7 +166,9 @@ def test_a_transport_for_another_device_is_refused(make_side):
 def test_shared_memory_is_not_trusted_when_the_path_names_another_pool(make_side):
     source, reader = make_side(), make_side()
     assert reader.links[0].probe(source.peer).transport == "shm"
-    elsewhere = replace(source.peer, doors=((reader.peer.doors[0][0], source.peer.doors[0][1]),))
+    elsewhere = replace(
+        source.peer, endpoints=((reader.peer.endpoints[0][0], source.peer.endpoints[0][1]),)
+    )
     assert reader.links[0].probe(elsewhere).transport == "tcp"
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.live import live_door
+from tests.support.live import live_endpoint
 from tests.support.tiny_models import BASE_CONFIG, EOS_TOKEN_ID, VOCAB_SIZE, make_tiny_model
 
 # These say where and how fast a request ran.
@@ -71,11 +71,11 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def doors(tmp_path_factory):
+def endpoints(tmp_path_factory):
     model = make_tiny_model("llama", tmp_path_factory.mktemp("model"))
     with (
-        live_door(model, disaggregate="always") as always,
-        live_door(model, disaggregate="never") as never,
+        live_endpoint(model, disaggregate="always") as always,
+        live_endpoint(model, disaggregate="never") as never,
     ):
         yield always, never
 
@@ -105,10 +105,10 @@ def choices_of(reply):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_generate(doors, name):
+def test_generate(endpoints, name):
     sampling, fields, (finish, length) = CASES[name]
     body = body_for(name, sampling, fields)
-    split, together = (choices_of(door.post("/generate", body)) for door in doors)
+    split, together = (choices_of(endpoint.post("/generate", body)) for endpoint in endpoints)
     assert_same(split, together)
     for choice, other in zip(split, together, strict=True):
         meta = choice["meta_info"]
@@ -120,17 +120,17 @@ def test_generate(doors, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_event_of_a_stream(doors, name):
+def test_every_event_of_a_stream(endpoints, name):
     sampling, fields, _ = CASES[name]
     body = body_for(f"{name}, streamed", sampling, fields) | {"stream": True}
     split, together = (
-        sorted(door.call("/generate", body).events, key=lambda event: event.get("index", 0))
-        for door in doors
+        sorted(endpoint.call("/generate", body).events, key=lambda event: event.get("index", 0))
+        for endpoint in endpoints
     )
     assert_same(split, together)
 
 
-def test_a_chat_with_a_forced_call(doors):
+def test_a_chat_with_a_forced_call(endpoints):
     parameters = {"properties": {"on": {"type": "boolean"}}, "additionalProperties": False}
     body = {
         "rid": "a",
@@ -141,31 +141,31 @@ def test_a_chat_with_a_forced_call(doors):
         "seed": 1,
         "n": 2,
     }
-    replies = [door.post("/v1/chat/completions", body) for door in doors]
+    replies = [endpoint.post("/v1/chat/completions", body) for endpoint in endpoints]
     for reply in replies:
         for choice in reply["choices"]:
             assert choice["message"]["tool_calls"][0].pop("id")  # which is random
     assert_same(*replies)
 
 
-def test_a_session_equals_its_whole_prompt_and_reuses_kv(doors):
-    def converse(door):
-        session = {"id": door.post("/open_session", {})}
-        first = door.post("/generate", body_for("session", {}, {"session_params": session}))
+def test_a_session_equals_its_whole_prompt_and_reuses_kv(endpoints):
+    def converse(endpoint):
+        session = {"id": endpoint.post("/open_session", {})}
+        first = endpoint.post("/generate", body_for("session", {}, {"session_params": session}))
         fields = {"rid": "b", "input_ids": [7, 8], "session_params": session | {"rid": "a"}}
-        second = door.post("/generate", body_for("session", {}, fields))
+        second = endpoint.post("/generate", body_for("session", {}, fields))
         assert second["meta_info"].pop("cached_tokens") >= 32  # more where decode's pages are near
         whole = {"rid": "b", "input_ids": [*PROMPT, *first["output_ids"], 7, 8]}
-        alone = door.post("/generate", body_for("no session", {}, whole))
+        alone = endpoint.post("/generate", body_for("no session", {}, whole))
         assert alone["meta_info"].pop("cached_tokens") == 0
         assert_same(second, alone)
         return [first, second]
 
-    assert_same(*map(converse, doors))
+    assert_same(*map(converse, endpoints))
 
 
-def test_choices_that_outgrow_the_pool_finish_and_count_their_retractions(doors):
-    for door in doors:
-        reply = door.post("/generate", body_for("full", {"n": 8, "max_new_tokens": 300}, {}))
+def test_choices_that_outgrow_the_pool_finish_and_count_their_retractions(endpoints):
+    for endpoint in endpoints:
+        reply = endpoint.post("/generate", body_for("full", {"n": 8, "max_new_tokens": 300}, {}))
         assert {len(choice["output_ids"]) for choice in reply} == {300}
         assert any(choice["meta_info"]["num_retractions"] for choice in reply)

@@ -2,7 +2,7 @@ import itertools
 import math
 
 from engine_core.batch import Batch, SpanResult
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from prefill_worker.scheduler import PrefillScheduler
 from tests.support.sequences import make_sequence
 from wire_protocol.costs import Costs
@@ -14,7 +14,7 @@ fresh = itertools.count()
 class Harness:
     def __init__(self, pages=1000, costs=COSTS, **limits):
         self.costs = costs
-        self.pages = PageTable(pages, "")
+        self.pages = PagePool(pages, "")
         self.scheduler = PrefillScheduler(self.pages, on_admitted=lambda sequence: None, **limits)
         self.now = 0
         self.finished = []

@@ -52,7 +52,7 @@ def worker(server, name):
 
 
 def open_streams(server, text="Once upon a time, " * 3):
-    """One of each variant, one about a picture, and the second turn of a session."""
+    """One of each variant, one about an image, and the second turn of a session."""
     common = {"max_new_tokens": ENDLESS, "sampling_seed": 7, "stream_interval": 10}
     bodies = [{"text": text, "sampling_params": common | variant} for variant in VARIANTS]
     bodies.append(bodies[0] | {"text": f"<image>{text}", "image_data": data_url(noise(90, 50))})

@@ -13,7 +13,7 @@ from functools import partial
 
 from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import PAGE_TOKENS, SpanResult
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel
 from orchestrator.router.policy.load import Load
 from orchestrator.router.policy.load_stats import Size
@@ -125,7 +125,7 @@ class FaultyWorld(World):
     def start_rank(self, group, dp_rank, role):
         def build(identity):
             costs = Costs(0.005, 0.001, 0.001, 0, 0, 0.00001, self.chunk)
-            pages = PageTable(self.page_count, identity.peer.fingerprint)
+            pages = PagePool(self.page_count, identity.peer.fingerprint)
             drafting = Drafting(pages, *self.drafting)
             return Rank(identity, pages, CostModel(costs), frozenset([toy_model.EOS]), drafting)
 
@@ -272,10 +272,10 @@ class FaultyWorld(World):
 
     def surge(self, node):
         """Makes the router act as under heavy traffic: it packs streams and defers the large."""
-        survey = self.lifecycle.placer.survey
+        load_stats = self.lifecycle.placer.load_stats
         for _ in range(self.rng.choice([0, 1000])):
-            survey.count_arrival(Size(0, 0.05), 0.05, self.now)
-        survey.assume_full_load(self.now)
+            load_stats.count_arrival(Size(0, 0.05), 0.05, self.now)
+        load_stats.assume_full_load(self.now)
 
     def flush(self, node):
         self.visit(node, node.rank.pages.flush)

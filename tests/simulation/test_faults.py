@@ -7,7 +7,7 @@ import pytest
 
 from bootstrap.receiver import Receiver
 from bootstrap.source import Source
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from orchestrator.router.fleet import Fleet
 from orchestrator.router.lifecycle import Lifecycle
 from orchestrator.router.policy.admission import Admission
@@ -35,7 +35,7 @@ def test_every_promise_holds_under_faults(monkeypatch):
     packed = spy(monkeypatch, _Search, "packed")
     crowded = spy(monkeypatch, Admission, "_crowds_out")
     seen = simulate_many(0, SEEDS)
-    paths = [*Cause, "LoanCommit", "reused a tail", "cancelled", "lookup hit", "model hit"]
+    paths = [*Cause, "FetchCommit", "reused a tail", "cancelled", "lookup hit", "model hit"]
     assert all(seen[path] for path in paths), "the faults no longer reach every path"
     assert seen["gave up"] < seen["finished"] / 1000
     assert any(crowded) and any(each and each.prefill is not each.decode for each in packed)
@@ -66,7 +66,7 @@ BUGS = {
             "self._pages.advance(sequence, len(sequence.tokens)); self._advance(room, now)",
         )
     ],
-    "forks write to a shared page": [(PageTable._is_private, "return self", "return True or self")],
+    "forks write to a shared page": [(PagePool._is_private, "return self", "return True or self")],
     "the KV of a wrong guess is kept": [
         (Rank._on_tokens, "sequence, len(sequence.tokens))", "sequence, len(sequence.tokens) + 1)")
     ],

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from orchestrator.router.lifecycle import MAX_FRUITLESS_ATTEMPTS
+from orchestrator.router.lifecycle import MAX_FAILED_ATTEMPTS
 from orchestrator.router.policy.targets import Targets
 from tests.simulation.faults import Client, FaultyWorld, Layout
 from tests.support.cluster import make_request
@@ -146,7 +146,7 @@ def test_a_request_that_kills_every_worker_it_touches_is_given_up():
     world = start(Fragile)
     poison = ask(world, cache_salt="poison")
     settle(world, 60)
-    assert poison.error.status == 500 and poison.job.attempts_started == MAX_FRUITLESS_ATTEMPTS
+    assert poison.error.status == 500 and poison.job.attempts_started == MAX_FAILED_ATTEMPTS
     innocent = ask(world)
     settle(world, 10)
     assert innocent.received == [20]

@@ -29,14 +29,14 @@ class Answer:
         self.prompt = None
         self._open = len(self.tokens)
         self._done = asyncio.get_running_loop().create_future()
-        self.ticket = router.submit(request, self)
+        self.handle = router.submit(request, self)
 
     def __await__(self):
         return self._done.__await__()
 
     @property
     def route(self):
-        return self.ticket.route(0)
+        return self.handle.route(0)
 
     def ids(self, choice=0):
         return [token.id for token in self.tokens[choice]]

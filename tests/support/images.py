@@ -1,4 +1,4 @@
-"""Pictures, and a tiny random Idefics3 with transformers' answers for it."""
+"""Images, and a tiny random Idefics3 with transformers' answers for it."""
 
 import base64
 import functools
@@ -30,14 +30,14 @@ def noise(width, height, seed=0):
     return Image.fromarray(values)
 
 
-def encoded(picture, format="PNG", **options):
+def encoded(image, format="PNG", **options):
     file = io.BytesIO()
-    picture.save(file, format, **options)
+    image.save(file, format, **options)
     return file.getvalue()
 
 
-def data_url(picture):
-    content = picture if isinstance(picture, bytes) else encoded(picture)
+def data_url(image):
+    content = image if isinstance(image, bytes) else encoded(image)
     return "data:image/png;base64," + base64.b64encode(content).decode()
 
 
@@ -78,9 +78,9 @@ def _reference(folder):
     return transformers.Idefics3Processor(pixels, tokenizer, TILE_TOKENS), model.eval()
 
 
-def processed(folder, text, pictures, **options):
+def processed(folder, text, images, **options):
     """The prompt's ids, and the normalized pixels of all its tiles."""
-    inputs = _reference(folder)[0](text=text, images=[pictures], return_tensors="pt", **options)
+    inputs = _reference(folder)[0](text=text, images=[images], return_tensors="pt", **options)
     return inputs["input_ids"][0].tolist(), inputs["pixel_values"][0]
 
 

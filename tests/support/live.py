@@ -11,12 +11,12 @@ from orchestrator.api.http.monitoring import observe
 from orchestrator.api.http_app import build_app
 from tests.support.cluster import cluster
 from tests.support.loops import background_loop, blocking, run_threadsafe
-from tests.support.scripted_pools import FrontDoor
+from tests.support.scripted_pools import HttpEndpoint
 
 MODEL_NAME = "tiny"
 
 
-class LiveDoor(FrontDoor):
+class LiveEndpoint(HttpEndpoint):
     """`pools` is the real router, which only `run` and `enter` may touch."""
 
     def __init__(self, service, port, loop):
@@ -39,7 +39,7 @@ class LiveDoor(FrontDoor):
 
 
 @contextlib.contextmanager
-def live_door(folder, keys=(), **settings):
+def live_endpoint(folder, keys=(), **settings):
     """`settings` are those of `cluster`. On leaving, it checks that no page is still held."""
     with (
         background_loop() as loop,
@@ -47,9 +47,9 @@ def live_door(folder, keys=(), **settings):
     ):
         service = Service(router, folder, ModelConfig.load(folder), MODEL_NAME)
         with blocking(_site(service, keys), loop) as port:
-            door = LiveDoor(service, port, loop)
-            with door.client:
-                yield door
+            endpoint = LiveEndpoint(service, port, loop)
+            with endpoint.client:
+                yield endpoint
 
 
 @contextlib.asynccontextmanager

@@ -5,7 +5,7 @@ from functools import partial
 
 from decode_worker.speculation.drafting import Drafting
 from engine_core.config.model import ModelConfig
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel
 from engine_core.runner.draft_model import DraftModel
 from engine_core.runner.engine import Engine
@@ -37,7 +37,7 @@ class LoneRank:
         self.draft_model = draft and DraftModel(
             Engine(draft, draft_config, pages, device, gpu_share=None), config.vocab_size, 1
         )
-        self.pages = PageTable(pages, "")
+        self.pages = PagePool(pages, "")
         self.drafting = Drafting(
             self.pages, draft_tokens, draft and Costs(0.01, 1e-5, *[0] * 4, 48)
         )

@@ -157,8 +157,8 @@ class MockSglang(MockWorker):
         assert "X-Data-Parallel-Rank" not in http.headers, "the header would beat the body"
         assert 0 <= body["routed_dp_rank"] < self.dp_size, "no such rank"
         fields = [body[f"bootstrap_{name}"] for name in ("host", "port", "room")]
-        meetings = list(zip(*fields, strict=True)) if _is_batch(body) else [fields]
-        for (host, port, room), prompt in zip(meetings, _prompts(body), strict=True):
+        rendezvouss = list(zip(*fields, strict=True)) if _is_batch(body) else [fields]
+        for (host, port, room), prompt in zip(rendezvouss, _prompts(body), strict=True):
             assert (host, port) == ("127.0.0.1", BOOTSTRAP_PORT), "not the prefill worker's"
             assert isinstance(room, int) and 0 < room < 2**63, "a bad room"
             rank = body["disagg_prefill_dp_rank"]

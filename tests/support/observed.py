@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.observability.monitor import Monitor
 from orchestrator.observability.record import Handoff, Outcome
-from tests.support.scripted_pools import front_door, scripted_service
+from tests.support.scripted_pools import http_endpoint, scripted_service
 
 
 def samples(scrape):
@@ -39,12 +39,12 @@ def finish_request(monitor, name="first", ttft_target=None, gap_target=None):
 
 
 @contextlib.contextmanager
-def observed_door(folder, ranks, **keys):
+def observed_endpoint(folder, ranks, **keys):
     """Scripted pools with these `/workers` entries, and one finished request on record."""
     service, monitor = scripted_service(folder), Monitor()
     service.pools.workers = lambda: ranks
     finish_request(monitor)
-    with front_door(service, monitor=monitor, **keys) as door:
-        door.url = f"http://127.0.0.1:{door.port}"
-        door.monitor = monitor
-        yield door
+    with http_endpoint(service, monitor=monitor, **keys) as endpoint:
+        endpoint.url = f"http://127.0.0.1:{endpoint.port}"
+        endpoint.monitor = monitor
+        yield endpoint

@@ -38,8 +38,10 @@ class Side:
             transports = open_transports(pool, "127.0.0.1", secret, choice)
             self.pools.append(pool)
             self.links.append(Links(pool, shard, HEADS, fingerprint, name.encode(), transports))
-        doors = tuple(links.doors for links in self.links)
-        self.peer = Peer(name, Address("127.0.0.1", 0), fingerprint, doors, PAGES, name.encode())
+        endpoints = tuple(links.endpoints for links in self.links)
+        self.peer = Peer(
+            name, Address("127.0.0.1", 0), fingerprint, endpoints, PAGES, name.encode()
+        )
 
     def copy(self, peer, sources, targets):
         return {links.copy(peer, sources, targets).transport for links in self.links}

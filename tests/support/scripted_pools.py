@@ -1,4 +1,4 @@
-"""The real HTTP front door over pools that say what a test tells them to."""
+"""The real HTTP front endpoint over pools that say what a test tells them to."""
 
 import asyncio
 import http.client
@@ -70,7 +70,7 @@ class Script:
 
 
 @dataclass
-class ScriptedTicket:
+class ScriptedHandle:
     request: object
     listener: object
     script: Script
@@ -141,24 +141,24 @@ class ScriptedPools:
         self.ready = True
         self.capacity = None  # how many more submissions succeed
         self.script = Script([ids_of("Hello there, world")])
-        self.tickets = []
+        self.handles = []
         self.flushes = 0
 
     @property
     def last(self):
-        return self.tickets[-1].request
+        return self.handles[-1].request
 
     def check(self, request):
         if (request.data_parallel_rank or 0) >= self.RANKS:
             raise RequestError("data_parallel_rank is out of range.", "data_parallel_rank")
 
     def submit(self, request, listener):
-        if self.capacity is not None and len(self.tickets) >= self.capacity:
+        if self.capacity is not None and len(self.handles) >= self.capacity:
             raise RequestError("The queue is full.", status=429)
         choices = set(range(request.sampling_params.n))
-        self.tickets.append(ScriptedTicket(request, listener, self.script, choices))
-        asyncio.get_running_loop().call_soon(self.tickets[-1].step)
-        return self.tickets[-1]
+        self.handles.append(ScriptedHandle(request, listener, self.script, choices))
+        asyncio.get_running_loop().call_soon(self.handles[-1].step)
+        return self.handles[-1]
 
     def workers(self):
         return [{"id": "decode-0", "dp_rank": rank} for rank in range(self.RANKS)]
@@ -187,7 +187,7 @@ class Answer:
         return [json.loads(event.removeprefix(b"data: ")) for event in events]
 
 
-class FrontDoor:
+class HttpEndpoint:
     def __init__(self, service, port, api_key):
         self.service = service
         self.pools = service.pools
@@ -231,7 +231,9 @@ def scripted_service(folder=None):
 
 
 @contextmanager
-def front_door(service, api_key=None, admin_key=None, loopback_only=True, monitor=None, origins=()):
+def http_endpoint(
+    service, api_key=None, admin_key=None, loopback_only=True, monitor=None, origins=()
+):
     """Serves on a free loopback port, from a loop on its own thread."""
     keys = (api_key,) if isinstance(api_key, str) else api_key or ()
     app = build_app(service, Access(keys, admin_key, loopback_only, origins))
@@ -243,11 +245,11 @@ def front_door(service, api_key=None, admin_key=None, loopback_only=True, monito
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-    door = FrontDoor(service, runner.addresses[0][1], keys[0] if keys else None)
+    endpoint = HttpEndpoint(service, runner.addresses[0][1], keys[0] if keys else None)
     try:
-        yield door
+        yield endpoint
     finally:
-        door.client.close()
+        endpoint.client.close()
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()

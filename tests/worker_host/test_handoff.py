@@ -114,7 +114,7 @@ def test_cancelling_at_any_moment_frees_both_legs(tiny):
             for seed in range(300):
                 answer = Answer(router, make_request(random_prompt(300, seed), 1500))
                 await asyncio.sleep(rng.choice([0, 0.001, 0.003, 0.01]))
-                answer.ticket.cancel()
+                answer.handle.cancel()
             await until_idle(router)
             assert not router.rooms() and not router.busy
             again = await Answer(router, make_request(random_prompt(50), 30))

@@ -91,7 +91,7 @@ def test_a_draft_model_is_on_the_gpu_of_its_rank(emulated_gpu, tmp_path, monkeyp
     monkeypatch.setattr(Engine, "_capture", lambda self: None)  # which is slow to emulate
     folder = str(make_tiny_model("llama", tmp_path, num_hidden_layers=1))
     second_rank = SimpleNamespace(
-        pool=SimpleNamespace(pages=2), mesh=SimpleNamespace(shard=Shard(0, 2, 1, 2))
+        pool=SimpleNamespace(pages=2), process_groups=SimpleNamespace(shard=Shard(0, 2, 1, 2))
     )
     draft = load_draft_engine(settings_of(device="cuda", draft_model=folder), second_rank)
     assert draft.pool.gpu.uuid == emulated_gpu(2).uuid

@@ -54,12 +54,12 @@ MAX_DAISI_INFERENCES = 4096
 DAISI_IDLE_SECONDS = 1800.0
 
 # These two are for a whole body, however many prompts it has.
-MAX_PICTURES = 128
+MAX_IMAGES = 128
 MAX_TILES = 256
-MAX_OPEN_TILES = 2048  # of all requests; past it, new pictures get 429
-MAX_PICTURE_BYTES = 20 << 20
-MAX_PICTURE_PIXELS = 64 << 20
-MAX_PICTURE_EDGE = 65_535
-MAX_PICTURE_REDIRECTS = 3
-PICTURE_FETCH_SECONDS = 10.0
+MAX_OPEN_TILES = 2048  # of all requests; past it, new images get 429
+MAX_IMAGE_BYTES = 20 << 20
+MAX_IMAGE_PIXELS = 64 << 20
+MAX_IMAGE_EDGE = 65_535
+MAX_IMAGE_REDIRECTS = 3
+IMAGE_FETCH_SECONDS = 10.0
 MAX_MULTI_IDS = 1 << 21  # in all the streams of `input_multi_ids`

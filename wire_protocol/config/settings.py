@@ -79,7 +79,7 @@ class HttpOptions(Options):
         Text | None, _doc("A Jinja file to use in place of the model's own chat template.")
     ] = None
     image_hosts: Annotated[
-        tuple[Text, ...], _doc("A host, or host:port, that pictures may come from. Repeatable.")
+        tuple[Text, ...], _doc("A host, or host:port, that images may come from. Repeatable.")
     ] = ()
     log_requests: Annotated[bool, _doc("Log one line for each request, with its id.")] = False
 

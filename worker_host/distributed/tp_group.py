@@ -23,9 +23,9 @@ from bootstrap.transports.links import Links, slowest
 from engine_core.distributed.process_groups import COLLECTIVE_SECONDS
 from engine_core.distributed.sharding import Shard
 from engine_core.runner.engine import Engine, Step
-from engine_core.runner.executor import Crew
-from wire_protocol.ranks import PROTOCOL_VERSION, Link, RankSettings, Wiring
-from wire_protocol.request import Doors, Peer
+from engine_core.runner.executor import TpGroup
+from wire_protocol.ranks import PROTOCOL_VERSION, Link, RankSettings, TpSockets
+from wire_protocol.request import Endpoints, Peer
 from worker_host.distributed.tp_processes import LANES
 
 
@@ -46,12 +46,12 @@ class _Forget(msgspec.Struct, tag=True):
 _Order = _Probe | _Copy | _Forget
 
 
-class SocketCrew(Crew):
-    def __init__(self, wiring: Wiring, shard: Shard) -> None:
+class SocketTpGroup(TpGroup):
+    def __init__(self, tp_sockets: TpSockets, shard: Shard) -> None:
         self._shard = shard
-        self._followers = [Connection(fds[0]) for fds in wiring.shards]
+        self._followers = [Connection(fds[0]) for fds in tp_sockets.shards]
         self._ordered = self._ended = 0  # steps
-        self._ranks = {rank: Connection(fd) for rank, fd in wiring.ranks.items()}
+        self._ranks = {rank: Connection(fd) for rank, fd in tp_sockets.ranks.items()}
         self._calls = {rank: queue.SimpleQueue[int]() for rank in self._ranks}
         self._on_call: Callable[[], object] = lambda: None
         for rank in self._ranks:
@@ -110,10 +110,15 @@ class RankLinks:
         self.probe_seed = os.urandom(16)
         self._own = _links(engine, settings, secret, self.probe_seed)
         self._lanes: queue.SimpleQueue[list[Connection]] = queue.SimpleQueue()
-        lanes = [[Connection(fds[1 + i]) for fds in settings.wiring.shards] for i in range(LANES)]
+        lanes = [
+            [Connection(fds[1 + i]) for fds in settings.tp_sockets.shards] for i in range(LANES)
+        ]
         for follower in lanes[0]:
             follower.send_bytes(self.probe_seed)
-        self.doors = (self._own.doors, *(_receive(follower, Doors) for follower in lanes[0]))
+        self.endpoints = (
+            self._own.endpoints,
+            *(_receive(follower, Endpoints) for follower in lanes[0]),
+        )
         for lane in lanes:
             self._lanes.put(lane)
 
@@ -148,11 +153,11 @@ class RankLinks:
 
 def follow(engine: Engine, settings: RankSettings, secret: bytes, threads: int) -> None:
     """A follower's whole life. Call it on the thread that made the engine."""
-    ((steps, *lanes),) = ([Connection(fd) for fd in fds] for fds in settings.wiring.shards)
+    ((steps, *lanes),) = ([Connection(fd) for fd in fds] for fds in settings.tp_sockets.shards)
 
     def serve_links() -> None:
         links = _links(engine, settings, secret, lanes[0].recv_bytes())
-        lanes[0].send_bytes(encode(links.doors))
+        lanes[0].send_bytes(encode(links.endpoints))
         servers = ThreadPoolExecutor(len(lanes), "copy")
         serving = [servers.submit(_serve_lane, links, lane) for lane in lanes]
         wait(serving, return_when=FIRST_COMPLETED).done.pop().result()
@@ -204,7 +209,9 @@ def _carry_out(links: Links, order: _Order) -> Link:
 def _links(engine: Engine, settings: RankSettings, secret: bytes, probe_seed: bytes) -> Links:
     pool, kv_heads = engine.pool, engine.config.kv_heads
     transports = open_transports(pool, settings.host, secret, settings.transport)
-    return Links(pool, engine.mesh.shard, kv_heads, _fingerprint(engine), probe_seed, transports)
+    return Links(
+        pool, engine.process_groups.shard, kv_heads, _fingerprint(engine), probe_seed, transports
+    )
 
 
 def _fingerprint(engine: Engine) -> str:

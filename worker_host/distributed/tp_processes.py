@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from bootstrap.peer_files import path_for_peers
 from engine_core.distributed.sharding import Shard
 from wire_protocol.errors import RankError, StartupError
-from wire_protocol.ranks import RankSettings, Wiring
+from wire_protocol.ranks import RankSettings, TpSockets
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def start_process(settings: RankSettings, secret: bytes) -> subprocess.Popen[byt
         [sys.executable, "-m", "worker_host.process"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        pass_fds=_sockets(settings.wiring),
+        pass_fds=_sockets(settings.tp_sockets),
         cwd=Path(__file__).parents[2],  # so that it imports this code, and no file of the user's
         env=environment,
         process_group=0,  # out of the reach of Ctrl-C
@@ -58,7 +58,7 @@ def why_ended(process: subprocess.Popen[bytes]) -> str:
     return reason or f"Its status was {process.wait()}. It may have run out of memory."
 
 
-class Siblings:
+class TpProcesses:
     """Starts nothing for a rank that is one process, or in a process that was started here."""
 
     def __init__(self, settings: RankSettings, secret: bytes) -> None:
@@ -69,10 +69,10 @@ class Siblings:
 
     def __enter__(self) -> Self:
         settings = self.own_settings
-        if settings.tp_size * settings.dp_size > 1 and not settings.wiring.meeting:
+        if settings.tp_size * settings.dp_size > 1 and not settings.tp_sockets.rendezvous:
             # Never closed: a thread that still waits at this path must not find another file there.
-            meeting = os.memfd_create("twinpool-meeting")
-            self.own_settings, *others = _divide(settings, path_for_peers(meeting))
+            rendezvous = os.memfd_create("twinpool-rendezvous")
+            self.own_settings, *others = _divide(settings, path_for_peers(rendezvous))
             for other in others:
                 self._start(other)
         return self
@@ -94,25 +94,27 @@ class Siblings:
     def _start(self, settings: RankSettings) -> None:
         process = self._undo.enter_context(start_process(settings, self._secret))
         self._undo.callback(process.kill)
-        for fd in _sockets(settings.wiring):
+        for fd in _sockets(settings.tp_sockets):
             os.close(fd)
         threading.Thread(target=lambda: self._reasons.put(why_ended(process)), daemon=True).start()
 
 
-def _divide(settings: RankSettings, meeting: str) -> list[RankSettings]:
+def _divide(settings: RankSettings, rendezvous: str) -> list[RankSettings]:
     """Each process's settings, with its share of the cores and its ends of new sockets."""
     ranks, shards = range(settings.dp_size), range(settings.tp_size)
-    wirings = {(dp, tp): Wiring(tp_rank=tp, meeting=meeting) for dp in ranks for tp in shards}
+    all_sockets = {
+        (dp, tp): TpSockets(tp_rank=tp, rendezvous=rendezvous) for dp in ranks for tp in shards
+    }
     for first, second in combinations(ranks, 2):
-        wirings[first, 0].ranks[second], wirings[second, 0].ranks[first] = _socket_pair()
+        all_sockets[first, 0].ranks[second], all_sockets[second, 0].ranks[first] = _socket_pair()
     for dp in ranks:
         for tp in shards[1:]:
             leader, follower = zip(*(_socket_pair() for _ in range(1 + LANES)), strict=True)
-            wirings[dp, 0].shards.append(list(leader))
-            wirings[dp, tp].shards.append(list(follower))
+            all_sockets[dp, 0].shards.append(list(leader))
+            all_sockets[dp, tp].shards.append(list(follower))
 
     divided = []
-    for (dp, tp), wiring in wirings.items():
+    for (dp, tp), tp_sockets in all_sockets.items():
         shard = Shard(tp, settings.tp_size, dp, settings.dp_size)
         cores = shard.of_group(len(settings.cores))
         own = replace(
@@ -120,7 +122,7 @@ def _divide(settings: RankSettings, meeting: str) -> list[RankSettings]:
             dp_rank=settings.dp_rank + dp,
             cores=settings.cores[cores.start : cores.stop],
             threads=len(shard.of_group(settings.threads or len(settings.cores))),
-            wiring=wiring,
+            tp_sockets=tp_sockets,
         )
         divided.append(own)
     return divided
@@ -131,5 +133,5 @@ def _socket_pair() -> tuple[int, int]:
     return first.detach(), second.detach()
 
 
-def _sockets(wiring: Wiring) -> list[int]:
-    return [*wiring.ranks.values(), *(fd for fds in wiring.shards for fd in fds)]
+def _sockets(tp_sockets: TpSockets) -> list[int]:
+    return [*tp_sockets.ranks.values(), *(fd for fds in tp_sockets.shards for fd in fds)]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from engine_core.sampling.grammar_state import PROMPT_TAIL
 from engine_core.sampling.grammars import grammar_fields
 from orchestrator.api.core.validation import invalid
-from orchestrator.router.contract import Listener, Pools, Route, Ticket
+from orchestrator.router.contract import Listener, Pools, RequestHandle, Route
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token
@@ -68,8 +68,8 @@ class _Window:
         self.shifts += 1
 
 
-class ShiftingTicket:
-    """A `Ticket` whose listener hears one unbroken sequence for each choice."""
+class ShiftingHandle:
+    """A `RequestHandle` whose listener hears one unbroken sequence for each choice."""
 
     def __init__(
         self, pools: Pools, request: TokenizedGenerateReqInput, listener: Listener
@@ -90,24 +90,26 @@ class ShiftingTicket:
         if (excess := len(first.prompt) + 1 - pools.context_length) > 0:
             # Whole steps, so that a conversation's later turns find this one's pages cached.
             first.drop(self._keep, -(-excess // self._step) * self._step)
-        ticket = pools.submit(self._stretch(first, params.seed or 0), _Stretch(self, None))
+        handle = pools.submit(self._stretch(first, params.seed or 0), _Stretch(self, None))
         self._windows = [_Window(first.prompt, []) for _ in range(params.n)]
-        # Each choice's current ticket, and its number there.
-        self._seats: list[tuple[Ticket, int]] = [(ticket, number) for number in range(params.n)]
+        # Each choice's current handle, and its number there.
+        self._seats: list[tuple[RequestHandle, int]] = [
+            (handle, number) for number in range(params.n)
+        ]
 
     def stop(self, choice: int) -> None:
-        ticket, number = self._seats[choice]
-        ticket.stop(number)
+        handle, number = self._seats[choice]
+        handle.stop(number)
         self._end({choice})
 
     def cancel(self) -> None:
-        for ticket, _ in self._seats:
-            ticket.cancel()
+        for handle, _ in self._seats:
+            handle.cancel()
         self._end(self._running)
 
     def route(self, choice: int) -> Route:
-        ticket, number = self._seats[choice]
-        return ticket.route(number)
+        handle, number = self._seats[choice]
+        return handle.route(number)
 
     def advance(self, choice: int, token: Token | None, finish: Finish | None) -> None:
         window = self._windows[choice]
@@ -132,7 +134,7 @@ class ShiftingTicket:
 
     def _end(self, choices: set[int]) -> None:
         if self._running and self._running <= choices:
-            del self.listener  # which holds this ticket, so only the collector would free the two
+            del self.listener  # which holds this handle, so only the collector would free the two
         self._running -= choices
 
     def _droppable(self, window: _Window) -> int:
@@ -170,7 +172,7 @@ class ShiftingTicket:
 class _Stretch:
     """Listens to the first request, which has every choice, or to a later one for `choice`."""
 
-    whole: ShiftingTicket
+    whole: ShiftingHandle
     choice: int | None
 
     def on_prompt(self, report: PromptReport) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from orchestrator.api.core.allowance import Allowance
 from orchestrator.observability import request_ids
-from orchestrator.router.contract import Route, Ticket
+from orchestrator.router.contract import RequestHandle, Route
 from orchestrator.text.detokenizer import Detokenizer
 from orchestrator.text.scanner import Scanner
 from orchestrator.text.tokenizer import Tokenizer
@@ -129,7 +129,7 @@ class Generation:
             for offset in range(params.n)
         ]
         self.abort_message: str | None = None
-        self.ticket: Ticket | None = None  # None if nothing was submitted
+        self.handle: RequestHandle | None = None  # None if nothing was submitted
         self._log_name = request_ids.log_name(self.rid)
         self._sink = sink
         self._on_close = on_close
@@ -152,9 +152,9 @@ class Generation:
 
     def route(self, choice: Choice) -> Route:
         """Where a choice is running, or where it ended."""
-        if choice.ending or not self.ticket:
+        if choice.ending or not self.handle:
             return choice.route
-        return self.ticket.route(choice.index - self.choices[0].index)
+        return self.handle.route(choice.index - self.choices[0].index)
 
     def on_prompt(self, report: PromptReport) -> None:
         self.prompt = report
@@ -195,16 +195,16 @@ class Generation:
         """Frees everything, and tells the sink nothing. Harmless after the end."""
         if self._unfinished:
             self._unfinished = 0
-            if self.ticket:
-                self.ticket.cancel()
+            if self.handle:
+                self.handle.cancel()
             self._on_close(self)
 
     def _conclude(self, number: int, stop: bool) -> None:
         choice = self.choices[number]
-        if self.ticket:
-            choice.route = self.ticket.route(number)
+        if self.handle:
+            choice.route = self.handle.route(number)
             if stop:
-                self.ticket.stop(number)
+                self.handle.stop(number)
         self._unfinished -= 1
         if not self._unfinished:
             self._on_close(self)

@@ -16,7 +16,7 @@ from engine_core.sampling.grammars import grammar_fields
 from orchestrator import tenants
 from orchestrator.api.core import validation
 from orchestrator.api.core.allowance import Allowance
-from orchestrator.api.core.context_shift import ShiftingTicket, normalize_shift, refuse_unshiftable
+from orchestrator.api.core.context_shift import ShiftingHandle, normalize_shift, refuse_unshiftable
 from orchestrator.api.core.generation import Generation, Sink
 from orchestrator.api.core.sessions import Sessions
 from orchestrator.api.core.validation import check_size, invalid
@@ -183,9 +183,9 @@ class Service:
         if problem := generation.request.validation_error:
             asyncio.get_running_loop().call_soon(generation.abort, f"Invalid request: {problem}")
         elif generation.request.sampling_params.tokens_keep is not None:
-            generation.ticket = ShiftingTicket(self.pools, generation.request, generation)
+            generation.handle = ShiftingHandle(self.pools, generation.request, generation)
         else:
-            generation.ticket = self.pools.submit(generation.request, generation)
+            generation.handle = self.pools.submit(generation.request, generation)
             self.sessions.begin(generation)
 
     def _on_close(self, generation: Generation) -> None:

@@ -198,7 +198,7 @@ def _registration(service: Service) -> dict[str, Any]:
         "num_gpu_blocks": pages,
         "prefix_granularity": PAGE_TOKENS,
         "kv_cache_size_tokens": pages * PAGE_TOKENS,
-        "dtype": "float32",  # a frontend casts pictures to this
+        "dtype": "float32",  # a frontend casts images to this
         "vllm_version": f"twinpool-{version('twinpool')}",
         "instance_id": service.model_name,
         "world_size": 1,

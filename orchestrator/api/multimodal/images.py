@@ -1,4 +1,4 @@
-"""Turns pictures, and a prompt that marks their places, into ids and `multimodal_inputs`."""
+"""Turns images, and a prompt that marks their places, into ids and `multimodal_inputs`."""
 
 import asyncio
 from collections import Counter
@@ -13,7 +13,7 @@ from orchestrator import tenants
 from orchestrator.api.core.validation import check_size, invalid
 from orchestrator.api.multimodal.sources import Sources
 from orchestrator.api.multimodal.tiling import Tiled, cut_into_tiles
-from orchestrator.text.chat import Picture
+from orchestrator.text.chat import ImageInput
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
@@ -27,7 +27,7 @@ from wire_protocol.request import (
 _FENCE, _OVERVIEW = "<fake_token_around_image>", "<global-img>"
 
 
-class PictureReader:
+class ImageReader:
     def __init__(
         self,
         config: VisionConfig,
@@ -40,28 +40,28 @@ class PictureReader:
         self._sources = Sources(hosts)
         self._running = running
         self._marker = tokenizer.piece(config.image_token_id)
-        # One picture at a time, as a large one takes hundreds of megabytes to decode.
+        # One image at a time, as a large one takes hundreds of megabytes to decode.
         self._turn = asyncio.Lock()
-        self._decoder = ThreadPoolExecutor(1, "pictures")
+        self._decoder = ThreadPoolExecutor(1, "images")
         self._tiles_being_read = Counter[str]()  # by tenant
 
     async def attach(
         self,
         request: TokenizedGenerateReqInput,
         prompt: list[int],
-        pictures: Sequence[Picture],
+        images: Sequence[ImageInput],
         field: str,
         most_tiles: int,
     ) -> TokenizedGenerateReqInput:
-        """A copy of `request`, in which each marker of `prompt` has become a picture."""
+        """A copy of `request`, in which each marker of `prompt` has become an image."""
         marker_id = self._config.image_token_id
         places = [place for place, token in enumerate(prompt) if token == marker_id]
-        if len(places) != len(pictures):
-            problem = f"has {len(pictures)} picture(s), but the prompt has {self._marker}"
-            raise invalid(field, f"{problem} {len(places)} time(s). It marks each picture's place")
+        if len(places) != len(images):
+            problem = f"has {len(images)} image(s), but the prompt has {self._marker}"
+            raise invalid(field, f"{problem} {len(places)} time(s). It marks each image's place")
 
         ids, items = prompt[: places[0]], []
-        all_tiled = await self._read_all(pictures, field, most_tiles)
+        all_tiled = await self._read_all(images, field, most_tiles)
         for tiled, place, end in zip(all_tiled, places, [*places[1:], len(prompt)], strict=True):
             layout = await self._tokenizer.encode(self._layout(tiled), add_special_tokens=False)
             items.append(self._item(tiled, layout, len(ids)))
@@ -70,12 +70,12 @@ class PictureReader:
         return replace(request, input_text=None, input_ids=ids, multimodal_inputs=inputs)
 
     async def _read_all(
-        self, pictures: Sequence[Picture], field: str, most_tiles: int
+        self, images: Sequence[ImageInput], field: str, most_tiles: int
     ) -> list[Tiled]:
         loop = asyncio.get_running_loop()
         all_tiled, tiles, tenant = [], 0, tenants.current()
         try:
-            for url, close_ups in pictures:
+            for url, close_ups in images:
                 content = await self._sources.read(url, field)
                 async with self._turn:
                     self._check_room(tenant)
@@ -85,19 +85,19 @@ class PictureReader:
                 all_tiled.append(tiled)
                 tiles += tiled.tiles
                 self._tiles_being_read[tenant.name] += tiled.tiles
-                check_size(field, tiles, most_tiles, "or more tiles of pictures")
+                check_size(field, tiles, most_tiles, "or more tiles of images")
         finally:
             self._tiles_being_read[tenant.name] -= tiles
         return all_tiled
 
     def _check_room(self, tenant: tenants.Tenant) -> None:
-        """A picture of a few bytes becomes megabytes of tiles, kept until its request ends."""
+        """An image of a few bytes becomes megabytes of tiles, kept until its request ends."""
         held = self._tiles_being_read.copy()
         for request in self._running():
             held[request.tenant] += len(tiles_in(request))
         total, own = held.total() + 1, held[tenant.name] + 1
         if tenants.is_over(limits.MAX_OPEN_TILES, total, lambda: own, tenant.among):
-            raise RequestError("Too many pictures are waiting. Try again soon.", status=429)
+            raise RequestError("Too many images are waiting. Try again soon.", status=429)
 
     def _layout(self, tiled: Tiled) -> str:
         tile = self._marker * self._config.tile_tokens

@@ -11,21 +11,21 @@ from engine_core.config.inputs import NEEDS_VISION_EXTRA
 from engine_core.config.model import ModelConfig
 from engine_core.inputs.tiles import tiles_in
 from orchestrator.api.core.validation import check_free_form, check_size, invalid
-from orchestrator.api.multimodal.payload import normalize_pictures
-from orchestrator.text.chat import Picture
+from orchestrator.api.multimodal.payload import normalize_images
+from orchestrator.text.chat import ImageInput
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError, StartupError
 from wire_protocol.request import TokenizedGenerateReqInput
 
 if TYPE_CHECKING:
-    from orchestrator.api.multimodal.images import PictureReader
+    from orchestrator.api.multimodal.images import ImageReader
 
 _INT32 = 2**31
 
 
 def text_only(field: str) -> RequestError:
-    return invalid(field, "has a picture, but this model takes only text")
+    return invalid(field, "has an image, but this model takes only text")
 
 
 class ModelInputs:
@@ -38,32 +38,32 @@ class ModelInputs:
     ) -> None:
         self._config = config
         self._tokenizer = tokenizer
-        self._reader: PictureReader | None = None
+        self._reader: ImageReader | None = None
         if config.vision:
             try:
                 from orchestrator.api.multimodal import images
             except ModuleNotFoundError as error:
                 raise StartupError(NEEDS_VISION_EXTRA) from error
-            self._reader = pictures.PictureReader(config.vision, tokenizer, image_hosts, running)
+            self._reader = images.ImageReader(config.vision, tokenizer, image_hosts, running)
         elif image_hosts:
-            raise StartupError("--image-hosts is set, but this model takes no pictures.")
+            raise StartupError("--image-hosts is set, but this model takes no images.")
 
-    async def with_pictures(
+    async def with_images(
         self,
-        batch: Sequence[tuple[TokenizedGenerateReqInput, Sequence[Picture]]],
+        batch: Sequence[tuple[TokenizedGenerateReqInput, Sequence[ImageInput]]],
         field: str,
         add_special_tokens: bool = True,
     ) -> list[TokenizedGenerateReqInput]:
-        """The raw requests of one body, each with its pictures as `multimodal_inputs`."""
-        count = sum(len(pictures) for _, pictures in batch)
-        check_size(field, count, limits.MAX_PICTURES, "pictures")
+        """The raw requests of one body, each with its images as `multimodal_inputs`."""
+        count = sum(len(images) for _, images in batch)
+        check_size(field, count, limits.MAX_IMAGES, "images")
         requests, tiles_left = [], limits.MAX_TILES
-        for request, pictures in batch:
-            if pictures:
+        for request, images in batch:
+            if images:
                 if not self._reader:
                     raise text_only(field)
                 prompt = await self._marked_prompt(request, field, add_special_tokens)
-                request = await self._reader.attach(request, prompt, pictures, field, tiles_left)
+                request = await self._reader.attach(request, prompt, images, field, tiles_left)
                 tiles_left -= len(tiles_in(request))
             requests.append(request)
         return requests
@@ -76,13 +76,13 @@ class ModelInputs:
                 raise text_only("multimodal_inputs")
             if request.input_embeds is not None:
                 raise invalid("multimodal_inputs", "cannot be combined with input_embeds")
-            await asyncio.to_thread(normalize_pictures, request, config.vision, config.vocab_size)
+            await asyncio.to_thread(normalize_images, request, config.vision, config.vocab_size)
         else:
             request.multimodal_inputs = None
 
         unpadded, request.input_ids_unpadded = request.input_ids_unpadded, None
         if unpadded is not None and unpadded != request.input_ids:
-            raise invalid("input_ids_unpadded", "must equal input_ids, except at pictures' offsets")
+            raise invalid("input_ids_unpadded", "must equal input_ids, except at images' offsets")
         if request.input_multi_ids is not None or request.input_extra_infos is not None:
             await asyncio.to_thread(self._check_hook_inputs, request)
 

@@ -22,7 +22,7 @@ from wire_protocol.request import (
 )
 
 FIELD = "multimodal_inputs"
-_PICTURE_MODALITY = 1
+_IMAGE_MODALITY = 1
 RAW_BYTES = 3  # the msgpack extension type of a tensor's data
 _ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 _LARGEST_VALUE = 1000  # normalized pixels are near 1, and huge ones would overflow the tower
@@ -33,10 +33,10 @@ _UNHONOURED_IN_ITEMS = (
 )
 
 
-def normalize_pictures(
+def normalize_images(
     request: TokenizedGenerateReqInput, config: VisionConfig, vocab_size: int
 ) -> None:
-    """Afterwards `input_ids` has no pad values, and `input_digests` tells the pictures apart."""
+    """Afterwards `input_ids` has no pad values, and `input_digests` tells the images apart."""
     inputs, ids = request.multimodal_inputs, list(request.input_ids or ())
     assert inputs is not None
     _refuse_set(inputs, _UNHONOURED)
@@ -69,8 +69,8 @@ def normalize_pictures(
 
 def _split(item: MultimodalItem, config: VisionConfig, prompt_length: int) -> list[Tile]:
     _refuse_set(item, _UNHONOURED_IN_ITEMS)
-    if item.modality != _PICTURE_MODALITY:
-        raise _bad(f"has a modality other than {_PICTURE_MODALITY}, and this model takes pictures")
+    if item.modality != _IMAGE_MODALITY:
+        raise _bad(f"has a modality other than {_IMAGE_MODALITY}, and this model takes images")
     if item.feature is None or not item.offsets:
         raise _bad("needs a feature and offsets in each item")
     shape, dtype = item.feature.shape, item.feature.dtype

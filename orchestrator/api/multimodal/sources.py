@@ -1,4 +1,4 @@
-"""Gets a picture's bytes: from the URL itself, or from a host that the operator has listed."""
+"""Gets an image's bytes: from the URL itself, or from a host that the operator has listed."""
 
 import asyncio
 import base64
@@ -26,33 +26,33 @@ class Sources:
         if scheme == "data" or not colon:
             return await asyncio.to_thread(_decode, source, field)
         try:
-            async with asyncio.timeout(limits.PICTURE_FETCH_SECONDS):
+            async with asyncio.timeout(limits.IMAGE_FETCH_SECONDS):
                 return await self._fetch(URL(source), field)
         except TimeoutError:
-            problem = f"took more than {limits.PICTURE_FETCH_SECONDS:g} s to fetch"
+            problem = f"took more than {limits.IMAGE_FETCH_SECONDS:g} s to fetch"
         except (aiohttp.ClientError, ValueError) as error:
             problem = f"could not be fetched ({type(error).__name__})"
-        raise invalid(field, f"has a picture that {problem}")
+        raise invalid(field, f"has an image that {problem}")
 
     async def _fetch(self, url: URL, field: str) -> bytes:
         # Nothing is inflated on the way in, so the size limit bounds the memory used.
         plain = {"Accept-Encoding": "identity"}
         async with aiohttp.ClientSession(headers=plain, auto_decompress=False) as session:
-            for _ in range(limits.MAX_PICTURE_REDIRECTS + 1):
+            for _ in range(limits.MAX_IMAGE_REDIRECTS + 1):
                 self._check(url, field)
                 async with session.get(url, allow_redirects=False) as response:
                     if response.status not in _REDIRECTS or "Location" not in response.headers:
                         return await _read_body(response, field)
                     url = url.join(URL(response.headers["Location"]))
-        problem = f"has a URL that redirects more than {limits.MAX_PICTURE_REDIRECTS} times"
+        problem = f"has a URL that redirects more than {limits.MAX_IMAGE_REDIRECTS} times"
         raise invalid(field, problem)
 
     def _check(self, url: URL, field: str) -> None:
         if url.scheme not in ("http", "https"):
-            raise invalid(field, "has a picture whose URL is not data:, http: or https:")
+            raise invalid(field, "has an image whose URL is not data:, http: or https:")
         if self._allowed.isdisjoint({(url.raw_host, None), (url.raw_host, url.port)}):
             where = f"{url.raw_host}:{url.port}"[:300]
-            problem = f"has a picture at {where}, which is not in this server's --image-hosts"
+            problem = f"has an image at {where}, which is not in this server's --image-hosts"
             raise invalid(field, f"{problem}. Send it as a data: URL")
 
 
@@ -76,14 +76,14 @@ def _decode(source: str, field: str) -> bytes:
     try:
         content = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
     except ValueError:
-        raise invalid(field, "has a picture that is neither a URL nor valid base64") from None
+        raise invalid(field, "has an image that is neither a URL nor valid base64") from None
     _check_bytes(len(content), field)
     return content
 
 
 async def _read_body(response: aiohttp.ClientResponse, field: str) -> bytes:
     if response.status != 200:
-        raise invalid(field, f"has a picture whose host answered with status {response.status}")
+        raise invalid(field, f"has an image whose host answered with status {response.status}")
     _check_bytes(response.content_length or 0, field)
     content = bytearray()
     async for chunk in response.content.iter_any():
@@ -93,4 +93,4 @@ async def _read_body(response: aiohttp.ClientResponse, field: str) -> bytes:
 
 
 def _check_bytes(size: int, field: str) -> None:
-    check_size(field, size, limits.MAX_PICTURE_BYTES, "bytes in one picture")
+    check_size(field, size, limits.MAX_IMAGE_BYTES, "bytes in one image")

@@ -1,4 +1,4 @@
-"""Decodes a picture and cuts it into tiles, to the same pixels as Idefics3's own processor."""
+"""Decodes an image and cuts it into tiles, to the same pixels as Idefics3's own processor."""
 
 import io
 from typing import NamedTuple
@@ -36,60 +36,60 @@ class Tiled(NamedTuple):
 
 def cut_into_tiles(content: bytes, config: VisionConfig, close_ups: bool, field: str) -> Tiled:
     steps, edge = config.preprocessing, config.tile_edge
-    picture = _open(content, field)
-    picture = picture.resize(_stretched(picture.size, steps.size.longest_edge), steps.resample)
+    image = _open(content, field)
+    image = image.resize(_stretched(image.size, steps.size.longest_edge), steps.resample)
     rows = columns = 0
     if close_ups and steps.do_image_splitting:
-        across, down = _grid(picture.size, edge)
-        picture = picture.resize((across * edge, down * edge), steps.resample)
+        across, down = _grid(image.size, edge)
+        image = image.resize((across * edge, down * edge), steps.resample)
         if across * down > 1:
             rows, columns = down, across
     corners = [(column * edge, row * edge) for row in range(rows) for column in range(columns)]
-    tiles = [picture.crop((x, y, x + edge, y + edge)) for x, y in corners]
-    tiles.append(picture.resize((edge, edge), steps.resample))
+    tiles = [image.crop((x, y, x + edge, y + edge)) for x, y in corners]
+    tiles.append(image.resize((edge, edge), steps.resample))
     return Tiled(rows, columns, b"".join(np.asarray(t).transpose(2, 0, 1).tobytes() for t in tiles))
 
 
 def _open(content: bytes, field: str) -> Image.Image:
     try:
-        picture = Image.open(io.BytesIO(content), formats=FORMATS)  # reads only the header
-        pixels = picture.width * picture.height
-        check_size(field, pixels, limits.MAX_PICTURE_PIXELS, "pixels in one picture")
-        check_size(field, max(picture.size), limits.MAX_PICTURE_EDGE, "pixels along one side")
-        picture.load()
-        return _as_rgb(_upright(picture))
+        image = Image.open(io.BytesIO(content), formats=FORMATS)  # reads only the header
+        pixels = image.width * image.height
+        check_size(field, pixels, limits.MAX_IMAGE_PIXELS, "pixels in one image")
+        check_size(field, max(image.size), limits.MAX_IMAGE_EDGE, "pixels along one side")
+        image.load()
+        return _as_rgb(_upright(image))
     except RequestError:
         raise
     except Image.DecompressionBombError:
-        problem = f"has a picture of more than {limits.MAX_PICTURE_PIXELS} pixels"
+        problem = f"has an image of more than {limits.MAX_IMAGE_PIXELS} pixels"
     except UnidentifiedImageError:
-        problem = f"has a picture that is none of {', '.join(FORMATS)}"
+        problem = f"has an image that is none of {', '.join(FORMATS)}"
     except Exception:  # Pillow's decoders raise errors of many kinds
-        problem = "has a picture that is damaged or cut short"
+        problem = "has an image that is damaged or cut short"
     raise invalid(field, problem)
 
 
-def _upright(picture: Image.Image) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
     """Pillow's own function also writes the EXIF back, which fails on any odd tag."""
     try:
-        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # The pixels are good, whatever is wrong with the notes on them.
-        return picture
+        return image
     if turn is None:
-        return picture
-    turned = picture.transpose(turn)
-    picture.close()  # A large one takes hundreds of megabytes.
+        return image
+    turned = image.transpose(turn)
+    image.close()  # A large one takes hundreds of megabytes.
     return turned
 
 
-def _as_rgb(picture: Image.Image) -> Image.Image:
+def _as_rgb(image: Image.Image) -> Image.Image:
     """As it would look on a white page."""
-    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if not picture.has_transparency_data:
-        return picture.convert("RGB")
-    page, picture = Image.new("RGB", picture.size, "white"), picture.convert("RGBA")
-    page.paste(picture, mask=picture)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    page, image = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+    page.paste(image, mask=image)
     return page
 
 
@@ -100,7 +100,7 @@ def _stretched(size: tuple[int, int], longest: int) -> tuple[int, int]:
 
 
 def _grid(size: tuple[int, int], edge: int) -> tuple[int, int]:
-    """The tiles across and down that cover the picture, once its longer side fills whole tiles."""
+    """The tiles across and down that cover the image, once its longer side fills whole tiles."""
     along = -(-max(size) // edge)
     return _oriented(size, along, -(-_shorter_side(size, along * edge) // edge))
 

@@ -60,8 +60,8 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     )
 
     with spelled_as(options.spelling):
-        (raw,) = await service.inputs.with_pictures(
-            [(options.request, prompt.conversation.pictures)], "messages", add_special_tokens
+        (raw,) = await service.inputs.with_images(
+            [(options.request, prompt.conversation.images)], "messages", add_special_tokens
         )
         request = await service.prepare(
             raw, clamp_length=False, add_special_tokens=add_special_tokens

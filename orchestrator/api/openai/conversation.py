@@ -11,7 +11,7 @@ from orchestrator.api.core.validation import check_free_form, check_size, invali
 from orchestrator.api.multimodal.model_inputs import text_only
 from orchestrator.api.openai.tools import read_tool_choice, read_tools
 from orchestrator.per_turn import next_stage
-from orchestrator.text.chat import ChatFormat, Conversation, Picture
+from orchestrator.text.chat import ChatFormat, Conversation, ImageInput
 from orchestrator.text.harmony import EFFORTS
 from orchestrator.text.messages import Content, Message, joined
 from orchestrator.text.tool_formats import Tool, ToolFormat
@@ -74,15 +74,15 @@ def _is_plain(message: Any) -> bool:
 
 
 def _read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
-    pictures: list[Picture] = []
+    images: list[ImageInput] = []
     messages = [
-        _read_message(message, chat.tool_format, pictures)
+        _read_message(message, chat.tool_format, images)
         for message in body.each("messages", limits.MAX_MESSAGES)
     ]
     if not messages:
         raise invalid("messages", "must have at least one message")
     check_size("messages", sum(map(_text_length, messages)), limits.MAX_TEXT_CHARS, "characters")
-    if pictures and not chat.takes_pictures:
+    if images and not chat.takes_images:
         raise text_only("messages")
 
     tools = read_tools(body)
@@ -91,7 +91,7 @@ def _read_prompt(body: Fields, chat: ChatFormat) -> ChatPrompt:
     conversation = Conversation(
         messages,
         tools if choice.callable_tools else (),
-        pictures,
+        images,
         add_generation_prompt=body.take("add_generation_prompt", bool, not continues),
         continue_final_message=continues,
         template_variables=_read_variables(body, chat),
@@ -108,13 +108,13 @@ def _text_length(message: Message) -> int:
     )
 
 
-def _read_message(fields: Fields, format: ToolFormat, pictures: list[Picture]) -> Message:
+def _read_message(fields: Fields, format: ToolFormat, images: list[ImageInput]) -> Message:
     role = fields.require("role", _Role)
     if role != "assistant" and "content" not in fields:
         raise invalid(fields.path("content"), "is required")
     message: Message = {
         "role": "system" if role == "developer" else role,
-        "content": _read_content(fields, pictures),
+        "content": _read_content(fields, images),
     }
     if "name" in fields:
         message["name"] = fields.take("name", str)
@@ -131,8 +131,8 @@ def _read_message(fields: Fields, format: ToolFormat, pictures: list[Picture]) -
     return message
 
 
-def _read_content(message: Fields, pictures: list[Picture]) -> Content:
-    """One string, unless there are pictures among the parts."""
+def _read_content(message: Fields, images: list[ImageInput]) -> Content:
+    """One string, unless there are images among the parts."""
     if not isinstance(message.peek("content"), list):
         return str(message.take("content", str, ""))
     parts: list[Content] = []
@@ -141,7 +141,7 @@ def _read_content(message: Fields, pictures: list[Picture]) -> Content:
         if kind == "image_url":
             image = part.nested("image_url")
             detail = image.take("detail", Literal["auto", "low", "high", "original"])
-            pictures.append(Picture(image.require("url", str), close_ups=detail != "low"))
+            images.append(ImageInput(image.require("url", str), close_ups=detail != "low"))
             image.finish()
             parts.append([{"type": "image"}])
         else:

@@ -8,7 +8,7 @@ from aiohttp import web
 from orchestrator.api.core.validation import check_size, check_token_ids
 from orchestrator.api.http.handlers import SERVICE, json_response, read_fields
 from orchestrator.api.openai.conversation import read_prompt
-from orchestrator.text.chat import Picture
+from orchestrator.text.chat import ImageInput
 from wire_protocol.config import limits
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
@@ -19,10 +19,10 @@ routes = web.RouteTableDef()
 async def tokenize(http: web.Request) -> web.Response:
     service, body = http.app[SERVICE], await read_fields(http)
     service.check_model(body.take("model", str))
-    pictures: Sequence[Picture] = ()
+    images: Sequence[ImageInput] = ()
     if "messages" in body:
         prompt = await read_prompt(body, service.chat)
-        field, text, pictures = "messages", prompt.text, prompt.conversation.pictures
+        field, text, images = "messages", prompt.text, prompt.conversation.images
     else:
         field, text = "prompt", body.require("prompt", str)
     add_special_tokens = body.take("add_special_tokens", bool, field == "prompt")
@@ -30,9 +30,9 @@ async def tokenize(http: web.Request) -> web.Response:
     body.finish()
 
     ids = await service.tokenize(text, field, add_special_tokens)
-    if pictures:
+    if images:
         marked = TokenizedGenerateReqInput(input_ids=ids, sampling_params=SamplingParams())
-        (request,) = await service.inputs.with_pictures([(marked, pictures)], field)
+        (request,) = await service.inputs.with_images([(marked, images)], field)
         ids = request.input_ids or []
     pieces = None
     if with_pieces:

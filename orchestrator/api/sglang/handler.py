@@ -20,7 +20,7 @@ async def generate(http: web.Request) -> web.StreamResponse:
     body = read_generate(await read_object(http), http)
     with spelled_as(body.spelling):
         service = http.app[SERVICE]
-        requests = await service.inputs.with_pictures(body.requests, "image_data")
+        requests = await service.inputs.with_images(body.requests, "image_data")
         batch = await service.prepare_batch(requests)
         return await GenerateReply(http, body).run(batch)
 

@@ -143,7 +143,7 @@ class GenerateReply(Reply):
 def _final_meta(generation: Generation, choice: Choice) -> dict[str, Any]:
     request = generation.request
     meta: dict[str, Any] = {
-        "e2e_latency": time.time() - request.created_time if generation.ticket else 0.0,
+        "e2e_latency": time.time() - request.created_time if generation.handle else 0.0,
         "dp_rank": choice.route.decode_dp_rank,
         "route": choice.route,
     }

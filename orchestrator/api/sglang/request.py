@@ -8,7 +8,7 @@ from aiohttp import web
 from orchestrator.api.core.fields import Fields, field_types, unknown_field
 from orchestrator.api.core.validation import check_size, invalid
 from orchestrator.api.http.handlers import SGLANG_HARMLESS, SGLANG_NEUTRAL, encode, take_rank
-from orchestrator.text.chat import Picture
+from orchestrator.text.chat import ImageInput
 from wire_protocol.config import limits
 from wire_protocol.request import (
     ROUTER_FIELDS,
@@ -52,7 +52,7 @@ _BATCH_KEYS = {
 
 @dataclass
 class GenerateBody:
-    requests: list[tuple[TokenizedGenerateReqInput, list[Picture]]]  # each with its `image_data`
+    requests: list[tuple[TokenizedGenerateReqInput, list[ImageInput]]]  # each with its `image_data`
     is_batch: bool
     text_in_logprobs: bool
     spelling: dict[str, str]
@@ -116,7 +116,7 @@ def _split_batch(values: dict[str, Any], prompt_key: str) -> list[dict[str, Any]
 
 def _read_request(
     body: Fields, stream: bool, http: web.Request, spelling: dict[str, str]
-) -> tuple[TokenizedGenerateReqInput, list[Picture]]:
+) -> tuple[TokenizedGenerateReqInput, list[ImageInput]]:
     urls = body.take("image_data", str | list[str], [])
     request = TokenizedGenerateReqInput(
         sampling_params=_read_sampling(body.nested("sampling_params"), spelling),
@@ -131,7 +131,7 @@ def _read_request(
         request.session_params = SessionParams(**session.take_present(_SESSION_TYPES))
         session.finish(neutral={"drop_previous_output": False})
     body.finish(_HARMLESS, SGLANG_NEUTRAL)
-    return request, [Picture(url) for url in ([urls] if isinstance(urls, str) else urls)]
+    return request, [ImageInput(url) for url in ([urls] if isinstance(urls, str) else urls)]
 
 
 def _read_sampling(fields: Fields, spelling: dict[str, str]) -> SamplingParams:

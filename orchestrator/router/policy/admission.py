@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from orchestrator.router.job import Job
-from orchestrator.router.policy.load_stats import Survey
+from orchestrator.router.policy.load_stats import LoadStats
 from orchestrator.router.policy.placement import OVERDUE_SECONDS, Placement
 from orchestrator.router.policy.queue import FairQueue
 from wire_protocol.errors import RequestError
@@ -34,8 +34,8 @@ ROOMY = 0.6  # of the room for streams; below this, a rank with no prompt is goi
 class Admission:
     """It refuses only if the operator has set the target. Else a late answer beats none."""
 
-    def __init__(self, survey: Survey, refuses: bool) -> None:
-        self._survey = survey
+    def __init__(self, load_stats: LoadStats, refuses: bool) -> None:
+        self._load_stats = load_stats
         self._refuses = refuses
         self._waiting = FairQueue()
         self._last_arrival = self._last_try = -math.inf
@@ -46,7 +46,7 @@ class Admission:
 
     def admits(self, job: Job, placement: Placement, now: float) -> bool:
         self._last_arrival = now
-        self._survey.count_arrival(placement.size, placement.prompt.seconds, now)
+        self._load_stats.count_arrival(placement.size, placement.prompt.seconds, now)
         if not placement.fits or self._crowds_out(placement, now):
             return False
         if placement.first_token > job.deadline and placement.prefill.load.prompts:
@@ -133,16 +133,16 @@ class Admission:
 
     def _crowds_out(self, placement: Placement, now: float) -> bool:
         """Whether it would take the time that smaller requests, still to come, will need."""
-        doublings = min(math.log2(self._survey.times_larger(placement.size)), MOST_DOUBLINGS)
+        doublings = min(math.log2(self._load_stats.times_larger(placement.size)), MOST_DOUBLINGS)
         if (excess := self._load_below(placement) + CAUTION * doublings - CROWDING) <= 0:
             return False
-        slack = min(1 - self._survey.fullness, 1 - _share_waited(placement, now))
+        slack = min(1 - self._load_stats.fullness, 1 - _share_waited(placement, now))
         return slack < excess / CROWDING_RANGE
 
     def _load_below(self, placement: Placement) -> float:
-        if not placement.prefill.load.prompts and self._survey.fullness < ROOMY:
+        if not placement.prefill.load.prompts and self._load_stats.fullness < ROOMY:
             return 0.0
-        return self._survey.load_below(placement.size)
+        return self._load_stats.load_below(placement.size)
 
 
 def _share_waited(placement: Placement, now: float) -> float:

@@ -34,7 +34,7 @@ class _Arrival(NamedTuple):
     prefill_seconds: float
 
 
-class Survey:
+class LoadStats:
     def __init__(self, fleet: Fleet, roles_are_kept: bool) -> None:
         self._fleet = fleet
         self._roles = (Role.PREFILL, Role.DECODE) if roles_are_kept else (None, None)

@@ -9,7 +9,7 @@ from operator import itemgetter
 
 from orchestrator.router.fleet import Fleet, RankView
 from orchestrator.router.policy.load import Prompt, chunk_share
-from orchestrator.router.policy.load_stats import Size, Survey
+from orchestrator.router.policy.load_stats import LoadStats, Size
 from orchestrator.router.policy.roles import decode_fullness
 from prefill_worker.scheduler import LEAST_CHUNK
 from wire_protocol.errors import RequestError
@@ -60,7 +60,7 @@ class Placer:
         self.rng = rng
         self.hands_off = disaggregate != "never"
         self.is_flexible = disaggregate == "auto"
-        self.survey = Survey(fleet, roles_are_kept=disaggregate == "always")
+        self.load_stats = LoadStats(fleet, roles_are_kept=disaggregate == "always")
 
     def check_pins(self, request: TokenizedGenerateReqInput) -> None:
         decode_pin, prefill_pin = request.data_parallel_rank, request.disagg_prefill_dp_rank
@@ -83,7 +83,7 @@ class Placer:
         if not self.hands_off or (self.is_flexible and search.has_only_decode_ranks()):
             return search.together()
         if self.is_flexible and not colocate and search.may_ignore_roles():
-            if self.survey.is_sustained:
+            if self.load_stats.is_sustained:
                 return search.together() if search.mixing_is_cheap() else search.packed()
             if search.mixing_is_cheap() and search.finds_a_pool_full():
                 return search.together()
@@ -144,8 +144,11 @@ class _Search:
 
     def packed(self) -> Placement | None:
         """Streams fill as few ranks as they can, so that the others read prompts in long steps."""
-        survey = self._placer.survey
-        hosts = sorted(self._some(survey.hosts), key=self._gap, reverse=True) + survey.spare_hosts
+        load_stats = self._placer.load_stats
+        hosts = (
+            sorted(self._some(load_stats.hosts), key=self._gap, reverse=True)
+            + load_stats.spare_hosts
+        )
         hosts = [rank for rank in hosts if rank.matches(None, None)]
         if self._is_brief or not (host := next(filter(self._can_decode, hosts), None)):
             return self.together()
@@ -154,7 +157,7 @@ class _Search:
         best = next(filter(self._spares_streams, options), options[0])
         if best.prefill.load.prompts:  # so time that a rank has left beside its streams is of use
             best = next(filter(self._fills_spare_time, options), best)
-        if best.prefill not in survey.host_set or not self._can_decode(best.prefill):
+        if best.prefill not in load_stats.host_set or not self._can_decode(best.prefill):
             best.decode = host
         return best
 
@@ -162,7 +165,7 @@ class _Search:
         """Deep into a long prompt, even the least chunk would leave a rank no room for streams."""
         rank = option.prefill
         is_light = option.prompt.least_chunk <= HOSTED_CHUNK * rank.step_budget
-        return _is_in_time(option) and (is_light or rank not in self._placer.survey.host_set)
+        return _is_in_time(option) and (is_light or rank not in self._placer.load_stats.host_set)
 
     def _fills_spare_time(self, option: Placement) -> bool:
         allowed = HOSTED_WAIT * (option.prompt.deadline - self._now)
@@ -197,7 +200,7 @@ class _Search:
             ranks = self._sample(Role.PREFILL, self._decode_pin % self._fleet.dp_size(Role.PREFILL))
         else:
             ranks = self._sample(Role.PREFILL, None)
-            # A picture's steps cannot be cut short, so they would stall a decode rank's streams.
+            # An image's steps cannot be cut short, so they would stall a decode rank's streams.
             if self._placer.is_flexible and not self._demand.request.multimodal_inputs:
                 ranks = ranks + self._rivals(ranks, decode)
         ranks = [rank for rank in ranks if rank is decode or decode.can_pull(rank)]
@@ -246,7 +249,7 @@ class _Search:
     @cached_property
     def _decode_seconds(self) -> float:
         demand, costs = self._demand, self._fleet.pool(None, None)[0].beat.costs
-        tokens = min(self._most_output, self._placer.survey.typical_output)
+        tokens = min(self._most_output, self._placer.load_stats.typical_output)
         return tokens * costs.streams(demand.streams, demand.streams * demand.tokens)
 
     def _entry(self, rank: RankView, seconds: float, cached: int) -> Prompt:
@@ -302,7 +305,8 @@ class _Search:
     def _gap(self, rank: RankView) -> float:
         transfer = rank.beat.costs.copy * (self._demand.tokens - self._cached(rank))
         return (
-            rank.load.decode_step(rank.beat.costs) + transfer / self._placer.survey.typical_output
+            rank.load.decode_step(rank.beat.costs)
+            + transfer / self._placer.load_stats.typical_output
         )
 
     def _cached(self, rank: RankView) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bootstrap.receiver import Copy
 from engine_core.batch import Batch, Sequence, SpanResult
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel, work_of
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.profile import Profile
@@ -46,7 +46,7 @@ class _Device:
     host: list[Node]  # the ranks that it shares cores with, and itself
 
 
-class _Pages(PageTable):
+class _Pages(PagePool):
     """Takes the keys of a prompt from the router, since hashing them again is most of a replay."""
 
     def __init__(self, replay: "Replay", fingerprint: str) -> None:

@@ -149,7 +149,7 @@ class Study:
         gc.disable()  # a replay makes many objects and few cycles
         try:
             world = replay(self.profile, arrangement, self.targets, self.page_tokens)
-            world.lifecycle.placer.survey.assume_full_load(world.now)
+            world.lifecycle.placer.load_stats.assume_full_load(world.now)
             return world.play(items, most_missed=round((1 - ATTAINMENT) * len(items), 6))
         finally:
             gc.enable()

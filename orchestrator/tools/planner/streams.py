@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engine_core.batch import Sequence
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from orchestrator.router.job import Job
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token
@@ -72,7 +72,7 @@ class _Coast:
 class Coasting:
     """The streams of one rank that coast."""
 
-    def __init__(self, pages: PageTable) -> None:
+    def __init__(self, pages: PagePool) -> None:
         self.streams = self.context = 0
         self._pages = pages
         self._steps = self._slow_steps = 0

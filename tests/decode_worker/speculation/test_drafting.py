@@ -2,7 +2,7 @@ import math
 
 from decode_worker.speculation.drafting import MOST_ROWS, Drafting
 from engine_core.batch import Batch, Span
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import work_of
 from tests.support.sampling import make_sequence
 from wire_protocol.costs import Costs
@@ -26,7 +26,7 @@ def streams(pages, tokens, count=1, max_new_tokens=500):
 
 
 def drafted(tokens, count=1, seconds=math.inf, total_pages=999, **fields):
-    pages = PageTable(total_pages, "")
+    pages = PagePool(total_pages, "")
     batch = streams(pages, tokens, count, **fields)
     Drafting(pages, 8).add(batch, COSTS, seconds, spare=0)
     return batch
@@ -65,7 +65,7 @@ def run_model(drafting, pages, sequence, steps, right):
 
 
 def test_a_draft_model_catches_up_in_chunks_and_is_dropped_while_it_misses():
-    pages = PageTable(999, "")
+    pages = PagePool(999, "")
     sequence, drafting = streams(pages, NOVEL).spans[0].sequence, Drafting(pages, 8, SMALL_MODEL)
     asks = run_model(drafting, pages, sequence, 200, right=False)
     assert [(ask.start, ask.end, ask.tokens > 0) for ask in asks[:3]] == [
@@ -78,20 +78,20 @@ def test_a_draft_model_catches_up_in_chunks_and_is_dropped_while_it_misses():
 
 
 def test_a_long_prompt_is_not_read_again_for_a_short_answer():
-    pages = PageTable(999, "")
+    pages = PagePool(999, "")
     sequence = streams(pages, list(range(4000)), max_new_tokens=20).spans[0].sequence
     assert not any(run_model(Drafting(pages, 8, SMALL_MODEL), pages, sequence, 10, right=True))
 
 
 def test_guesses_that_cost_next_to_nothing_fill_the_rows_that_a_step_may_have():
-    pages = PageTable(999, "")
+    pages = PagePool(999, "")
     batch = streams(pages, QUOTING, 60)
     Drafting(pages, 8).add(batch, Costs(0.005, 1e-9, 0, 0, 0, 0, 48), 0.045, spare=0)
     assert work_of(batch).tokens == MOST_ROWS
 
 
 def test_the_draft_model_is_not_run_for_one_stream_among_many():
-    pages = PageTable(999, "")
+    pages = PagePool(999, "")
     batch = streams(pages, NOVEL, 32, max_new_tokens=2)
     batch.spans[:1] = streams(pages, NOVEL).spans
     Drafting(pages, 8, Costs(0.001, 1e-6, 1e-6, 0, 0, 0, 2048)).add(batch, GPU, 0.045, spare=0)
@@ -99,7 +99,7 @@ def test_the_draft_model_is_not_run_for_one_stream_among_many():
 
 
 def test_a_draft_model_reads_a_long_context_within_the_time():
-    pages, model = PageTable(999, ""), Costs(1e-4, 1e-9, 0, 1e-8, 0, 0, 2048)
+    pages, model = PagePool(999, ""), Costs(1e-4, 1e-9, 0, 1e-8, 0, 0, 2048)
     batch = streams(pages, list(range(8000)))
     Drafting(pages, 8, model).add(batch, COSTS, 0.02, spare=0)
     assert 2 < batch.spans[0].ask.end < 0.02 / (model.pair * 8000)
@@ -107,7 +107,7 @@ def test_a_draft_model_reads_a_long_context_within_the_time():
 
 def test_a_draft_beyond_a_step_in_flight_goes_on_from_that_steps_own():
     def following(in_flight):
-        pages = PageTable(999, "")
+        pages = PagePool(999, "")
         first = streams(pages, QUOTING).spans[0]
         first.draft, first.sequence.in_flight = in_flight, [first]
         span = Span(first.sequence, first.reach, first.reach + 1, 1, awaits_token=True)
@@ -120,7 +120,7 @@ def test_a_draft_beyond_a_step_in_flight_goes_on_from_that_steps_own():
 
 
 def test_right_guesses_that_a_slow_grammar_wastes_are_given_up():
-    pages, guessed = PageTable(999, ""), []
+    pages, guessed = PagePool(999, ""), []
     sequence, drafting = streams(pages, [7] * 50).spans[0].sequence, Drafting(pages, 8)
     for _ in range(60):
         assert pages.grow(sequence, sequence.computed)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from engine_core.config.model import ModelConfig
 from engine_core.runner.engine import Engine
 from tests.support import oracle, second_stream
-from tests.support.live import live_door
+from tests.support.live import live_endpoint
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import StartupError
 
@@ -44,9 +44,9 @@ def make_model(folder, table=TABLE, **hook):
 
 
 @pytest.fixture(scope="module")
-def door(plug_in, tmp_path_factory):
-    with live_door(make_model(tmp_path_factory.mktemp("model"))) as door:
-        yield door
+def endpoint(plug_in, tmp_path_factory):
+    with live_endpoint(make_model(tmp_path_factory.mktemp("model"))) as endpoint:
+        yield endpoint
 
 
 @pytest.fixture(scope="module")
@@ -78,26 +78,26 @@ def random_stream(seed):
     return random.Random(seed).choices(range(8), k=len(PROMPT) + NEW_TOKENS)
 
 
-def test_the_hook_shapes_prompt_and_output_across_a_handoff(door, plain):
+def test_the_hook_shapes_prompt_and_output_across_a_handoff(endpoint, plain):
     stream = random_stream(0)
-    for answer in door.post("/generate", body(stream, 0.7, choices=2)):
+    for answer in endpoint.post("/generate", body(stream, 0.7, choices=2)):
         assert_matches(plain, answer, stream, 0.7)
         route = answer["meta_info"]["route"]
         assert route["transferred_tokens"] > 0
 
 
-def test_only_the_same_inputs_share_pages(door, plain):
+def test_only_the_same_inputs_share_pages(endpoint, plain):
     cached = []
     for seed, gain in [(1, 1.0), (2, 1.0), (1, 0.5), (1, 1.0)]:
-        answer = door.post("/generate", body(random_stream(seed), gain))
+        answer = endpoint.post("/generate", body(random_stream(seed), gain))
         assert_matches(plain, answer, random_stream(seed), gain)
         cached.append(answer["meta_info"]["cached_tokens"])
     assert cached == [0, 0, 0, 64]
 
 
 @pytest.mark.parametrize("stream", [[8], [0] * (len(PROMPT) + 3) + [8], [2**31]])
-def test_a_bad_stream_is_refused_by_name(door, stream):
-    answer = door.call("/generate", body(stream, 1.0))
+def test_a_bad_stream_is_refused_by_name(endpoint, stream):
+    answer = endpoint.call("/generate", body(stream, 1.0))
     assert (answer.status, answer.json["error"]["param"]) == (400, "input_multi_ids")
 
 

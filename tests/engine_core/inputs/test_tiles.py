@@ -1,9 +1,9 @@
-"""How prompts with pictures share steps."""
+"""How prompts with images share steps."""
 
 import math
 
 from engine_core.batch import Batch, SpanResult
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from prefill_worker.scheduler import PrefillScheduler
 from tests.support.sequences import make_sequence
 from wire_protocol.costs import Costs
@@ -12,15 +12,15 @@ from wire_protocol.request import MultimodalInputs, MultimodalItem, WireTensor
 COSTS = Costs(step=0, token=1, draw=0, pair=0, context=0, copy=0, chunk_tokens=1024)
 
 
-def test_a_tile_has_a_step_to_itself_and_a_postponed_picture_lets_text_pass():
-    pages = PageTable(100, "")
+def test_a_tile_has_a_step_to_itself_and_a_postponed_image_lets_text_pass():
+    pages = PagePool(100, "")
     scheduler = PrefillScheduler(pages, on_admitted=lambda sequence: None)
-    picture, text = make_sequence(range(40)), make_sequence(range(100, 105))
+    image, text = make_sequence(range(40)), make_sequence(range(100, 105))
     pixels = WireTensor("uint8", [], b"")
     items = [MultimodalItem(offsets=[(at, at + 9)], feature=pixels) for at in (2, 14, 26)]
-    picture.request.multimodal_inputs = MultimodalInputs(mm_items=items)
-    picture.deadline, text.deadline = 1, 2
-    scheduler.add(picture)
+    image.request.multimodal_inputs = MultimodalInputs(mm_items=items)
+    image.deadline, text.deadline = 1, 2
+    scheduler.add(image)
     scheduler.add(text)
 
     def step():
@@ -31,6 +31,6 @@ def test_a_tile_has_a_step_to_itself_and_a_postponed_picture_lets_text_pass():
             scheduler.advance(span, SpanResult())
         return [(span.sequence, span.start, span.end) for span in batch.spans]
 
-    assert step() == [(picture, 0, 14)]
-    scheduler.postpone(picture, 3)
-    assert [step() for _ in range(3)] == [[(text, 0, 5)], [(picture, 14, 26)], [(picture, 26, 40)]]
+    assert step() == [(image, 0, 14)]
+    scheduler.postpone(image, 3)
+    assert [step() for _ in range(3)] == [[(text, 0, 5)], [(image, 14, 26)], [(image, 26, 40)]]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from engine_core.kv_cache.page_keys import extend_keys
-from engine_core.kv_cache.page_pool import PageTable
+from engine_core.kv_cache.page_pool import PagePool
 from tests.support.sequences import make_sequence
 
 
@@ -26,13 +26,13 @@ def test_a_key_covers_everything_that_shapes_its_page():
     assert not set(plain) & set(keys(range(48), "other weights"))
     assert not set(plain) & set(keys(range(48), cache_salt="tenant"))
     assert not set(plain) & set(keys([7, *range(1, 48)]))
-    picture = keys(range(48), input_digests=[(20, b"a")])
-    assert picture[0] == plain[0]
-    assert not set(picture[1:]) & {*plain, *keys(range(48), input_digests=[(20, b"b")])}
+    image = keys(range(48), input_digests=[(20, b"a")])
+    assert image[0] == plain[0]
+    assert not set(image[1:]) & {*plain, *keys(range(48), input_digests=[(20, b"b")])}
 
 
 def test_pages_are_reusable_only_once_their_kv_is_confirmed():
-    table, sequence = PageTable(8, ""), make_sequence(range(32))
+    table, sequence = PagePool(8, ""), make_sequence(range(32))
     table.admit(sequence, 32, spare=0)
     assert table.lookup(make_sequence(range(32)), 32) == []
     table.advance(sequence, 20)
@@ -40,7 +40,7 @@ def test_pages_are_reusable_only_once_their_kv_is_confirmed():
 
 
 def test_eviction_takes_the_end_of_the_oldest_prefix():
-    table = PageTable(6, "")
+    table = PagePool(6, "")
     for start in (0, 100):
         table.release(compute(table, range(start, start + 48))[0].pages)
     compute(table, range(200, 216))
@@ -49,7 +49,7 @@ def test_eviction_takes_the_end_of_the_oldest_prefix():
 
 
 def test_a_shared_page_is_copied_before_it_is_written():
-    table = PageTable(4, "")
+    table = PagePool(4, "")
     parent, _ = compute(table, range(20))
     child = make_sequence(range(21))
     table.share(parent, child, 20)
@@ -60,7 +60,7 @@ def test_a_shared_page_is_copied_before_it_is_written():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_counts_follow_any_history(seed):
-    rng, table, live = random.Random(seed), PageTable(12, ""), []
+    rng, table, live = random.Random(seed), PagePool(12, ""), []
     for _ in range(200):
         sequence = make_sequence([rng.randrange(2)] * 32 + [rng.randrange(3)] * rng.randrange(40))
         if table.admit(sequence, len(sequence.tokens), spare=0):

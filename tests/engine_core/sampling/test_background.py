@@ -1,15 +1,18 @@
 import threading
 
 from engine_core.sampling import processors
-from engine_core.sampling.background import BackgroundGuides
+from engine_core.sampling.background import BackgroundGrammars
 from tests.support.sampling import make_sequence, real_vocabulary
 
 
 def test_choices_share_their_bad_words():
     fields = {"custom_logit_processor": "bad_words", "custom_params": {"words": ["shared"]}}
-    guides, choices = BackgroundGuides(real_vocabulary()), [make_sequence(**fields) for _ in "abc"]
-    guides.prepare(choices)
-    assert len({guides.current(choice).processor for choice in choices}) == 1
+    grammar_states, choices = (
+        BackgroundGrammars(real_vocabulary()),
+        [make_sequence(**fields) for _ in "abc"],
+    )
+    grammar_states.prepare(choices)
+    assert len({grammar_states.current(choice).processor for choice in choices}) == 1
 
 
 def test_slow_choices_let_others_pass_and_are_not_built_once_dropped(monkeypatch):
@@ -21,11 +24,11 @@ def test_slow_choices_let_others_pass_and_are_not_built_once_dropped(monkeypatch
         release.wait()
 
     monkeypatch.setitem(processors._BUILT_IN, "slow", slow)
-    guides = BackgroundGuides(real_vocabulary())
+    grammar_states = BackgroundGrammars(real_vocabulary())
     choices = [make_sequence(custom_logit_processor="slow") for _ in range(16)]
-    waits = guides.prepare(choices)
+    waits = grammar_states.prepare(choices)
     entered.wait()
-    assert guides.current(make_sequence(regex="a")).bitmask
+    assert grammar_states.current(make_sequence(regex="a")).bitmask
     for choice in choices:
         choice.dropped = True
     release.set()

@@ -1,15 +1,15 @@
 import pytest
 
-from tests.support.scripted_pools import front_door, scripted_service
+from tests.support.scripted_pools import http_endpoint, scripted_service
 
 
 @pytest.fixture(scope="session")
-def shared_door():
-    with front_door(scripted_service()) as door:
-        yield door
+def shared_endpoint():
+    with http_endpoint(scripted_service()) as endpoint:
+        yield endpoint
 
 
 @pytest.fixture
-def door(shared_door):
-    shared_door.pools.reset()
-    return shared_door
+def endpoint(shared_endpoint):
+    shared_endpoint.pools.reset()
+    return shared_endpoint

@@ -25,7 +25,7 @@ OTHER_TOOL = {"type": "function", "function": {"name": "g"}}
 HUGE_SCHEMA = {"enum": ["a" * limits.MAX_SCHEMA_BYTES]}
 LONG = {"text": None, "input_ids": [5] * 8000}
 ALL_SCORED = {"return_logprob": True, "logprob_start_len": 0}
-PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 
 
 def nested(depth):
@@ -95,7 +95,7 @@ REFUSALS = [
     (CHAT, {"messages": "Hi"}, "messages"),
     (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
-    (CHAT, with_part(PICTURE), "messages"),
+    (CHAT, with_part(IMAGE), "messages"),
     (CHAT, with_part({"type": "text"}), "messages[0].content[0].text"),
     (CHAT, {"max_completion_tokens": 8192}, "max_completion_tokens"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
@@ -145,12 +145,12 @@ REFUSALS = [
 
 
 @pytest.mark.parametrize(("path", "change", "param"), REFUSALS)
-def test_refusal_names_the_field_and_nothing_runs(door, path, change, param):
-    answer = door.call(path, MINIMAL[path] | change)
+def test_refusal_names_the_field_and_nothing_runs(endpoint, path, change, param):
+    answer = endpoint.call(path, MINIMAL[path] | change)
     error = answer.json["error"]
     assert (answer.status, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert param in error["message"]
-    assert not door.pools.tickets
+    assert not endpoint.pools.handles
 
 
 @pytest.mark.parametrize(
@@ -166,20 +166,20 @@ def test_refusal_names_the_field_and_nothing_runs(door, path, change, param):
     ],
     ids=lambda body: repr(body[:24]),
 )
-def test_malformed_bodies(door, body):
-    answer = door.call(COMPLETIONS, body)
+def test_malformed_bodies(endpoint, body):
+    answer = endpoint.call(COMPLETIONS, body)
     assert (answer.status, answer.json["error"]["message"][:9]) == (400, "The body ")
 
 
-def test_other_statuses_have_the_same_shape(door):
+def test_other_statuses_have_the_same_shape(endpoint):
     too_large = str(limits.MAX_BODY_BYTES + 1)
     inflating = gzip.compress(b" " * (limits.MAX_BODY_BYTES + 1), compresslevel=1)
     answers = [
-        door.call(CHAT, MINIMAL[CHAT] | {"model": "other"}),
-        door.call("/nowhere"),
-        door.call(CHAT),
-        door.call(CHAT, b"", {"Content-Length": too_large}),
-        door.call(CHAT, inflating, {"Content-Encoding": "gzip"}),
+        endpoint.call(CHAT, MINIMAL[CHAT] | {"model": "other"}),
+        endpoint.call("/nowhere"),
+        endpoint.call(CHAT),
+        endpoint.call(CHAT, b"", {"Content-Length": too_large}),
+        endpoint.call(CHAT, inflating, {"Content-Encoding": "gzip"}),
     ]
     assert [answer.status for answer in answers] == [404, 404, 405, 413, 413]
     assert {tuple(answer.json["error"]) for answer in answers} == {
@@ -189,22 +189,22 @@ def test_other_statuses_have_the_same_shape(door):
 
 
 @pytest.mark.parametrize("value", ["2", "two"])
-def test_bad_rank_header(door, value):
-    answer = door.call(GENERATE, MINIMAL[GENERATE], {"X-Data-Parallel-Rank": value})
+def test_bad_rank_header(endpoint, value):
+    answer = endpoint.call(GENERATE, MINIMAL[GENERATE], {"X-Data-Parallel-Rank": value})
     assert (answer.status, answer.json["error"]["param"]) == (400, "X-Data-Parallel-Rank")
 
 
 @pytest.mark.parametrize(
     "params", [{"temperature": math.nan}, {"min_p": math.inf}, {"logit_bias": {"1": math.nan}}]
 )
-def test_prepare_refuses_numbers_that_only_msgpack_can_carry(door, params):
+def test_prepare_refuses_numbers_that_only_msgpack_can_carry(endpoint, params):
     raw = TokenizedGenerateReqInput(input_ids=[1], sampling_params=SamplingParams(**params))
     with pytest.raises(RequestError) as refusal:
-        asyncio.run(door.service.prepare(raw))
+        asyncio.run(endpoint.service.prepare(raw))
     assert refusal.value.field in params
 
 
-def test_prepare_drops_what_only_the_router_may_set(door):
+def test_prepare_drops_what_only_the_router_may_set(endpoint):
     raw = TokenizedGenerateReqInput(
         input_ids=[1],
         sampling_params=SamplingParams(stop_strs="x"),
@@ -213,7 +213,7 @@ def test_prepare_drops_what_only_the_router_may_set(door):
         leg=Leg.DECODE,
         adopt=("another", 0),
     )
-    request = asyncio.run(door.service.prepare(raw))
+    request = asyncio.run(endpoint.service.prepare(raw))
     assert (request.input_digests, request.output_ids) == ([], [])
     assert (request.leg, request.adopt) == (Leg.BOTH, None)
     assert (request.sampling_params.stop, raw.sampling_params.seed) == (["x"], None)
@@ -264,16 +264,16 @@ def slots(value):
 
 
 @pytest.mark.parametrize("path", RICH)
-def test_any_mangled_request_is_served_or_refused(door, path):
-    assert door.call(path, RICH[path]).status == 200
+def test_any_mangled_request_is_served_or_refused(endpoint, path):
+    assert endpoint.call(path, RICH[path]).status == 200
     rng = random.Random(path)
     for _ in range(400):
         body = copy.deepcopy(RICH[path])
         for _ in range(rng.randint(1, 2)):
             container, key = rng.choice(list(slots(body)))
             container[key] = copy.deepcopy(rng.choice(JUNK))
-        answer = door.call(path, body)
+        answer = endpoint.call(path, body)
         assert answer.status in (200, 400), body
         assert b"server_error" not in answer.body, body
-    for ticket in door.pools.tickets:
-        msgspec.msgpack.decode(msgspec.msgpack.encode(ticket.request), type=type(ticket.request))
+    for handle in endpoint.pools.handles:
+        msgspec.msgpack.decode(msgspec.msgpack.encode(handle.request), type=type(handle.request))

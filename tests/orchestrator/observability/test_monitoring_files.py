@@ -10,7 +10,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.observed import observed_door, rank_entry
+from tests.support.observed import observed_endpoint, rank_entry
 
 ROOT = Path(__file__).parents[3]
 ALERTS = ROOT / "deploy/monitoring/alerts.yaml"
@@ -25,9 +25,9 @@ needs_promtool = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def scrape(model):
-    with observed_door(model, [rank_entry("decode-0", "decode")]) as door:
-        door.call("/health")
-        return door.call("/metrics").body.decode()
+    with observed_endpoint(model, [rank_entry("decode-0", "decode")]) as endpoint:
+        endpoint.call("/health")
+        return endpoint.call("/metrics").body.decode()
 
 
 def promtool(*words, stdin=None):

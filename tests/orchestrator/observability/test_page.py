@@ -11,8 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from orchestrator.observability.monitor import Monitor
 from orchestrator.observability.overview import overview
 from orchestrator.router.contract import Route
-from tests.support.observed import finish_request, observed_door, rank_entry
-from tests.support.scripted_pools import ScriptedTicket, eventually
+from tests.support.observed import finish_request, observed_endpoint, rank_entry
+from tests.support.scripted_pools import ScriptedHandle, eventually
 from wire_protocol.errors import RequestError
 
 MARKUP = '<img src=x onerror="document.title=1"><b id="injected">&amp;</b></p><script>1</script>'
@@ -29,7 +29,7 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def browser(door, locked_door):
+def browser(endpoint, locked_endpoint):
     """The servers start first, and stop last, as each briefly needs this thread's event loop."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is missing")
@@ -48,21 +48,21 @@ def page(browser):
 
 
 @pytest.fixture(scope="module")
-def door(model):
-    with observed_door(model, RANKS) as door:
-        yield door
+def endpoint(model):
+    with observed_endpoint(model, RANKS) as endpoint:
+        yield endpoint
 
 
 @pytest.fixture(scope="module")
-def locked_door(model):
-    with observed_door(model, RANKS, api_key="sésame") as door:
-        yield door
+def locked_endpoint(model):
+    with observed_endpoint(model, RANKS, api_key="sésame") as endpoint:
+        yield endpoint
 
 
-def say(door, text, **options):
+def say(endpoint, text, **options):
     """`say` runs an event loop, and Playwright has this thread's."""
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(door.say, text, **options).result()
+        thread.submit(endpoint.say, text, **options).result()
 
 
 def ask(page, prompt):
@@ -70,11 +70,11 @@ def ask(page, prompt):
     page.get_by_role("button", name="Send").click()
 
 
-def show(page, door, monitor, ranks=PAIR):
+def show(page, endpoint, monitor, ranks=PAIR):
     """Opens the page on a monitor that only this test's thread touches."""
     body = msgspec.json.encode(overview(monitor, ranks))
     page.route("**/overview", lambda route: route.fulfill(body=body))
-    page.goto(door.url)
+    page.goto(endpoint.url)
 
 
 def expect_to_see_the_end(page, selector):
@@ -87,11 +87,11 @@ def expect_to_see_the_end(page, selector):
     )
 
 
-def test_the_page_shows_the_pools_and_markup_stays_text(door, page):
+def test_the_page_shows_the_pools_and_markup_stays_text(endpoint, page):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
-    say(door, MARKUP)
-    page.goto(door.url)
+    say(endpoint, MARKUP)
+    page.goto(endpoint.url)
     expect(page.locator("#health")).to_have_text("1 of 2 ranks ready")
     expect(page.locator("#prefill-pool")).to_contain_text("held30 %")
     expect(page.locator("#decode-pool .name b")).to_have_text(MARKUP)
@@ -103,58 +103,58 @@ def test_the_page_shows_the_pools_and_markup_stays_text(door, page):
     assert page.locator("#injected, main img, main script").count() == 0
     assert page.title() == "Twinpool"
     expect(page.locator("#ttft-plot .legend")).to_contain_text("p50375 ms")
-    assert all(url.startswith(f"{door.url}/") for url in fetched)
+    assert all(url.startswith(f"{endpoint.url}/") for url in fetched)
 
 
-def test_an_answer_can_fail_or_be_stopped(door, page):
-    page.goto(door.url)
-    say(door, "Hello", pause_after=2, error=RequestError(MARKUP, status=500))
+def test_an_answer_can_fail_or_be_stopped(endpoint, page):
+    page.goto(endpoint.url)
+    say(endpoint, "Hello", pause_after=2, error=RequestError(MARKUP, status=500))
     ask(page, "Hi")
     expect(page.locator("#try-problem")).to_have_text(MARKUP)
-    say(door, "Hello", pause_after=2)
+    say(endpoint, "Hello", pause_after=2)
     page.get_by_text("Complete", exact=True).click()
     ask(page, "Hi")
     expect(page.locator("#answer")).to_have_text("He")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#receipt")).to_have_text("Stopped")
-    eventually(lambda: door.pools.tickets[-1].cancelled)
-    assert len(door.pools.last.input_ids) == len("Hi")
+    eventually(lambda: endpoint.pools.handles[-1].cancelled)
+    assert len(endpoint.pools.last.input_ids) == len("Hi")
 
 
-def test_the_end_of_an_answer_or_an_error_is_in_view_after_a_long_prompt(door, page):
+def test_the_end_of_an_answer_or_an_error_is_in_view_after_a_long_prompt(endpoint, page):
     page.set_viewport_size(PHONE)
-    page.goto(door.url)
-    say(door, "Hello")
+    page.goto(endpoint.url)
+    say(endpoint, "Hello")
     ask(page, "word\n" * 120)
     expect(page.locator("#receipt")).to_contain_text("6 tokens")
     expect_to_see_the_end(page, "#answer")
     expect(page.locator("#cut")).to_be_hidden()
-    say(door, "Hello", pause_after=0, error=RequestError("No room.", status=503))
+    say(endpoint, "Hello", pause_after=0, error=RequestError("No room.", status=503))
     ask(page, "word\n" * 120)
     expect_to_see_the_end(page, "#try-problem")
-    say(door, "more " * 60)
+    say(endpoint, "more " * 60)
     ask(page, "Go on")
     expect(page.locator("#cut")).to_have_text("Cut off: this is as long as this page allows.")
     expect_to_see_the_end(page, "#cut")
 
 
-def test_a_double_click_sends_once_and_stops_nothing(door, page):
-    page.goto(door.url)
-    say(door, "Hello", pause_after=2)
-    before = len(door.pools.tickets)
+def test_a_double_click_sends_once_and_stops_nothing(endpoint, page):
+    page.goto(endpoint.url)
+    say(endpoint, "Hello", pause_after=2)
+    before = len(endpoint.pools.handles)
     page.get_by_label("Prompt").fill("Hi")
     page.get_by_role("button", name="Send").dblclick()
     expect(page.locator("#answer")).to_have_text("He")
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
-    assert [ticket.cancelled for ticket in door.pools.tickets[before:]] == [False]
+    assert [handle.cancelled for handle in endpoint.pools.handles[before:]] == [False]
 
 
-def test_a_recovered_request_tells_where_it_ran_without_a_mouse(door, page, monkeypatch):
+def test_a_recovered_request_tells_where_it_ran_without_a_mouse(endpoint, page, monkeypatch):
     monitor = Monitor()
     record = finish_request(monitor)
     record.place("prefill-0 rank 0", "prefill-0 rank 0")
     record.recoveries = 1
-    show(page, door, monitor)
+    show(page, endpoint, monitor)
     expect(page.locator("td.workers")).to_have_text("prefill-0 → decode-0, then prefill-0")
     page.set_viewport_size(PHONE)
     page.get_by_role("button", name="first").press("Enter")
@@ -163,17 +163,17 @@ def test_a_recovered_request_tells_where_it_ran_without_a_mouse(door, page, monk
     expect(page.locator(".details")).to_have_count(0)
 
     route = Route(prefill_worker="prefill-0", decode_worker="prefill-0", attempts=2)
-    monkeypatch.setattr(ScriptedTicket, "route", lambda *_: route)
-    say(door, "Hello")
+    monkeypatch.setattr(ScriptedHandle, "route", lambda *_: route)
+    say(endpoint, "Hello")
     ask(page, "Hi")
     expect(page.locator("#receipt")).to_contain_text("recovered once, ended on prefill-0")
 
 
-def test_a_server_that_is_stopping_is_not_green_and_lists_its_refusals(door, page):
+def test_a_server_that_is_stopping_is_not_green_and_lists_its_refusals(endpoint, page):
     monitor = Monitor()
     monitor.is_stopping = True
     monitor.refuse(MARKUP, 503)
-    show(page, door, monitor)
+    show(page, endpoint, monitor)
     expect(page.locator("#health")).to_have_text("Stopping")
     expect(page.locator("tbody .ending")).to_have_text("refused")
     page.locator("tbody tr").click()
@@ -181,12 +181,12 @@ def test_a_server_that_is_stopping_is_not_green_and_lists_its_refusals(door, pag
     assert page.locator(".good, #injected").count() == 0
 
 
-def test_each_pool_has_its_latency_and_each_slot_its_targets(door, page):
+def test_each_pool_has_its_latency_and_each_slot_its_targets(endpoint, page):
     monitor = Monitor()
     for gap_target in (0.2, 0.4):
         monitor.history.latest.start -= 10
         finish_request(monitor, ttft_target=9, gap_target=gap_target)
-    show(page, door, monitor)
+    show(page, endpoint, monitor)
     first_token, gap = "First tokenmedian375 msworst375 mstarget9 s", "Token gapmedian250 ms"
     expect(page.locator("#prefill-pool .latency")).to_have_text(first_token)
     expect(page.locator("#decode-pool .latency > *")).to_contain_text([gap])
@@ -196,15 +196,15 @@ def test_each_pool_has_its_latency_and_each_slot_its_targets(door, page):
     earlier, later = map(float, re.findall(r",([\d.]+)H", line))
     assert later < earlier
 
-    show(page, door, monitor, [rank | {"role": "decode"} for rank in PAIR])
+    show(page, endpoint, monitor, [rank | {"role": "decode"} for rank in PAIR])
     expect(page.locator("#decode-pool .latency > *")).to_contain_text([first_token, gap])
     expect(page.locator("#prefill-pool .latency")).to_be_empty()
 
 
-def test_the_page_asks_for_the_key_and_fits_a_phone(locked_door, page):
+def test_the_page_asks_for_the_key_and_fits_a_phone(locked_endpoint, page):
     page.set_viewport_size(PHONE)
-    say(locked_door, "Hello")
-    page.goto(locked_door.url)
+    say(locked_endpoint, "Hello")
+    page.goto(locked_endpoint.url)
     page.get_by_label("API key").fill("wrong")
     page.keyboard.press("Enter")
     expect(page.locator("#key-problem")).to_have_text("The server refused that key.")
@@ -219,12 +219,12 @@ def test_the_page_asks_for_the_key_and_fits_a_phone(locked_door, page):
     expect(page.locator("#unlock")).to_be_visible()
 
 
-def test_only_the_pages_own_files_are_open(door, locked_door):
-    index = locked_door.call("/")
+def test_only_the_pages_own_files_are_open(endpoint, locked_endpoint):
+    index = locked_endpoint.call("/")
     assert index.status == 200
     assert "default-src 'none'" in index.headers["Content-Security-Policy"]
     assert "unsafe" not in index.headers["Content-Security-Policy"]
     for path in ("/overview", "/metrics", "/page/../overview", "/page/absent.js"):
-        assert locked_door.call(path).status == 401
-    assert door.call("/overview", headers={"Origin": "http://other.test"}).status == 403
-    assert door.call("/overview", headers={"Host": "other.test"}).status == 403
+        assert locked_endpoint.call(path).status == 401
+    assert endpoint.call("/overview", headers={"Origin": "http://other.test"}).status == 403
+    assert endpoint.call("/overview", headers={"Host": "other.test"}).status == 403

@@ -147,10 +147,10 @@ def test_the_first_token_can_end_a_request(both):
 
 
 def test_one_room_is_counted_up_over_a_batch(both):
-    meeting = room()
-    answers = both(body(prompt=[PROMPT, PROMPT[:9]]) | meeting)[1]
+    bootstrap_info = room()
+    answers = both(body(prompt=[PROMPT, PROMPT[:9]]) | bootstrap_info)[1]
     rooms = [int(answer["meta_info"]["route"]["bootstrap_room"]) for answer in answers]
-    assert rooms == [meeting["bootstrap_room"], meeting["bootstrap_room"] + 1]
+    assert rooms == [bootstrap_info["bootstrap_room"], bootstrap_info["bootstrap_room"] + 1]
 
 
 def test_a_leg_may_come_late_but_not_never(workers, threads):
@@ -183,24 +183,26 @@ def test_a_room_is_used_once(workers, threads):
 
 @pytest.mark.parametrize("refusing", [0, 1])
 def test_a_refused_leg_ends_the_other(workers, threads, refusing):
-    meeting = room()
-    other = threads.submit(workers[1 - refusing].request, "/generate", body() | meeting)
-    assert workers[refusing].request("/generate", body(top_p=7) | meeting)[0] == 400
+    bootstrap_info = room()
+    other = threads.submit(workers[1 - refusing].request, "/generate", body() | bootstrap_info)
+    assert workers[refusing].request("/generate", body(top_p=7) | bootstrap_info)[0] == 400
     assert other.result()[0] == 503
 
 
 def test_legs_with_different_prompts_never_join(workers, threads):
-    meeting, other_prompt = room(), [token + 1 for token in PROMPT]
-    read = threads.submit(workers[0].request, "/generate", body(prompt=other_prompt) | meeting)
-    assert workers[1].request("/generate", body() | meeting)[0] == 503
+    bootstrap_info, other_prompt = room(), [token + 1 for token in PROMPT]
+    read = threads.submit(
+        workers[0].request, "/generate", body(prompt=other_prompt) | bootstrap_info
+    )
+    assert workers[1].request("/generate", body() | bootstrap_info)[0] == 503
     read.result()
 
 
 def test_an_unlisted_host_is_not_dialled(workers):
     with socket.create_server(("127.0.0.2", 0)) as unlisted:
         host, port = unlisted.getsockname()
-        meeting = room() | {"bootstrap_host": host, "bootstrap_port": port}
-        status, answer = workers[1].request("/generate", body() | meeting)
+        bootstrap_info = room() | {"bootstrap_host": host, "bootstrap_port": port}
+        status, answer = workers[1].request("/generate", body() | bootstrap_info)
         assert status == 400 and "--peer" in answer["error"]["message"]
         unlisted.settimeout(0.3)
         with pytest.raises(TimeoutError):

@@ -7,7 +7,7 @@ from orchestrator.text.tool_formats import Tool
 from wire_protocol.errors import RequestError
 
 TOOLS = [Tool("f", None, False, {"type": "function", "function": {"name": "f"}})]
-PICTURE = [{"type": "text", "text": "See"}, {"type": "image"}]
+IMAGE = [{"type": "text", "text": "See"}, {"type": "image"}]
 NATIVE = "{# <tool_call> #}{% if tools %}{% endif %}"
 TURN = "[{{ m.role }} {{ m.content }}]"
 PARTS = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
@@ -124,17 +124,15 @@ def test_broken_arguments_for_a_template_that_needs_an_object(render):
         ),
     ],
 )
-def test_a_picture_in_a_result_or_a_system_message_keeps_its_place(render, template, ending):
-    prompt = render(
-        template, [*said(system=PICTURE, user="U"), calls({}), result(0, PICTURE)], TOOLS
-    )
+def test_an_image_in_a_result_or_a_system_message_keeps_its_place(render, template, ending):
+    prompt = render(template, [*said(system=IMAGE, user="U"), calls({}), result(0, IMAGE)], TOOLS)
     assert prompt.endswith(ending)
     assert prompt.count("See<image>") == 2
 
 
-def test_pictures_that_a_template_cannot_place_are_refused(render):
+def test_images_that_a_template_cannot_place_are_refused(render):
     with pytest.raises(RequestError, match="places none"):
-        render(each(TURN), said(user=PICTURE))
+        render(each(TURN), said(user=IMAGE))
     template = each(refuse("m.role == 'system' and not loop.first") + PARTS)
     with pytest.raises(RequestError, match="order"):
         render(template, said(user=[{"type": "image"}], system=[{"type": "image"}]))

@@ -22,8 +22,7 @@ from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import RankError
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address
-from worker_host.distributed import tp_group
-from worker_host.distributed import tp_processes
+from worker_host.distributed import tp_group, tp_processes
 from worker_host.loading import load_engine
 
 
@@ -122,27 +121,29 @@ def test_a_fault_that_only_a_follower_finds_stops_the_start(tmp_path):
 @contextlib.contextmanager
 def group_on_threads(folder, device, dp_size, tp_size):
     """Yields a rig for each rank. Unlike processes, threads can share an emulated GPU."""
-    meeting = os.memfd_create("meeting")
+    rendezvous = os.memfd_create("rendezvous")
     whole = settings_for(folder, dp_size=dp_size, tp_size=tp_size)
     config = ModelConfig.load(folder)
 
     def start(settings):
-        wiring = settings.wiring
-        shard = Shard(wiring.tp_rank, tp_size, settings.dp_rank, dp_size)
-        engine = Engine(folder, config, PAGES, device, shard=shard, meeting=wiring.meeting)
+        tp_sockets = settings.tp_sockets
+        shard = Shard(tp_sockets.tp_rank, tp_size, settings.dp_rank, dp_size)
+        engine = Engine(
+            folder, config, PAGES, device, shard=shard, rendezvous=tp_sockets.rendezvous
+        )
         if not shard.leads:
-            threading.Thread(target=follow, args=(engine, wiring), daemon=True).start()
+            threading.Thread(target=follow, args=(engine, tp_sockets), daemon=True).start()
             return None
-        return Rig(folder, runner=Runner(engine, 1, tp_group.SocketCrew(wiring, shard)))
+        return Rig(folder, runner=Runner(engine, 1, tp_group.SocketTpGroup(tp_sockets, shard)))
 
-    def follow(engine, wiring):
-        follower = tp_group.Follower(engine, tp_group.Connection(wiring.shards[0][0]), 1)
+    def follow(engine, tp_sockets):
+        follower = tp_group.Follower(engine, tp_group.Connection(tp_sockets.shards[0][0]), 1)
         with contextlib.suppress(EOFError):
             while True:
                 follower.follow_step()
 
     with ThreadPoolExecutor(dp_size * tp_size) as threads:
-        rigs = threads.map(start, tp_processes._divide(whole, f"/proc/self/fd/{meeting}"))
+        rigs = threads.map(start, tp_processes._divide(whole, f"/proc/self/fd/{rendezvous}"))
         yield [rig for rig in rigs if rig], threads
 
 

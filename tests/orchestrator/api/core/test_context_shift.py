@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.api.core.generation import Generation
 from orchestrator.router.policy.targets import Targets
-from tests.support.live import live_door
+from tests.support.live import live_endpoint
 from tests.support.rpc import Chat, channel_to, daisi_client, grpc_server
 from tests.support.scripted_pools import eventually
 from tests.support.tiny_models import make_tiny_model
@@ -23,7 +23,7 @@ PROMPT = list(range(40, 60))
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
     folder = make_tiny_model("llama", tmp_path_factory.mktemp("model"))
-    with live_door(folder) as live:
+    with live_endpoint(folder) as live:
         submit = live.pools.submit
         live.submitted = []
 

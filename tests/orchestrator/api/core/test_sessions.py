@@ -17,12 +17,12 @@ class Clock:
 
 
 @pytest.fixture
-def clock(door, monkeypatch):
+def clock(endpoint, monkeypatch):
     monkeypatch.setattr(limits, "MAX_SESSIONS", 3)
     clock = Clock()
-    monkeypatch.setattr(door.service, "sessions", Sessions(clock))
-    door.say([50, 51])
-    assert door.call("/open_session", {"session_id": "s", "capacity_of_str_len": 9}).json == "s"
+    monkeypatch.setattr(endpoint.service, "sessions", Sessions(clock))
+    endpoint.say([50, 51])
+    assert endpoint.call("/open_session", {"session_id": "s", "capacity_of_str_len": 9}).json == "s"
     return clock
 
 
@@ -33,18 +33,18 @@ def turn(name, ids, **session):
     return {"rid": name, "input_ids": ids, "session_params": {"id": "s"} | session}
 
 
-def prompt_of(door, body):
-    answer = door.call("/generate", body)
+def prompt_of(endpoint, body):
+    answer = endpoint.call("/generate", body)
     assert answer.status == 200, answer.body
-    return door.pools.last.input_ids
+    return endpoint.pools.last.input_ids
 
 
-def refusal_of(door, body, path="/generate"):
-    answer = door.call(path, body)
+def refusal_of(endpoint, body, path="/generate"):
+    answer = endpoint.call(path, body)
     return answer.status, answer.json["error"]["param"]
 
 
-def test_any_tree_of_turns_matches_a_plain_model(door):
+def test_any_tree_of_turns_matches_a_plain_model(endpoint):
     rng, histories, parents = random.Random(0), {None: []}, {}
 
     def descends(rid, ancestor):
@@ -57,44 +57,44 @@ def test_any_tree_of_turns_matches_a_plain_model(door):
         replace = rng.random() < 0.15
         expected = history[: offset or None] + new
         body = turn(rid, new, rid=parent, offset=offset, replace=replace)
-        assert prompt_of(door, body) == expected
+        assert prompt_of(endpoint, body) == expected
         for gone in [old for old in histories if replace and descends(old, parent)]:
             del histories[gone]
-            assert refusal_of(door, turn("x", [1], rid=gone)) == (400, "session_params.rid")
+            assert refusal_of(endpoint, turn("x", [1], rid=gone)) == (400, "session_params.rid")
         histories[rid], parents[rid] = [*expected, 50, 51, EOS], parent
 
 
-def test_text_or_nothing_may_continue_a_turn(door):
-    history = [*prompt_of(door, turn("a", [7])), 50, 51, EOS]
-    assert prompt_of(door, turn("b", None, rid="a") | {"text": "Hi"}) == history + ids_of("Hi")
-    assert prompt_of(door, turn("c", None, rid="a") | {"text": ""}) == history
+def test_text_or_nothing_may_continue_a_turn(endpoint):
+    history = [*prompt_of(endpoint, turn("a", [7])), 50, 51, EOS]
+    assert prompt_of(endpoint, turn("b", None, rid="a") | {"text": "Hi"}) == history + ids_of("Hi")
+    assert prompt_of(endpoint, turn("c", None, rid="a") | {"text": ""}) == history
 
 
-def test_only_replace_may_follow_a_running_turn_and_it_aborts_it(door):
-    door.say([50, 51], pause_after=1)
-    connection = door.send("/generate", turn("a", [7]) | {"stream": True})
+def test_only_replace_may_follow_a_running_turn_and_it_aborts_it(endpoint):
+    endpoint.say([50, 51], pause_after=1)
+    connection = endpoint.send("/generate", turn("a", [7]) | {"stream": True})
     response = connection.getresponse()
-    door.say([60])
-    assert refusal_of(door, turn("b", [8], rid="a")) == (400, "session_params.rid")
-    assert prompt_of(door, turn("b", [8], rid="a", replace=True)) == [7, 50, 8]
+    endpoint.say([60])
+    assert refusal_of(endpoint, turn("b", [8], rid="a")) == (400, "session_params.rid")
+    assert prompt_of(endpoint, turn("b", [8], rid="a", replace=True)) == [7, 50, 8]
     last = Answer(200, None, response.read()).events[-1]
     connection.close()
     assert last["meta_info"]["finish_reason"]["type"] == "abort"
-    assert prompt_of(door, turn("c", [9], rid="b")) == [7, 50, 8, 60, EOS, 9]
+    assert prompt_of(endpoint, turn("c", [9], rid="b")) == [7, 50, 8, 60, EOS, 9]
 
 
-def test_a_turn_that_never_ran_changes_nothing(door):
-    prompt_of(door, turn("a", [7]))
-    door.pools.capacity = 0
-    assert door.call("/generate", turn("b", [8], replace=True)).status == 429
-    door.pools.capacity = None
-    door.say([50], pause_after=0)
-    connection = door.send("/generate", turn("b", [8], rid="a"))
-    eventually(lambda: len(door.pools.tickets) == 2)
+def test_a_turn_that_never_ran_changes_nothing(endpoint):
+    prompt_of(endpoint, turn("a", [7]))
+    endpoint.pools.capacity = 0
+    assert endpoint.call("/generate", turn("b", [8], replace=True)).status == 429
+    endpoint.pools.capacity = None
+    endpoint.say([50], pause_after=0)
+    connection = endpoint.send("/generate", turn("b", [8], rid="a"))
+    eventually(lambda: len(endpoint.pools.handles) == 2)
     connection.close()
-    eventually(lambda: door.pools.tickets[1].cancelled)
-    door.say([50])
-    assert prompt_of(door, turn("b", [8], rid="a")) == [7, 50, 51, EOS, 8]
+    eventually(lambda: endpoint.pools.handles[1].cancelled)
+    endpoint.say([50])
+    assert prompt_of(endpoint, turn("b", [8], rid="a")) == [7, 50, 51, EOS, 8]
 
 
 @pytest.mark.parametrize(
@@ -109,30 +109,30 @@ def test_a_turn_that_never_ran_changes_nothing(door):
         (turn("b", [8] * 8188, rid="a"), "input_ids"),
     ],
 )
-def test_refusals(door, body, field):
-    prompt_of(door, turn("a", [7]))
-    assert refusal_of(door, body) == (400, field)
-    assert not any(ticket.running for ticket in door.pools.tickets)
+def test_refusals(endpoint, body, field):
+    prompt_of(endpoint, turn("a", [7]))
+    assert refusal_of(endpoint, body) == (400, field)
+    assert not any(handle.running for handle in endpoint.pools.handles)
 
 
-def test_sessions_close_and_expire_unless_used(door, clock):
-    assert refusal_of(door, {"session_id": "s"}, "/open_session") == (400, "session_id")
-    idle = door.call("/open_session", {}).json
+def test_sessions_close_and_expire_unless_used(endpoint, clock):
+    assert refusal_of(endpoint, {"session_id": "s"}, "/open_session") == (400, "session_id")
+    idle = endpoint.call("/open_session", {}).json
     for rid in "ab":
         clock.now += limits.SESSION_IDLE_SECONDS * 0.6
-        prompt_of(door, turn(rid, [7]))
-    assert door.call("/close_session", {"session_id": idle}).json == {"closed": False}
-    assert door.call("/close_session", {"session_id": "s"}).json == {"closed": True}
-    assert refusal_of(door, turn("c", [7])) == (400, "session_params.id")
+        prompt_of(endpoint, turn(rid, [7]))
+    assert endpoint.call("/close_session", {"session_id": idle}).json == {"closed": False}
+    assert endpoint.call("/close_session", {"session_id": "s"}).json == {"closed": True}
+    assert refusal_of(endpoint, turn("c", [7])) == (400, "session_params.id")
 
 
-def test_sessions_are_bounded(door, monkeypatch):
-    assert [door.call("/open_session", {}).status for _ in range(3)] == [200, 200, 429]
+def test_sessions_are_bounded(endpoint, monkeypatch):
+    assert [endpoint.call("/open_session", {}).status for _ in range(3)] == [200, 200, 429]
     monkeypatch.setattr(limits, "MAX_SESSION_TOKENS", 2000)
     monkeypatch.setattr(limits, "MAX_SESSION_TURNS", 2)
-    prompt_of(door, turn("a", [7] * 1000))
-    full = door.call("/generate", turn("b", [7] * 1000))
+    prompt_of(endpoint, turn("a", [7] * 1000))
+    full = endpoint.call("/generate", turn("b", [7] * 1000))
     assert (full.status, full.headers["Retry-After"]) == (429, "1")
-    prompt_of(door, turn("b", [7], rid="a"))
-    assert refusal_of(door, turn("c", [7])) == (400, "session_params.id")
-    assert prompt_of(door, turn("c", [8] * 1500, replace=True)) == [8] * 1500
+    prompt_of(endpoint, turn("b", [7], rid="a"))
+    assert refusal_of(endpoint, turn("c", [7])) == (400, "session_params.id")
+    assert prompt_of(endpoint, turn("c", [8] * 1500, replace=True)) == [8] * 1500

@@ -25,16 +25,16 @@ def tool(name):
 
 
 @pytest.fixture(scope="module")
-def port(shared_door, tmp_path_factory):
+def port(shared_endpoint, tmp_path_factory):
     tools = tmp_path_factory.mktemp("tools") / "tools.json"
     groups = {"InformationTools": [tool("clock")], "MathTools": [tool("double"), tool("negate")]}
     tools.write_text(json.dumps(groups))
-    with scripted_grpc(shared_door.service, daisi_tools=str(tools)) as port:
+    with scripted_grpc(shared_endpoint.service, daisi_tools=str(tools)) as port:
         yield port
 
 
 @pytest.fixture
-def client(door, port):
+def client(endpoint, port):
     with daisi_client(port) as client:
         yield client
 
@@ -45,8 +45,8 @@ def channel(port):
         yield channel
 
 
-def last_prompt(door):
-    return door.service.tokenizer.decode(door.pools.last.input_ids)
+def last_prompt(endpoint):
+    return endpoint.service.tokenizer.decode(endpoint.pools.last.input_ids)
 
 
 def test_our_proto_agrees_with_the_clients():
@@ -62,7 +62,7 @@ def test_our_proto_agrees_with_the_clients():
                 assert mine.has_presence == field.has_presence, field.full_name
 
 
-def test_a_conversation_from_start_to_end(door, client):
+def test_a_conversation_from_start_to_end(endpoint, client):
     session, host, moved = client.session.create(model_name=MODEL)
     assert (host.Status, host.DirectConnect, moved) == (1, False, None)
     assert client.session.claim(session) == (True, MODEL)
@@ -75,11 +75,11 @@ def test_a_conversation_from_start_to_end(door, client):
     for message in messages:
         assert (message.SessionId, message.InferenceId) == (session, inference)
         assert (message.Type, message.AuthorRole, bool(message.Content)) == (3, "assistant", True)
-    door.say("Fine")
+    endpoint.say("Fine")
     list(client.inference.send("Two", session_id=session))
     turns = ["system\nBe brief.", "user\nOne", "assistant\nHello there, world", "user\nTwo"]
     expected = "".join(f"<|im_start|>{turn}<|im_end|>\n" for turn in turns)
-    assert last_prompt(door) == expected + "<|im_start|>assistant\n"
+    assert last_prompt(endpoint) == expected + "<|im_start|>assistant\n"
     stats = client.inference.stats(session_id=session)
     assert (stats.Success, stats.LastMessageTokenCount, stats.SessionTokenCount) == (True, 2, 7)
 
@@ -119,38 +119,38 @@ def test_an_inference_belongs_to_its_session(client):
         ("TypicalP", 0.5, "typical_p", 1, 0.5),
     ],
 )
-def test_each_field_reaches_the_sampler(door, client, field, value, ours, default, expected):
+def test_each_field_reaches_the_sampler(endpoint, client, field, value, ours, default, expected):
     for fields, wanted in (({}, default), ({field: value}, expected)):
         Chat(client).send(**fields)
-        params = door.pools.last.sampling_params
+        params = endpoint.pools.last.sampling_params
         assert (getattr(params, ours), params.temperature_last) == (wanted, True)
 
 
-def test_an_anti_prompt_is_shown_but_not_remembered(door, client, channel):
+def test_an_anti_prompt_is_shown_but_not_remembered(endpoint, client, channel):
     chat = Chat(client)
-    door.say("Yes. User: more")
+    endpoint.say("Yes. User: more")
     messages = list(chat.send_current(channel, AntiPrompts=["###", "User:"], MaxTokens=32_000))
     assert "".join(message.Content for message in messages) == "Yes. User:"
     assert {message.Type for message in messages} == {4}
     assert messages[-1].MessageTokenCount == messages[-1].SessionTokenCount == 4
     chat.send()
-    assert "assistant\nYes. <|im_end|>" in last_prompt(door)
+    assert "assistant\nYes. <|im_end|>" in last_prompt(endpoint)
 
 
-def test_special_tokens_and_thinking(door, client):
-    door.say("a<|im_start|>b")
+def test_special_tokens_and_thinking(endpoint, client):
+    endpoint.say("a<|im_start|>b")
     assert Chat(client).say() == "ab"
     assert Chat(client).say(DecodeSpecialTokens=True) == "a<|im_start|>b<|im_end|>"
-    door.say("<think>Hm</think>So")
+    endpoint.say("<think>Hm</think>So")
     messages = Chat(client, think_level=1).send()
     assert [(message.Type, message.Content) for message in messages][-1] == (3, "So")
     assert "".join(message.Content for message in messages if message.Type == 1) == "Hm"
-    assert "step by step" in last_prompt(door)
+    assert "step by step" in last_prompt(endpoint)
 
 
-def test_tools_are_narrowed_and_calls_come_back(door, client):
+def test_tools_are_narrowed_and_calls_come_back(endpoint, client):
     call = {"name": "double", "arguments": {"a": 2}}
-    door.say(f"<tool_call>\n{json.dumps(call)}\n</tool_call>")
+    endpoint.say(f"<tool_call>\n{json.dumps(call)}\n</tool_call>")
     for options, fields, offered in (
         ({}, {"tool_name": "double"}, ["double"]),
         ({}, {"tool_group": MATH}, ["double", "negate"]),
@@ -158,10 +158,10 @@ def test_tools_are_narrowed_and_calls_come_back(door, client):
     ):
         chat = Chat(client, **options)
         assert [(m.Type, json.loads(m.Content)) for m in chat.send(**fields)] == [(2, call)]
-        assert [n for n in ("clock", "double", "negate") if n in last_prompt(door)] == offered
+        assert [n for n in ("clock", "double", "negate") if n in last_prompt(endpoint)] == offered
         assert chat.stats().LastMessageToolCount == 1
     assert 2 not in {message.Type for message in chat.send(tool_group=INFORMATION)}
-    assert json.dumps(call) in last_prompt(door)
+    assert json.dumps(call) in last_prompt(endpoint)
     with pytest.raises(DaisiError, match="cut short"):
         chat.send(tool_name="double", max_tokens=18)
 
@@ -186,39 +186,39 @@ def test_tools_are_narrowed_and_calls_come_back(door, client):
         ({"extra": b"\xff"}, "not a valid SendInferenceRequest"),
     ],
 )
-def test_bad_input_is_named(door, client, channel, fields, named):
+def test_bad_input_is_named(endpoint, client, channel, fields, named):
     chat = Chat(client)
     with pytest.raises(grpc.RpcError) as refusal:
         list(chat.send_current(channel, **fields))
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert named in refusal.value.details()
-    assert not door.pools.tickets
+    assert not endpoint.pools.handles
     assert chat.say() == "Hello there, world"
 
 
-def test_newer_fields(door, client, channel):
+def test_newer_fields(endpoint, client, channel):
     fields = {"OutputFormat": 1, "ExampleOutput": "[1, 2]", "EnableTTS": False}
     assert {message.Format for message in Chat(client).send_current(channel, **fields)} == {1}
-    assert door.pools.last.sampling_params.json_schema and "[1, 2]" in last_prompt(door)
+    assert endpoint.pools.last.sampling_params.json_schema and "[1, 2]" in last_prompt(endpoint)
     list(Chat(client).send_current(channel, ThinkLevel=1))
-    assert "negate" in last_prompt(door)
+    assert "negate" in last_prompt(endpoint)
 
 
-def test_a_failed_turn_is_not_remembered(door, client):
+def test_a_failed_turn_is_not_remembered(endpoint, client):
     chat = Chat(client)
-    door.say("One two three", pause_after=2, error=RequestError("No workers.", status=503))
+    endpoint.say("One two three", pause_after=2, error=RequestError("No workers.", status=503))
     with pytest.raises(DaisiError, match="No workers") as failure:
         chat.send("Lost")
     assert failure.value.__cause__.code() == grpc.StatusCode.UNAVAILABLE
-    door.say("Fine")
+    endpoint.say("Fine")
     chat.send()
-    assert "Lost" not in last_prompt(door)
+    assert "Lost" not in last_prompt(endpoint)
 
 
 @pytest.mark.parametrize("ending", ["cancel", "close inference", "close session"])
-def test_an_unfinished_send_can_be_ended(door, client, channel, ending):
+def test_an_unfinished_send_can_be_ended(endpoint, client, channel, ending):
     chat = Chat(client)
-    door.say("One two three", pause_after=2)
+    endpoint.say("One two three", pause_after=2)
     call = chat.send_current(channel)
     next(call)
     with pytest.raises(DaisiError, match="still answering"):
@@ -231,13 +231,13 @@ def test_an_unfinished_send_can_be_ended(door, client, channel, ending):
         client.session.close_session(chat.ids["session_id"])
     with pytest.raises(grpc.RpcError, match="CANCELLED" if ending == "cancel" else "was closed"):
         list(call)
-    eventually(lambda: door.pools.tickets[0].cancelled)
+    eventually(lambda: endpoint.pools.handles[0].cancelled)
 
 
-def test_a_server_with_keys_a_limit_a_forced_revision_and_no_tools(door, monkeypatch):
+def test_a_server_with_keys_a_limit_a_forced_revision_and_no_tools(endpoint, monkeypatch):
     monkeypatch.setattr(limits, "MAX_DAISI_SESSIONS", 1)
     settings = {"api_key": ("secret",), "admin_key": "root", "daisi_revision": "current"}
-    with scripted_grpc(door.service, **settings) as port, daisi_client(port, "wrong") as client:
+    with scripted_grpc(endpoint.service, **settings) as port, daisi_client(port, "wrong") as client:
         with pytest.raises(DaisiError, match="missing or wrong"):
             client.session.create()
         with pytest.raises(AuthenticationError, match="SecretKey"):

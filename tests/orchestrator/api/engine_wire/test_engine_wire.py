@@ -21,7 +21,7 @@ from tests.support.frontend import (
     socket_folder,
     wire_add,
 )
-from tests.support.live import live_door
+from tests.support.live import live_endpoint
 from tests.support.server import wait_until
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import RequestError, StartupError
@@ -47,8 +47,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def live(model):
-    with live_door(model) as door:
-        yield door
+    with live_endpoint(model) as endpoint:
+        yield endpoint
 
 
 @pytest.fixture

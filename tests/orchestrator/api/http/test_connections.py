@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from orchestrator.api.http.listener import drop_stalled_clients
-from tests.support.scripted_pools import MODEL, Answer, eventually, front_door
+from tests.support.scripted_pools import MODEL, Answer, eventually, http_endpoint
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 
@@ -16,13 +16,13 @@ CHAT = "/v1/chat/completions"
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tokens_sent", [0, 2])
-def test_a_client_that_leaves_cancels_every_ticket(door, stream, tokens_sent):
-    door.say("Hello there, world", pause_after=tokens_sent)
-    connection = door.send("/v1/completions", {"prompt": ["a", "b"], "stream": stream})
-    eventually(lambda: len(door.pools.tickets) == 2)
+def test_a_client_that_leaves_cancels_every_handle(endpoint, stream, tokens_sent):
+    endpoint.say("Hello there, world", pause_after=tokens_sent)
+    connection = endpoint.send("/v1/completions", {"prompt": ["a", "b"], "stream": stream})
+    eventually(lambda: len(endpoint.pools.handles) == 2)
     connection.close()
-    eventually(lambda: all(ticket.cancelled for ticket in door.pools.tickets))
-    assert door.call("/abort_request", {"abort_all": True}).json == {"aborted": 0}
+    eventually(lambda: all(handle.cancelled for handle in endpoint.pools.handles))
+    assert endpoint.call("/abort_request", {"abort_all": True}).json == {"aborted": 0}
 
 
 def test_a_client_that_takes_nothing_loses_its_connection(monkeypatch):
@@ -35,36 +35,36 @@ def test_a_client_that_takes_nothing_loses_its_connection(monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_failure_before_output_has_its_own_status(door, stream):
-    door.say("Hello", pause_after=0, error=RequestError("No worker is left.", status=503))
-    answer = door.call(CHAT, HI | {"stream": stream})
+def test_a_failure_before_output_has_its_own_status(endpoint, stream):
+    endpoint.say("Hello", pause_after=0, error=RequestError("No worker is left.", status=503))
+    answer = endpoint.call(CHAT, HI | {"stream": stream})
     assert (answer.status, answer.json["error"]["type"]) == (503, "server_error")
 
 
-def test_a_failure_mid_stream_is_an_error_event(door):
-    door.say("Hello there", pause_after=1, error=RequestError("No worker is left.", status=503))
-    chunks = door.client.chat.completions.create(model=MODEL, stream=True, **HI)
+def test_a_failure_mid_stream_is_an_error_event(endpoint):
+    endpoint.say("Hello there", pause_after=1, error=RequestError("No worker is left.", status=503))
+    chunks = endpoint.client.chat.completions.create(model=MODEL, stream=True, **HI)
     assert next(chunks).choices[0].delta.content == "Hello"
     with pytest.raises(openai.APIError, match="No worker is left"):
         next(chunks)
 
 
-def test_a_batch_that_does_not_fit_the_queue_leaves_nothing_running(door):
-    door.pools.capacity = 1
-    answer = door.call("/v1/completions", {"prompt": ["a", "b"]})
+def test_a_batch_that_does_not_fit_the_queue_leaves_nothing_running(endpoint):
+    endpoint.pools.capacity = 1
+    answer = endpoint.call("/v1/completions", {"prompt": ["a", "b"]})
     assert (answer.status, answer.headers["Retry-After"]) == (429, "1")
-    assert [ticket.cancelled for ticket in door.pools.tickets] == [True]
+    assert [handle.cancelled for handle in endpoint.pools.handles] == [True]
 
 
-def test_an_error_while_writing_fails_only_that_request(door):
-    door.say([5, -1])
-    assert door.call("/generate", {"text": "Hi"}).status == 500
-    assert door.pools.tickets[0].cancelled
+def test_an_error_while_writing_fails_only_that_request(endpoint):
+    endpoint.say([5, -1])
+    assert endpoint.call("/generate", {"text": "Hi"}).status == 500
+    assert endpoint.pools.handles[0].cancelled
 
 
-def test_http_1_0_streams_are_not_chunked(door):
+def test_http_1_0_streams_are_not_chunked(endpoint):
     body = b'{"prompt": "Hi", "stream": true}'
-    with socket.create_connection(("127.0.0.1", door.port), timeout=30) as connection:
+    with socket.create_connection(("127.0.0.1", endpoint.port), timeout=30) as connection:
         head = b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(body)
         connection.sendall(head + body)
         received = b"".join(iter(lambda: connection.recv(1 << 16), b""))
@@ -82,8 +82,8 @@ def test_http_1_0_streams_are_not_chunked(door):
         ("user", "root", {"": (401, 401), "user": (200, 401), "root": (200, 200)}),
     ],
 )
-def test_keys(door, api_key, admin_key, expected):
-    with front_door(door.service, api_key, admin_key) as guarded:
+def test_keys(endpoint, api_key, admin_key, expected):
+    with http_endpoint(endpoint.service, api_key, admin_key) as guarded:
         for offered, (ordinary, admin) in expected.items():
             headers = {} if offered is None else {"Authorization": f"Bearer {offered}"}
             assert guarded.call("/workers", None, headers).status == ordinary
@@ -108,20 +108,20 @@ def test_keys(door, api_key, admin_key, expected):
         ({"Host": "127.0.0.1.site.example"}, 403),
     ],
 )
-def test_web_pages_cannot_drive_a_keyless_server(door, headers, status):
-    assert door.call(CHAT, HI, headers).status == status
+def test_web_pages_cannot_drive_a_keyless_server(endpoint, headers, status):
+    assert endpoint.call(CHAT, HI, headers).status == status
 
 
-def test_a_public_or_keyed_server_answers_to_any_name(door):
+def test_a_public_or_keyed_server_answers_to_any_name(endpoint):
     headers = {"Host": "llm.example", "Authorization": "Bearer user"}
-    with front_door(door.service, loopback_only=False) as public:
+    with http_endpoint(endpoint.service, loopback_only=False) as public:
         assert public.call(CHAT, HI, headers).status == 200
         assert public.call(CHAT, HI, headers | {"Origin": "https://site.example"}).status == 403
-    with front_door(door.service, api_key="user") as keyed:
+    with http_endpoint(endpoint.service, api_key="user") as keyed:
         assert keyed.call(CHAT, HI, headers).status == 200
 
 
-def test_the_front_door_imports_no_heavy_library():
+def test_the_http_endpoint_imports_no_heavy_library():
     code = "import sys, orchestrator.api.http_app; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "numba", "transformers"}.intersection(modules)

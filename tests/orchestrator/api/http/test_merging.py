@@ -43,24 +43,26 @@ def gist(events):
 
 @pytest.mark.parametrize("merge_bytes", [0, reply.MERGE_BYTES])
 @pytest.mark.parametrize(("path", "body", "text"), REQUESTS)
-def test_tokens_that_come_together_say_the_same(door, monkeypatch, path, body, text, merge_bytes):
+def test_tokens_that_come_together_say_the_same(
+    endpoint, monkeypatch, path, body, text, merge_bytes
+):
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
-    door.say(text)
-    single = door.call(path, body).events
+    endpoint.say(text)
+    single = endpoint.call(path, body).events
     monkeypatch.setattr(reply, "MERGE_BYTES", merge_bytes)
     expected = gist(single)
     for step_tokens in (2, 3, 5, 100):
-        door.say(text, step_tokens=step_tokens)
-        events = door.call(path, body).events
+        endpoint.say(text, step_tokens=step_tokens)
+        events = endpoint.call(path, body).events
         assert gist(events) == expected
     assert len(events) == len(single) if merge_bytes else len(events) < len(single)
 
 
-def post(door, path, body):
+def post(endpoint, path, body):
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     connection.settimeout(30)
-    connection.connect(("127.0.0.1", door.port))
+    connection.connect(("127.0.0.1", endpoint.port))
     data = json.dumps(body | {"stream": True}).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: "
     connection.sendall(b"%b%d\r\n\r\n%b" % (head.encode(), len(data), data))
@@ -79,17 +81,17 @@ def writes_of(connection):
 
 
 @pytest.mark.parametrize("step_tokens", [1, 4])
-def test_each_step_is_one_write(door, step_tokens):
-    door.say(" word" * 16, step_tokens=step_tokens)
-    writes = writes_of(post(door, "/v1/completions", {"prompt": "a", "max_tokens": 16}))
+def test_each_step_is_one_write(endpoint, step_tokens):
+    endpoint.say(" word" * 16, step_tokens=step_tokens)
+    writes = writes_of(post(endpoint, "/v1/completions", {"prompt": "a", "max_tokens": 16}))
     assert [write.count(b" word") for write in writes] == [step_tokens] * (16 // step_tokens)
 
 
-def test_a_client_that_reads_late_loses_nothing_and_costs_little(door):
-    door.say(" word")
+def test_a_client_that_reads_late_loses_nothing_and_costs_little(endpoint):
+    endpoint.say(" word")
     params = {"max_new_tokens": 8000, "ignore_eos": True}
-    connection = post(door, "/generate", {"text": "Hi", "sampling_params": params})
-    eventually(lambda: door.pools.tickets and not door.pools.tickets[0].running)
+    connection = post(endpoint, "/generate", {"text": "Hi", "sampling_params": params})
+    eventually(lambda: endpoint.pools.handles and not endpoint.pools.handles[0].running)
     body = b"".join(writes_of(connection))
     last = Answer(200, None, body).events[-1]
     assert last["text"] == " word" * 8000 and len(last["output_ids"]) == 8000
@@ -97,11 +99,11 @@ def test_a_client_that_reads_late_loses_nothing_and_costs_little(door):
     assert len(body) < 32 << 20  # an event for each token would make 320 MB
 
 
-def test_a_client_that_leaves_too_many_logprobs_unread_is_cancelled(door, monkeypatch):
+def test_a_client_that_leaves_too_many_logprobs_unread_is_cancelled(endpoint, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNREAD_LOGPROBS", 100)
     body = {"text": "Hi", "return_logprob": True, "top_logprobs_num": 20}
     params = {"max_new_tokens": 8000, "ignore_eos": True}
-    connection = post(door, "/generate", body | {"sampling_params": params})
-    eventually(lambda: door.pools.tickets and door.pools.tickets[0].cancelled)
+    connection = post(endpoint, "/generate", body | {"sampling_params": params})
+    eventually(lambda: endpoint.pools.handles and endpoint.pools.handles[0].cancelled)
     last = Answer(200, None, b"".join(writes_of(connection))).events[-1]
     assert last["error"]["message"] == "The client reads too slowly."

@@ -1,4 +1,4 @@
-"""Pictures through real ranks, against transformers."""
+"""Images through real ranks, against transformers."""
 
 import base64
 import threading
@@ -11,23 +11,23 @@ from PIL import Image, ImageDraw
 from engine_core.inputs.tower import VisionTower
 from engine_core.loading.model_files import fetch_model
 from engine_core.runner.model_runner import Runner
-from orchestrator.text.chat import Picture
+from orchestrator.text.chat import ImageInput
 from tests.support import images
 from tests.support.cluster import Answer, make_request
 from tests.support.images import IMAGE_TOKEN_ID, TILE_TOKENS, data_url, noise
-from tests.support.live import MODEL_NAME, live_door
+from tests.support.live import MODEL_NAME, live_endpoint
 from wire_protocol.request import Leg
 
 GREEDY = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
-GREEDY["logit_bias"] = {str(IMAGE_TOKEN_ID): -100}  # which the reference would take for a picture
+GREEDY["logit_bias"] = {str(IMAGE_TOKEN_ID): -100}  # which the reference would take for an image
 SCORED = {"sampling_params": GREEDY, "return_logprob": True}
 PAD = 1_000_007
 
 
 @pytest.fixture(scope="module")
-def door(folder):
-    with live_door(folder) as door:
-        yield door
+def endpoint(folder):
+    with live_endpoint(folder) as endpoint:
+        yield endpoint
 
 
 @pytest.fixture
@@ -54,33 +54,33 @@ def tower_steps(monkeypatch):
 def assert_matches(folder, answer, prompt, pixels, penalty=1.0):
     meta = answer["meta_info"]
     entries = meta.get("input_token_logprobs", [None])[1:] + meta["output_token_logprobs"]
-    expected = pictures.logprobs(folder, prompt, pixels, answer["output_ids"], penalty)
+    expected = images.logprobs(folder, prompt, pixels, answer["output_ids"], penalty)
     assert meta["prompt_tokens"] == len(prompt)
     assert [entry[0] for entry in entries] == pytest.approx(expected[-len(entries) :], abs=0.01)
 
 
-def test_two_pictures_match_transformers_one_tile_a_step_on_the_prefill_side(
-    door, folder, tower_steps
+def test_two_images_match_transformers_one_tile_a_step_on_the_prefill_side(
+    endpoint, folder, tower_steps
 ):
     text, shown = "Is <image> like <image>?", [noise(90, 50, 1), noise(20, 200, 2)]
     body = {"text": text, "image_data": [*map(data_url, shown)], "logprob_start_len": 0}
-    prompt, pixels = pictures.processed(folder, text, shown)
-    assert_matches(folder, door.post("/generate", body | SCORED), prompt, pixels)
+    prompt, pixels = images.processed(folder, text, shown)
+    assert_matches(folder, endpoint.post("/generate", body | SCORED), prompt, pixels)
     assert tower_steps == [([Leg.PREFILL], 1)] * len(pixels)
 
 
-def test_only_the_same_pixels_share_pages(door, folder, tower_steps):
+def test_only_the_same_pixels_share_pages(endpoint, folder, tower_steps):
     text = "Some words that come first. <image> And some more words, to fill the last page."
     first, second = noise(120, 40, 3), noise(120, 40, 3)
     second.putpixel((50, 20), (0, 0, 0))  # in the second of its three close-ups
 
-    def ask(picture):
+    def ask(image):
         tower_steps.clear()
-        answer = door.post("/generate", {"text": text, "image_data": data_url(picture)} | SCORED)
-        assert_matches(folder, answer, *pictures.processed(folder, text, [picture]))
+        answer = endpoint.post("/generate", {"text": text, "image_data": data_url(image)} | SCORED)
+        assert_matches(folder, answer, *images.processed(folder, text, [image]))
         return answer["meta_info"]["cached_tokens"], len(tower_steps)
 
-    prompt, _ = pictures.processed(folder, text, [first])
+    prompt, _ = images.processed(folder, text, [first])
     second_tile = prompt.index(IMAGE_TOKEN_ID) + TILE_TOKENS + 2
     assert ask(first) == (0, 4)
     assert ask(first) == ((len(prompt) - 1) // 16 * 16, 0)
@@ -97,72 +97,72 @@ def wire_body(prompt, pixels, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_wire_inputs_are_told_apart_by_pixels_though_their_hashes_agree(door, folder, dtype):
+def test_wire_inputs_are_told_apart_by_pixels_though_their_hashes_agree(endpoint, folder, dtype):
     for seed in (4, 5):
-        prompt, pixels = pictures.processed(folder, "<image> What?", [noise(30, 100, seed)])
-        answer = door.post("/generate", wire_body(prompt, pixels, dtype))
+        prompt, pixels = images.processed(folder, "<image> What?", [noise(30, 100, seed)])
+        answer = endpoint.post("/generate", wire_body(prompt, pixels, dtype))
         assert_matches(folder, answer, prompt, pixels.to(getattr(torch, dtype)).float())
 
 
 @pytest.mark.parametrize("gives_unpadded", [True, False])
-def test_pad_values_reach_neither_scores_nor_penalties(door, folder, gives_unpadded):
-    prompt, pixels = pictures.processed(folder, "<image> What?", [noise(30, 100, 6)])
+def test_pad_values_reach_neither_scores_nor_penalties(endpoint, folder, gives_unpadded):
+    prompt, pixels = images.processed(folder, "<image> What?", [noise(30, 100, 6)])
     body = wire_body(prompt, pixels, "float32") | {"logprob_start_len": 0}
     body["sampling_params"] = GREEDY | {"repetition_penalty": 1.5}
     body["input_ids_unpadded"] = prompt if gives_unpadded else None
-    answer = door.post("/generate", body)
+    answer = endpoint.post("/generate", body)
     assert [entry[1] for entry in answer["meta_info"]["input_token_logprobs"]] == prompt
     assert_matches(folder, answer, prompt, pixels, penalty=1.5)
 
 
-def test_low_detail_is_one_tile_and_tokenize_counts_it(door, folder):
-    picture = noise(100, 70, 7)
-    part = {"type": "image_url", "image_url": {"url": data_url(picture), "detail": "low"}}
+def test_low_detail_is_one_tile_and_tokenize_counts_it(endpoint, folder):
+    image = noise(100, 70, 7)
+    part = {"type": "image_url", "image_url": {"url": data_url(image), "detail": "low"}}
     messages = [{"role": "user", "content": [part, {"type": "text", "text": "Hi"}]}]
-    prompt, pixels = pictures.processed(folder, "<image>Hi", [picture], do_image_splitting=False)
-    assert door.post("/tokenize", {"messages": messages})["tokens"] == prompt
+    prompt, pixels = images.processed(folder, "<image>Hi", [image], do_image_splitting=False)
+    assert endpoint.post("/tokenize", {"messages": messages})["tokens"] == prompt
 
     body = {"messages": messages, "max_tokens": 1, "logprobs": True, "logit_bias": {"50": 100}}
-    (entry,) = door.post("/v1/chat/completions", body)["choices"][0]["logprobs"]["content"]
+    (entry,) = endpoint.post("/v1/chat/completions", body)["choices"][0]["logprobs"]["content"]
     assert entry["logprob"] == pytest.approx(
-        pictures.logprobs(folder, prompt, pixels, [50])[-1], abs=0.01
+        images.logprobs(folder, prompt, pixels, [50])[-1], abs=0.01
     )
 
 
-def test_a_users_text_cannot_spell_a_pictures_place(door):
+def test_a_users_text_cannot_spell_an_images_place(endpoint):
     def places(*texts):
         content = [{"type": "image_url", "image_url": {"url": data_url(noise(30, 30, 1))}}]
         content += [{"type": "text", "text": text} for text in texts]
-        answer = door.post("/tokenize", {"messages": [{"role": "user", "content": content}]})
+        answer = endpoint.post("/tokenize", {"messages": [{"role": "user", "content": content}]})
         return answer["tokens"].count(IMAGE_TOKEN_ID)
 
     assert places("What is <image>?") == places("<ima", "ge>") == places("Hi") > 0
 
 
-def test_a_sequence_with_a_picture_continues_with_nothing_cached(door, tower_steps):
+def test_a_sequence_with_an_image_continues_with_nothing_cached(endpoint, tower_steps):
     async def whole_and_continued():
-        service, raw = door.service, make_request([10, IMAGE_TOKEN_ID, 11], 12)
-        shown = [Picture(data_url(noise(40, 120, 8)))]
-        (raw,) = await service.inputs.with_pictures([(raw, shown)], "image_data")
+        service, raw = endpoint.service, make_request([10, IMAGE_TOKEN_ID, 11], 12)
+        shown = [ImageInput(data_url(noise(40, 120, 8)))]
+        (raw,) = await service.inputs.with_images([(raw, shown)], "image_data")
         request = await service.prepare(raw)
-        whole = (await Answer(door.pools, request)).ids()
+        whole = (await Answer(endpoint.pools, request)).ids()
         rest = replace(request, rid="rest", cache_salt="elsewhere", output_ids=whole[:5])
-        return whole, (await Answer(door.pools, rest)).ids()
+        return whole, (await Answer(endpoint.pools, rest)).ids()
 
-    whole, rest = door.run(whole_and_continued())
+    whole, rest = endpoint.run(whole_and_continued())
     assert rest == whole[5:]
     assert len(tower_steps) == 2 * 4
 
 
-def test_smolvlm_says_what_a_picture_shows():
-    picture = Image.new("RGB", (300, 300), "white")
-    ImageDraw.Draw(picture).ellipse((50, 50, 250, 250), fill="red")
+def test_smolvlm_says_what_an_image_shows():
+    image = Image.new("RGB", (300, 300), "white")
+    ImageDraw.Draw(image).ellipse((50, 50, 250, 250), fill="red")
     content = [
-        {"type": "image_url", "image_url": {"url": data_url(picture), "detail": "low"}},
+        {"type": "image_url", "image_url": {"url": data_url(image), "detail": "low"}},
         {"type": "text", "text": "What color is the circle? Answer with one word."},
     ]
-    with live_door(fetch_model(pictures.REAL_VISION_MODEL), kv_cache_tokens=256) as door:
-        reply = door.client.chat.completions.create(
+    with live_endpoint(fetch_model(images.REAL_VISION_MODEL), kv_cache_tokens=256) as endpoint:
+        reply = endpoint.client.chat.completions.create(
             model=MODEL_NAME,
             messages=[{"role": "user", "content": content}],
             temperature=0,

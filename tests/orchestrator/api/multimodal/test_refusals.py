@@ -1,4 +1,4 @@
-"""Bad pictures, bad payloads and unlisted hosts, none of which may reach a worker."""
+"""Bad images, bad payloads and unlisted hosts, none of which may reach a worker."""
 
 import base64
 import struct
@@ -14,7 +14,7 @@ from engine_core.config.model import ModelConfig
 from orchestrator.api import multimodal as inputs
 from orchestrator.api.core.service import Service
 from tests.support.images import EDGE, IMAGE_TOKEN_ID, TILE_TOKENS, data_url, encoded, noise
-from tests.support.scripted_pools import ScriptedPools, eventually, front_door
+from tests.support.scripted_pools import ScriptedPools, eventually, http_endpoint
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.config import limits
 from wire_protocol.errors import StartupError
@@ -26,14 +26,14 @@ def service_for(folder, hosts=()):
     return Service(ScriptedPools(), folder, ModelConfig.load(folder), "tiny", hosts)
 
 
-class Pictures(BaseHTTPRequestHandler):
+class Images(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
         port = self.server.server_port
         moves = {
-            "/moved": "/picture",
+            "/moved": "/image",
             "/loop": "/loop",
-            "/away": f"http://localhost:{port}/picture",
+            "/away": f"http://localhost:{port}/image",
         }
         if self.path == "/stalls":
             self.server.finished.wait()
@@ -49,7 +49,7 @@ class Pictures(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def host():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Pictures) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Images) as server:
         server.asked, server.finished = [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
@@ -59,17 +59,17 @@ def host():
 
 
 @pytest.fixture(scope="module")
-def door(folder, host):
-    with front_door(service_for(folder, [f"127.0.0.1:{host.server_port}"])) as door:
-        door.say([10, 11])
-        yield door
+def endpoint(folder, host):
+    with http_endpoint(service_for(folder, [f"127.0.0.1:{host.server_port}"])) as endpoint:
+        endpoint.say([10, 11])
+        yield endpoint
 
 
-def refusal(door, body, field):
-    submitted = len(door.pools.tickets)
-    answer = door.call("/generate", body)
+def refusal(endpoint, body, field):
+    submitted = len(endpoint.pools.handles)
+    answer = endpoint.call("/generate", body)
     assert (answer.status, answer.json["error"]["param"]) == (400, field), answer.body
-    assert len(door.pools.tickets) == submitted
+    assert len(endpoint.pools.handles) == submitted
     return answer.json["error"]["message"]
 
 
@@ -93,25 +93,25 @@ def claiming_size(width, height):
         (showing(data_url(claiming_size(1_000_000, 1))), "along one side"),
         (showing("data:image/png;base64,@@é"), "base64"),
         (showing("data:image/svg+xml,<svg/>"), "not base64"),
-        (showing("file:///picture.png"), "not data:, http: or https:"),
+        (showing("file:///image.png"), "not data:, http: or https:"),
         (showing("http://[broken"), "could not be fetched"),
-        (showing(*[data_url(PNG)] * (limits.MAX_PICTURES + 1)), "129 pictures"),
+        (showing(*[data_url(PNG)] * (limits.MAX_IMAGES + 1)), "129 images"),
         (showing(*[data_url(PNG)] * 26), "260 or more tiles"),
         ({"text": ["<image>"] * 26, "image_data": data_url(PNG)}, "tiles"),
         (showing(data_url(PNG)) | {"text": "no marker"}, "<image> 0 time"),
         (showing(data_url(PNG)) | {"multimodal_inputs": [[]]}, "cannot be combined"),
     ],
 )
-def test_a_bad_picture_is_refused(door, body, cause):
-    assert cause in refusal(door, body, "image_data")
+def test_a_bad_image_is_refused(endpoint, body, cause):
+    assert cause in refusal(endpoint, body, "image_data")
 
 
-@pytest.mark.parametrize("path", ["/picture", "/moved"])
-def test_a_listed_host_gives_the_same_picture_as_its_bytes(door, host, path):
+@pytest.mark.parametrize("path", ["/image", "/moved"])
+def test_a_listed_host_gives_the_same_image_as_its_bytes(endpoint, host, path):
     digests = []
     for source in (host.url + path, data_url(PNG), base64.encodebytes(PNG).decode()):
-        assert door.call("/generate", showing(source)).status == 200
-        digests.append(door.pools.last.input_digests)
+        assert endpoint.call("/generate", showing(source)).status == 200
+        digests.append(endpoint.pools.last.input_digests)
     assert digests[0] == digests[1] == digests[2] != []
 
 
@@ -119,21 +119,21 @@ def test_a_listed_host_gives_the_same_picture_as_its_bytes(door, host, path):
     ("path", "cause"),
     [("/gone", "404"), ("/loop", "redirects"), ("/large", "bytes"), ("/stalls", "took more")],
 )
-def test_a_fetch_is_bounded(door, host, monkeypatch, path, cause):
-    monkeypatch.setattr(limits, "MAX_PICTURE_BYTES", 2 * len(PNG))
+def test_a_fetch_is_bounded(endpoint, host, monkeypatch, path, cause):
+    monkeypatch.setattr(limits, "MAX_IMAGE_BYTES", 2 * len(PNG))
     if path == "/stalls":
-        monkeypatch.setattr(limits, "PICTURE_FETCH_SECONDS", 0.1)
-    assert cause in refusal(door, showing(host.url + path), "image_data")
+        monkeypatch.setattr(limits, "IMAGE_FETCH_SECONDS", 0.1)
+    assert cause in refusal(endpoint, showing(host.url + path), "image_data")
 
 
-def test_an_unlisted_host_is_never_asked(door, host, folder):
+def test_an_unlisted_host_is_never_asked(endpoint, host, folder):
     host.asked.clear()
     unlisted = f"localhost:{host.server_port}"
-    for url in (f"http://{unlisted}/picture", f"{host.url}@{unlisted}/picture", host.url + "/away"):
-        assert "--image-hosts" in refusal(door, showing(url), "image_data")
+    for url in (f"http://{unlisted}/image", f"{host.url}@{unlisted}/image", host.url + "/away"):
+        assert "--image-hosts" in refusal(endpoint, showing(url), "image_data")
     for listed in ([], ["127.0.0.1:1"]):
-        with front_door(service_for(folder, listed)) as other:
-            assert "--image-hosts" in refusal(other, showing(host.url + "/picture"), "image_data")
+        with http_endpoint(service_for(folder, listed)) as other:
+            assert "--image-hosts" in refusal(other, showing(host.url + "/image"), "image_data")
     assert host.asked == ["/away"]
 
 
@@ -145,7 +145,7 @@ def test_a_bad_host_stops_the_start(folder, entry):
 
 def test_a_missing_extra_is_named(folder, monkeypatch):
     service_for(folder)
-    for module in ("pictures", "tiling"):
+    for module in ("images", "tiling"):
         monkeypatch.delitem(sys.modules, f"{inputs.__name__}.{module}")
         monkeypatch.delattr(inputs, module)
     monkeypatch.setitem(sys.modules, "PIL", None)
@@ -153,13 +153,13 @@ def test_a_missing_extra_is_named(folder, monkeypatch):
         service_for(folder)
 
 
-def test_pictures_are_turned_away_while_too_many_tiles_are_held(folder, monkeypatch):
+def test_images_are_turned_away_while_too_many_tiles_are_held(folder, monkeypatch):
     monkeypatch.setattr(limits, "MAX_OPEN_TILES", 10)
-    with front_door(service_for(folder)) as door:
-        door.say([10, 11], pause_after=1)
-        holder = door.send("/generate", showing(data_url(PNG)))
-        eventually(lambda: door.pools.tickets)
-        assert door.call("/generate", showing(data_url(PNG))).status == 429
+    with http_endpoint(service_for(folder)) as endpoint:
+        endpoint.say([10, 11], pause_after=1)
+        holder = endpoint.send("/generate", showing(data_url(PNG)))
+        eventually(lambda: endpoint.pools.handles)
+        assert endpoint.call("/generate", showing(data_url(PNG))).status == 429
         holder.close()
 
 
@@ -202,42 +202,44 @@ def payload(*after_feature, modality=1, offsets=((1, TILE_TOKENS),), items=1, **
         ),
     ],
 )
-def test_a_bad_payload_is_refused(door, body, cause):
-    assert cause in refusal(door, body, "multimodal_inputs")
+def test_a_bad_payload_is_refused(endpoint, body, cause):
+    assert cause in refusal(endpoint, body, "multimodal_inputs")
 
 
-def test_ids_must_agree_with_the_payload(door):
+def test_ids_must_agree_with_the_payload(endpoint):
     unpadded = [10, *[IMAGE_TOKEN_ID] * TILE_TOKENS, 11]
-    assert door.call("/generate", payload() | {"input_ids_unpadded": unpadded}).status == 200
+    assert endpoint.call("/generate", payload() | {"input_ids_unpadded": unpadded}).status == 200
     for wrong in ([], unpadded[:3], [*unpadded, 11], [12, *unpadded[1:]]):
-        refusal(door, payload() | {"input_ids_unpadded": wrong}, "input_ids_unpadded")
+        refusal(endpoint, payload() | {"input_ids_unpadded": wrong}, "input_ids_unpadded")
     ends_with_tile = payload() | {"input_ids": unpadded[:-1], "input_ids_unpadded": unpadded[:3]}
-    refusal(door, ends_with_tile, "input_ids_unpadded")
-    refusal(door, payload() | {"input_ids": [1_000_005] * (TILE_TOKENS + 2)}, "input_ids")
+    refusal(endpoint, ends_with_tile, "input_ids_unpadded")
+    refusal(endpoint, payload() | {"input_ids": [1_000_005] * (TILE_TOKENS + 2)}, "input_ids")
 
 
 def test_a_plain_model_refuses_every_other_input(tmp_path):
-    with front_door(service_for(make_tiny_model("llama", tmp_path))) as door:
-        assert "only text" in refusal(door, showing(data_url(PNG)), "image_data")
-        assert "only text" in refusal(door, payload(), "multimodal_inputs")
+    with http_endpoint(service_for(make_tiny_model("llama", tmp_path))) as endpoint:
+        assert "only text" in refusal(endpoint, showing(data_url(PNG)), "image_data")
+        assert "only text" in refusal(endpoint, payload(), "multimodal_inputs")
         for field, value in {"input_multi_ids": [[1]], "input_extra_infos": [{"a": 1}]}.items():
-            assert "this model takes" in refusal(door, {"text": "a", field: value}, field)
+            assert "this model takes" in refusal(endpoint, {"text": "a", field: value}, field)
 
 
-def test_base64_may_lack_its_padding_or_use_the_alphabet_of_urls(door):
+def test_base64_may_lack_its_padding_or_use_the_alphabet_of_urls(endpoint):
     padded = PNG + b"\0" * ((1 - len(PNG)) % 3)
     for encode in (base64.b64encode, base64.urlsafe_b64encode):
-        assert door.call("/generate", showing(encode(padded).decode().rstrip("="))).status == 200
+        assert (
+            endpoint.call("/generate", showing(encode(padded).decode().rstrip("="))).status == 200
+        )
 
 
-def test_only_pictures_mark_a_place_in_a_chat(door):
-    picture = {"type": "image_url", "image_url": {"url": data_url(PNG), "detail": "low"}}
+def test_only_images_mark_a_place_in_a_chat(endpoint):
+    image = {"type": "image_url", "image_url": {"url": data_url(PNG), "detail": "low"}}
     call = {"id": "1", "function": {"name": "f", "arguments": '{"<image>": "<image>"}'}}
     messages = [
         {"role": "system", "content": "<image>"},
         {"role": "assistant", "content": "An <image> tag", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": [picture]},
+        {"role": "tool", "tool_call_id": "1", "content": [image]},
     ]
     tools = [{"type": "function", "function": {"name": "f", "description": "<image>"}}]
-    ids = door.call("/tokenize", {"messages": messages, "tools": tools}).json["tokens"]
+    ids = endpoint.call("/tokenize", {"messages": messages, "tools": tools}).json["tokens"]
     assert ids.count(IMAGE_TOKEN_ID) == TILE_TOKENS

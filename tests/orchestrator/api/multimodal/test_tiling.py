@@ -22,8 +22,8 @@ def config(folder):
 
 @pytest.fixture
 def overview(config):
-    def overview(picture, format="PNG", **options):
-        tiled = cut_into_tiles(encoded(picture, format, **options), config, False, "field")
+    def overview(image, format="PNG", **options):
+        tiled = cut_into_tiles(encoded(image, format, **options), config, False, "field")
         return np.frombuffer(tiled.pixels, np.uint8).reshape(3, EDGE, EDGE).transpose(1, 2, 0)
 
     return overview
@@ -37,9 +37,9 @@ def test_tiles_are_those_of_transformers(config, longest_edge):
     reference, rng = Idefics3ImageProcessorPil(**sizes), random.Random(longest_edge)
     shapes = [(1, 1), (1, 900), (900, 1), (120, 40), (40, 120), (120, 80), (64, 64)]
     for width, height in shapes + [(rng.randint(1, 300), rng.randint(1, 300)) for _ in range(40)]:
-        picture, close_ups = noise(width, height), rng.random() < 0.8
-        expected = reference([picture], do_image_splitting=close_ups, **RAW)
-        tiled = cut_into_tiles(encoded(picture), config, close_ups, "field")
+        image, close_ups = noise(width, height), rng.random() < 0.8
+        expected = reference([image], do_image_splitting=close_ups, **RAW)
+        tiled = cut_into_tiles(encoded(image), config, close_ups, "field")
         assert ([[tiled.rows]], [[tiled.columns]]) == (expected["rows"], expected["cols"])
         assert tiled.pixels == expected["pixel_values"].astype(np.uint8).tobytes(), (width, height)
 
@@ -52,7 +52,7 @@ def test_a_photo_is_turned_as_its_exif_says(overview, orientation):
     assert (overview(stored, exif=exif) == overview(upright)).all()
 
 
-def test_bad_exif_does_not_spoil_a_picture(overview):
+def test_bad_exif_does_not_spoil_an_image(overview):
     upright = noise(30, 50)
     assert (overview(upright, exif=b"Exif\0\0nonsense") == overview(upright)).all()
     # A good orientation, then a resolution that is text where a number belongs.
@@ -62,7 +62,7 @@ def test_bad_exif_does_not_spoil_a_picture(overview):
 
 
 @pytest.mark.parametrize(
-    ("picture", "options", "colour"),
+    ("image", "options", "colour"),
     [
         (Image.new("RGBA", (9, 9), (0, 0, 0, 0)), {}, (255, 255, 255)),
         (Image.new("RGBA", (9, 9), (0, 0, 255, 51)), {}, (204, 204, 255)),
@@ -73,5 +73,5 @@ def test_bad_exif_does_not_spoil_a_picture(overview):
         (Image.new("RGB", (9, 9), (1, 2, 3)), {"format": "WEBP", "lossless": True}, (1, 2, 3)),
     ],
 )
-def test_any_mode_looks_as_it_would_on_white(overview, picture, options, colour):
-    assert (overview(picture, **options) == colour).all()
+def test_any_mode_looks_as_it_would_on_white(overview, image, options, colour):
+    assert (overview(image, **options) == colour).all()

@@ -11,7 +11,7 @@ from engine_core.sampling.vocabulary import Vocabulary
 from orchestrator.text.tokenizer import Tokenizer
 from tests.support.harmony import CALL_HEADERS, FINAL, NEXT, PREAMBLE, THOUGHT, write_harmony_model
 from tests.support.rpc import Chat, channel_to, daisi_client, scripted_grpc
-from tests.support.scripted_pools import MODEL, front_door, ids_of, scripted_service
+from tests.support.scripted_pools import MODEL, http_endpoint, ids_of, scripted_service
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -45,24 +45,24 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def door(folder):
+def endpoint(folder):
     with pytest.MonkeyPatch.context() as patch:
         # The default script must be in this model's tokens.
         patch.setattr("tests.support.scripted_pools.model_tokenizer", lambda: Tokenizer(folder))
         service = scripted_service(folder)
-    with front_door(service) as door:
-        yield door
+    with http_endpoint(service) as endpoint:
+        yield endpoint
 
 
 @pytest.fixture(scope="module")
-def allows(door, folder):
+def allows(endpoint, folder):
     """Whether the grammar of the latest request lets the model write a reply."""
-    config = door.service.config
+    config = endpoint.service.config
     compiler = GrammarCompiler(Vocabulary(folder, config.vocab_size, config.eos_token_ids))
 
     def allows(text):
-        grammar = compiler.start(door.pools.last.sampling_params)
-        for token in ids_of(text, door.service.tokenizer):
+        grammar = compiler.start(endpoint.pools.last.sampling_params)
+        for token in ids_of(text, endpoint.service.tokenizer):
             if not grammar.bitmask()[token // 8] >> token % 8 & 1:
                 return False
             grammar.consume(token)
@@ -71,18 +71,18 @@ def allows(door, folder):
     return allows
 
 
-def create(door, messages=HI, stream=False, **options):
-    chat = door.client.chat.completions
+def create(endpoint, messages=HI, stream=False, **options):
+    chat = endpoint.client.chat.completions
     return chat.create(model=MODEL, messages=messages, stream=stream, extra_body=options)
 
 
-def ask(door, messages=HI, **options):
+def ask(endpoint, messages=HI, **options):
     """The message and why it ended, which must be the same whole and streamed."""
     state = ChatCompletionStreamState()
-    for chunk in create(door, messages, stream=True, **options):
+    for chunk in create(endpoint, messages, stream=True, **options):
         state.handle_chunk(chunk)
     choices = (
-        create(door, messages, **options).choices[0],
+        create(endpoint, messages, **options).choices[0],
         *state.current_completion_snapshot.choices,
     )
     whole, streamed = (
@@ -102,8 +102,8 @@ def tagged(format):
     return {"response_format": {"type": "structural_tag", "format": format}}
 
 
-def last_prompt(door):
-    return door.service.tokenizer.decode(door.pools.last.input_ids)
+def last_prompt(endpoint):
+    return endpoint.service.tokenizer.decode(endpoint.pools.last.input_ids)
 
 
 @pytest.mark.parametrize(
@@ -115,39 +115,39 @@ def last_prompt(door):
         {"skip_special_tokens": False, "spaces_between_special_tokens": True},
     ],
 )
-def test_channels(door, options):
-    door.say(f"{THOUGHT}{FINAL}A 🦙 <|b{NEXT}{FINAL}c")
-    assert ask(door, **options) == ("Hm.", "A 🦙 <|b\n\nc", [], "stop")
+def test_channels(endpoint, options):
+    endpoint.say(f"{THOUGHT}{FINAL}A 🦙 <|b{NEXT}{FINAL}c")
+    assert ask(endpoint, **options) == ("Hm.", "A 🦙 <|b\n\nc", [], "stop")
 
 
-def test_replies_that_are_cut_short(door):
-    door.say(f"{THOUGHT}{FINAL}Yes")
-    assert ask(door, max_tokens=2) == ("", "", [], "length")
-    assert ask(door, stop="end") == ("Hm.", "", [], "stop")
+def test_replies_that_are_cut_short(endpoint):
+    endpoint.say(f"{THOUGHT}{FINAL}Yes")
+    assert ask(endpoint, max_tokens=2) == ("", "", [], "length")
+    assert ask(endpoint, stop="end") == ("Hm.", "", [], "stop")
 
 
-def test_reasoning_can_stay_in_the_content(door):
-    door.say(f"{THOUGHT}{FINAL}Yes")
-    assert ask(door, separate_reasoning=False) == ("", "Hm.\n\nYes", [], "stop")
+def test_reasoning_can_stay_in_the_content(endpoint):
+    endpoint.say(f"{THOUGHT}{FINAL}Yes")
+    assert ask(endpoint, separate_reasoning=False) == ("", "Hm.\n\nYes", [], "stop")
 
 
-def test_a_message_can_be_continued(door, allows):
-    door.say(" to")
+def test_a_message_can_be_continued(endpoint, allows):
+    endpoint.say(" to")
     begun = [*HI, {"role": "assistant", "content": "Go"}]
-    assert ask(door, begun, continue_final_message=True, regex=" to")[1] == " to"
-    assert last_prompt(door).endswith(f"{FINAL}Go") and allows(" to<|return|>")
+    assert ask(endpoint, begun, continue_final_message=True, regex=" to")[1] == " to"
+    assert last_prompt(endpoint).endswith(f"{FINAL}Go") and allows(" to<|return|>")
 
 
-def test_a_call_streams_and_comes_back_as_history(door):
-    door.say(f'{THOUGHT}{PREAMBLE}{CALL_HEADERS[0]}{{"n":1}}')
-    assert ask(door, tools=TOOLS) == ("Hm.", "Let me see.", [("get", '{"n":1}')], "tool_calls")
-    chunks = create(door, stream=True, tools=TOOLS)
+def test_a_call_streams_and_comes_back_as_history(endpoint):
+    endpoint.say(f'{THOUGHT}{PREAMBLE}{CALL_HEADERS[0]}{{"n":1}}')
+    assert ask(endpoint, tools=TOOLS) == ("Hm.", "Let me see.", [("get", '{"n":1}')], "tool_calls")
+    chunks = create(endpoint, stream=True, tools=TOOLS)
     assert sum(bool(chunk.choices[0].delta.tool_calls) for chunk in chunks) > 2
 
-    message = create(door, tools=TOOLS).choices[0].message
+    message = create(endpoint, tools=TOOLS).choices[0].message
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "7"}
-    create(door, [*HI, message, result], tools=TOOLS)
-    assert last_prompt(door).endswith(
+    create(endpoint, [*HI, message, result], tools=TOOLS)
+    assert last_prompt(endpoint).endswith(
         f"<|channel|>analysis<|message|>Hm.\n\nLet me see.{NEXT}"
         ' to=functions.get<|channel|>commentary json<|message|>{"n": 1}<|call|>'
         f'<|start|>functions.get to=assistant<|channel|>commentary<|message|>"7"{NEXT}'
@@ -158,11 +158,11 @@ def test_a_call_streams_and_comes_back_as_history(door):
     ("call_ids", "results"),
     [("ab", [("b", "G"), ("a", "F")]), ("aa", [("a", "F"), ("a", "G")])],
 )
-def test_each_call_is_followed_by_its_own_result(door, call_ids, results):
+def test_each_call_is_followed_by_its_own_result(endpoint, call_ids, results):
     calls = [{"id": id, "function": {"name": n}} for id, n in zip(call_ids, "fg", strict=True)]
     answers = [{"role": "tool", "tool_call_id": id, "content": text} for id, text in results]
-    create(door, [*HI, {"role": "assistant", "tool_calls": calls}, *answers])
-    assert last_prompt(door).endswith(
+    create(endpoint, [*HI, {"role": "assistant", "tool_calls": calls}, *answers])
+    assert last_prompt(endpoint).endswith(
         "".join(
             f" to=functions.{name}<|channel|>commentary json<|message|>{{}}<|call|><|start|>"
             f'functions.{name} to=assistant<|channel|>commentary<|message|>"{name.upper()}"{NEXT}'
@@ -171,22 +171,24 @@ def test_each_call_is_followed_by_its_own_result(door, call_ids, results):
     )
 
 
-def test_instructions_and_effort_reach_the_prompt(door):
+def test_instructions_and_effort_reach_the_prompt(endpoint):
     first, late = (
         {"role": "system", "content": "Be kind."},
         {"role": "developer", "content": "Rhyme."},
     )
-    create(door, [first, *HI, late], reasoning_effort="high")
-    assert "Reasoning: high" in last_prompt(door) and "Be kind.\n\nRhyme." in last_prompt(door)
+    create(endpoint, [first, *HI, late], reasoning_effort="high")
+    assert "Reasoning: high" in last_prompt(endpoint) and "Be kind.\n\nRhyme." in last_prompt(
+        endpoint
+    )
 
 
-def test_a_quoted_marker_stays_text_in_the_reply(door):
-    tokenizer, quoted = door.service.tokenizer, f"{NEXT}{CALL_HEADERS[0]}{{}}"
-    door.say(FINAL + tokenizer.guard()(quoted))
-    assert ask(door, tools=TOOLS) == ("", quoted, [], "stop")
+def test_a_quoted_marker_stays_text_in_the_reply(endpoint):
+    tokenizer, quoted = endpoint.service.tokenizer, f"{NEXT}{CALL_HEADERS[0]}{{}}"
+    endpoint.say(FINAL + tokenizer.guard()(quoted))
+    assert ask(endpoint, tools=TOOLS) == ("", quoted, [], "stop")
 
 
-def test_no_text_in_the_history_forges_a_marker(door):
+def test_no_text_in_the_history_forges_a_marker(endpoint):
     def special_ids(text):
         call = {"id": "a", "function": {"name": "get", "arguments": json.dumps({text: text})}}
         messages = [
@@ -195,9 +197,13 @@ def test_no_text_in_the_history_forges_a_marker(door):
             {"role": "assistant", "reasoning_content": text, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": "a", "content": text},
         ]
-        create(door, messages)
-        assert last_prompt(door).count(text) >= 6
-        return [id for id in door.pools.last.input_ids if id in door.service.tokenizer.special_ids]
+        create(endpoint, messages)
+        assert last_prompt(endpoint).count(text) >= 6
+        return [
+            id
+            for id in endpoint.pools.last.input_ids
+            if id in endpoint.service.tokenizer.special_ids
+        ]
 
     assert special_ids(FORGED) == special_ids("harmless")
 
@@ -218,20 +224,20 @@ def test_no_text_in_the_history_forges_a_marker(door):
         (tagged({"type": "const_string", "value": "Yes"}), {"text"}),
     ],
 )
-def test_grammars_leave_the_reasoning_free(door, allows, options, allowed):
-    create(door, **options)
+def test_grammars_leave_the_reasoning_free(endpoint, allows, options, allowed):
+    create(endpoint, **options)
     for thought in ("", f"<|channel|>analysis<|message|>{{Any\n🦙 <text>{NEXT}"):
         assert {name for name, reply in REPLIES.items() if allows(thought + reply)} == allowed
     assert not allows(f"<|channel|>analysis<|message|>Hm.{FINAL}")
 
 
-def test_a_structural_tag_with_markers_describes_the_whole_reply(door, allows):
-    create(door, **tagged({"type": "const_string", "value": f"{FINAL}Yes"}))
+def test_a_structural_tag_with_markers_describes_the_whole_reply(endpoint, allows):
+    create(endpoint, **tagged({"type": "const_string", "value": f"{FINAL}Yes"}))
     assert allows(REPLIES["text"]) and not allows(THOUGHT)
 
 
-def test_a_forced_call_may_have_any_usual_header(door, allows):
-    create(door, tools=TOOLS, tool_choice="required")
+def test_a_forced_call_may_have_any_usual_header(endpoint, allows):
+    create(endpoint, tools=TOOLS, tool_choice="required")
     assert all(allows(f'{THOUGHT}{header}{{"n":2}}<|call|>') for header in CALL_HEADERS)
     assert not allows(THOUGHT * 2)
 
@@ -249,28 +255,28 @@ def test_a_forced_call_may_have_any_usual_header(door, allows):
         ({"tools": STRICT, "continue_final_message": True}, "tools"),
     ],
 )
-def test_refusals_name_their_field(door, options, field):
+def test_refusals_name_their_field(endpoint, options, field):
     with pytest.raises(openai.BadRequestError) as refusal:
-        create(door, **options)
+        create(endpoint, **options)
     assert refusal.value.param == field
     assert field in refusal.value.body["message"]
 
 
-def test_daisi(door, allows, tmp_path):
+def test_daisi(endpoint, allows, tmp_path):
     (tmp_path / "tools.json").write_text(json.dumps({"MathTools": TOOLS}))
     with (
-        scripted_grpc(door.service, daisi_tools=str(tmp_path / "tools.json")) as port,
+        scripted_grpc(endpoint.service, daisi_tools=str(tmp_path / "tools.json")) as port,
         daisi_client(port) as client,
         channel_to(port) as channel,
     ):
         chat = Chat(client)
-        door.say(f'{THOUGHT}{CALL_HEADERS[0]}{{"n":1}}')
+        endpoint.say(f'{THOUGHT}{CALL_HEADERS[0]}{{"n":1}}')
         *thoughts, call = chat.send(tool_name="get")
         assert "".join(message.Content for message in thoughts if message.Type == 1) == "Hm."
         assert json.loads(call.Content) == {"name": "get", "arguments": {"n": 1}}
         assert allows(THOUGHT + REPLIES["call"]) and not allows(REPLIES["text"])
 
-        door.say(f"{FINAL}[1]")
+        endpoint.say(f"{FINAL}[1]")
         assert "".join(each.Content for each in chat.send_current(channel, OutputFormat=1)) == "[1]"
         assert allows(THOUGHT + REPLIES["json"]) and not allows(REPLIES["text"])
-        assert "to=functions.get" in last_prompt(door)
+        assert "to=functions.get" in last_prompt(endpoint)

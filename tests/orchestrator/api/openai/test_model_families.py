@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 
-from tests.support.scripted_pools import front_door, model_folder, scripted_service
+from tests.support.scripted_pools import http_endpoint, model_folder, scripted_service
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
@@ -24,7 +24,7 @@ TEMPLATE = """
 
 
 @pytest.fixture(scope="module")
-def door(tmp_path_factory):
+def endpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("family")
     config = json.loads((model_folder() / "config.json").read_bytes())
     (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 49160}))
@@ -33,54 +33,56 @@ def door(tmp_path_factory):
     tokenizer = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
     tokenizer.add_special_tokens(["[TOOL_CALLS]", "<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    with front_door(scripted_service(folder)) as door:
-        yield door
+    with http_endpoint(scripted_service(folder)) as endpoint:
+        yield endpoint
 
 
-def ask(door, messages=HI, **options):
-    answer = door.call("/v1/chat/completions", {"messages": messages, **options})
+def ask(endpoint, messages=HI, **options):
+    answer = endpoint.call("/v1/chat/completions", {"messages": messages, **options})
     assert answer.status == 200, answer.json
-    prompt = door.service.tokenizer.decode(door.pools.last.input_ids)
+    prompt = endpoint.service.tokenizer.decode(endpoint.pools.last.input_ids)
     return answer.json["choices"][0]["message"], prompt
 
 
-def test_defaults_come_from_the_generation_config(door):
-    ask(door, temperature=0.1)
-    params = door.pools.last.sampling_params
+def test_defaults_come_from_the_generation_config(endpoint):
+    ask(endpoint, temperature=0.1)
+    params = endpoint.pools.last.sampling_params
     assert (params.temperature, params.top_k) == (0.1, 20)
 
 
 @pytest.mark.parametrize("options", [{}, {"regex": "Yes|No"}])
-def test_reasoning_that_the_prompt_opened(door, options):
-    door.say("Hm.</think>Yes<|im_start|>")
-    message, _ = ask(door, **options)
+def test_reasoning_that_the_prompt_opened(endpoint, options):
+    endpoint.say("Hm.</think>Yes<|im_start|>")
+    message, _ = ask(endpoint, **options)
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "Yes")
 
 
 @pytest.mark.parametrize(
     "options", [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}]
 )
-def test_ways_to_skip_reasoning(door, options):
-    door.say("Yes")
-    assert ask(door, **options) == ({"role": "assistant", "content": "Yes"}, "Hi")
+def test_ways_to_skip_reasoning(endpoint, options):
+    endpoint.say("Yes")
+    assert ask(endpoint, **options) == ({"role": "assistant", "content": "Yes"}, "Hi")
 
 
-def test_native_tool_format_with_a_special_marker(door):
-    door.say('</think>[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}}]')
-    message, prompt = ask(door, tools=TOOLS)
+def test_native_tool_format_with_a_special_marker(endpoint):
+    endpoint.say('</think>[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}}]')
+    message, prompt = ask(endpoint, tools=TOOLS)
     (call,) = message["tool_calls"]
     assert (message["content"], call["function"]["arguments"]) == (None, '{"a": 1}')
     assert prompt.startswith(f"[AVAILABLE_TOOLS]{json.dumps(TOOLS)}Hi")
 
     call["id"] = "call_from_another_server"
     result = {"role": "tool", "tool_call_id": call["id"], "content": "="}
-    _, prompt = ask(door, [message, result], reasoning_effort="none")
+    _, prompt = ask(endpoint, [message, result], reasoning_effort="none")
     assert prompt[:-19] == '[TOOL_CALLS]{"name": "add", "arguments": {"a": 1}}'
     assert prompt[-19:-10] == prompt[-9:]
 
 
-def test_a_template_that_refuses_is_a_400(door):
-    answer = door.call("/v1/chat/completions", {"messages": [{"role": "system", "content": "a"}]})
+def test_a_template_that_refuses_is_a_400(endpoint):
+    answer = endpoint.call(
+        "/v1/chat/completions", {"messages": [{"role": "system", "content": "a"}]}
+    )
     assert (answer.status, answer.json["error"]["param"]) == (400, "messages")
     assert "no system role" in answer.json["error"]["message"]
 
@@ -93,9 +95,9 @@ def test_a_template_that_refuses_is_a_400(door):
         ("<think>Hi", "a", [0, 0]),
     ],
 )
-def test_generate_counts_reasoning_tokens(door, prompt, reply, counts):
-    door.say(reply)
-    events = door.call("/generate", {"text": prompt, "stream": True}).events
+def test_generate_counts_reasoning_tokens(endpoint, prompt, reply, counts):
+    endpoint.say(reply)
+    events = endpoint.call("/generate", {"text": prompt, "stream": True}).events
     assert [event["meta_info"]["reasoning_tokens"] for event in events] == counts
 
 
@@ -111,12 +113,15 @@ def test_a_sentencepiece_reply_loses_only_the_space_of_its_first_word(tmp_path, 
 
     def content(**options):
         body = {"messages": HI, "stream": stream, "separate_reasoning": False, **options}
-        answer = door.call("/v1/chat/completions", body)
+        answer = endpoint.call("/v1/chat/completions", body)
         if stream:
             return "".join(e["choices"][0]["delta"].get("content", "") for e in answer.events)
         return answer.json["choices"][0]["message"]["content"]
 
-    with front_door(scripted_service(tmp_path)) as door:
-        door.say([1, 3, 3])
+    with http_endpoint(scripted_service(tmp_path)) as endpoint:
+        endpoint.say([1, 3, 3])
         assert (content(), content(continue_final_message=True)) == ("Hi Hi", " Hi Hi")
-        assert door.call("/v1/completions", {"prompt": "Hi"}).json["choices"][0]["text"] == " Hi Hi"
+        assert (
+            endpoint.call("/v1/completions", {"prompt": "Hi"}).json["choices"][0]["text"]
+            == " Hi Hi"
+        )

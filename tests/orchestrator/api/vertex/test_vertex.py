@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.api.vertex.methods import SCHEMA
 from tests.support.rpc import channel_to, scripted_grpc
-from tests.support.scripted_pools import MODEL, front_door, ids_of
+from tests.support.scripted_pools import MODEL, http_endpoint, ids_of
 from wire_protocol.config import limits
 
 ENDPOINT = "projects/p/locations/l/publishers/{}/models/{}".format(*MODEL.split("/"))
@@ -18,16 +18,19 @@ CONTENTS = [
 ]
 
 
-def genai_client(door, key="k", **options):
+def genai_client(endpoint, key="k", **options):
     from google import genai  # after `tests.support.rpc` has turned its look-ups off
 
-    address = {"base_url": f"http://127.0.0.1:{door.port}"}
+    address = {"base_url": f"http://127.0.0.1:{endpoint.port}"}
     return genai.Client(vertexai=True, api_key=key, http_options=address, **options)
 
 
 @pytest.fixture(scope="module")
-def call(shared_door):
-    with scripted_grpc(shared_door.service, api_key=("k",)) as port, channel_to(port) as channel:
+def call(shared_endpoint):
+    with (
+        scripted_grpc(shared_endpoint.service, api_key=("k",)) as port,
+        channel_to(port) as channel,
+    ):
 
         def call(method, key=("authorization", "Bearer k"), **fields):
             name = method.partition("/")[2]
@@ -46,8 +49,8 @@ def assert_exact(infos):
 
 
 @pytest.mark.parametrize("options", [{}, {"project": "p", "location": "l"}])
-def test_the_genai_client(door, options):
-    with genai_client(door, **options) as client:
+def test_the_genai_client(endpoint, options):
+    with genai_client(endpoint, **options) as client:
         assert_exact(client.models.compute_tokens(model=MODEL, contents=CONTENTS).tokens_info)
         total = sum(len(ids_of(text)) for text in TEXTS)
         assert client.models.count_tokens(model=MODEL, contents=CONTENTS).total_tokens == total
@@ -61,26 +64,26 @@ def test_the_genai_client(door, options):
         assert counted.total_tokens == total
 
 
-def test_the_genai_client_understands_refusals(door):
+def test_the_genai_client_understands_refusals(endpoint):
     from google.genai.errors import ClientError
 
-    with front_door(door.service, api_key="secret") as guarded:
+    with http_endpoint(endpoint.service, api_key="secret") as guarded:
         for key, model, status in (("k", MODEL, "UNAUTHENTICATED"), ("secret", "x", "NOT_FOUND")):
             with genai_client(guarded, key) as client, pytest.raises(ClientError) as refusal:
                 client.models.count_tokens(model=model, contents="Hi")
             assert refusal.value.status == status
 
 
-def test_instances_in_plain_json(door):
+def test_instances_in_plain_json(endpoint):
     long = "Many words, 𓀀 and more. " * 1000
     body = {"instances": [{"prompt": "Hi there"}, {"content": long}]}
-    short, whole = door.call("/v1/endpoints/7:computeTokens?$alt=json", body).json["tokensInfo"]
+    short, whole = endpoint.call("/v1/endpoints/7:computeTokens?$alt=json", body).json["tokensInfo"]
     assert short == {"tokens": ["SGk=", "IHRoZXJl"], "tokenIds": list(map(str, ids_of("Hi there")))}
     assert b"".join(map(base64.b64decode, whole["tokens"])) == long.encode()
     assert list(map(int, whole["tokenIds"])) == ids_of(long)
 
     body = {"instances": [{"prompt": "Hi"}], "system_instruction": {"parts": [{"text": " there"}]}}
-    assert door.call(f"/v1/{ENDPOINT}:countTokens", body).json == {
+    assert endpoint.call(f"/v1/{ENDPOINT}:countTokens", body).json == {
         "totalTokens": 2,
         "totalBillableCharacters": 7,
         "promptTokensDetails": [{"modality": "TEXT", "tokenCount": 2}],
@@ -99,8 +102,8 @@ def test_instances_in_plain_json(door):
         ({"instances": [{"prompt": "x" * (limits.MAX_TEXT_CHARS // 2)}] * 3}, "characters"),
     ],
 )
-def test_bad_input_is_named_in_googles_shape(door, body, named):
-    answer = door.call(f"/v1beta1/{ENDPOINT}:countTokens", body)
+def test_bad_input_is_named_in_googles_shape(endpoint, body, named):
+    answer = endpoint.call(f"/v1beta1/{ENDPOINT}:countTokens", body)
     error = answer.json["error"]
     assert (answer.status, error["code"], error["status"]) == (400, 400, "INVALID_ARGUMENT")
     assert named in error["message"]
@@ -109,14 +112,16 @@ def test_bad_input_is_named_in_googles_shape(door, body, named):
 @pytest.mark.parametrize(
     ("version", "counter"), [("v1", "LlmUtilityService"), ("v1beta1", "PredictionService")]
 )
-def test_grpc_agrees_with_rest(door, call, version, counter):
+def test_grpc_agrees_with_rest(endpoint, call, version, counter):
     assert_exact(call(f"{version}.LlmUtilityService/ComputeTokens", contents=CONTENTS).tokens_info)
     schema = {"type": "OBJECT", "properties": {"b": {"type": "STRING"}, "a": {"type": "NUMBER"}}}
     body = {
         "contents": [*CONTENTS, {"parts": [{"function_call": {"name": "f", "args": {"a": 1}}}]}],
         "tools": [{"function_declarations": [{"name": "f", "parameters": schema}]}],
     }
-    rest = door.call(f"/{version}/{ENDPOINT}:countTokens", body | {"instances": [{"prompt": "Hi"}]})
+    rest = endpoint.call(
+        f"/{version}/{ENDPOINT}:countTokens", body | {"instances": [{"prompt": "Hi"}]}
+    )
     instances = [{"struct_value": {"prompt": "Hi"}}]
     key = ("x-goog-api-key", "k")
     counted = call(f"{version}.{counter}/CountTokens", key, instances=instances, **body)

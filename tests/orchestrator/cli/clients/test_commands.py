@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.support.live import live_door
-from tests.support.observed import observed_door, rank_entry
+from tests.support.live import live_endpoint
+from tests.support.observed import observed_endpoint, rank_entry
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import RequestError
 
@@ -22,10 +22,10 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def door(model):
+def endpoint(model):
     ranks = [rank_entry(NASTY, "decode", "dead"), rank_entry("prefill-0", "prefill")]
-    with observed_door(model, ranks, api_key="sesame", admin_key="root") as door:
-        yield door
+    with observed_endpoint(model, ranks, api_key="sesame", admin_key="root") as endpoint:
+        yield endpoint
 
 
 def twinpool(url, *words, key="sesame", **options):
@@ -41,58 +41,58 @@ def error_line(result):
     return line
 
 
-def test_status_shows_each_rank_as_plain_text(door):
-    result = twinpool(door.url, "status")
+def test_status_shows_each_rank_as_plain_text(endpoint):
+    result = twinpool(endpoint.url, "status")
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert result.returncode == 0
-    assert lines[0] == f"{door.url}: 1 of 2 ranks are ready"
+    assert lines[0] == f"{endpoint.url}: 1 of 2 ranks are ready"
     assert lines[3] == "prefill-0 0 prefill ready 127.0.0.1 3 1 30% 20%"
     assert lines[4].startswith(f"{TAMED} 0 decode dead")
     assert lines[-1] == "Recent medians: 375 ms to the first token, 250.0 ms between tokens"
 
 
-def test_status_says_that_a_router_is_stopping(door, monkeypatch):
-    monkeypatch.setattr(door.monitor, "is_stopping", True)
-    result = twinpool(door.url, "status")
+def test_status_says_that_a_router_is_stopping(endpoint, monkeypatch):
+    monkeypatch.setattr(endpoint.monitor, "is_stopping", True)
+    result = twinpool(endpoint.url, "status")
     assert result.returncode == 1 and "ready" not in result.stdout
-    assert result.stdout.startswith(f"{door.url}: stopping")
+    assert result.stdout.startswith(f"{endpoint.url}: stopping")
 
 
 def test_drain_and_resume_move_real_workers(model):
     def states():
-        result = twinpool(door.url, "status", "--json")
+        result = twinpool(endpoint.url, "status", "--json")
         return result.returncode, [rank["state"] for rank in json.loads(result.stdout)["workers"]]
 
-    with live_door(model) as door:
-        assert "decode-0 is empty" in twinpool(door.url, "drain", "decode-0").stdout
-        door.post("/workers/prefill-0/drain", {})
+    with live_endpoint(model) as endpoint:
+        assert "decode-0 is empty" in twinpool(endpoint.url, "drain", "decode-0").stdout
+        endpoint.post("/workers/prefill-0/drain", {})
         assert states() == (1, ["drained", "drained"])
-        assert "takes work again" in twinpool(door.url, "drain", "decode-0", "--resume").stdout
+        assert "takes work again" in twinpool(endpoint.url, "drain", "decode-0", "--resume").stdout
         assert states() == (0, ["ready", "drained"])
-        assert "there is no worker 'a/b?'" in error_line(twinpool(door.url, "drain", "a/b?"))
+        assert "there is no worker 'a/b?'" in error_line(twinpool(endpoint.url, "drain", "a/b?"))
 
 
-def test_an_answer_cannot_control_the_terminal(door):
-    door.say(NASTY + "\n\tend")
-    result = twinpool(door.url, "chat", "--max-tokens", "99", input="piped in")
+def test_an_answer_cannot_control_the_terminal(endpoint):
+    endpoint.say(NASTY + "\n\tend")
+    result = twinpool(endpoint.url, "chat", "--max-tokens", "99", input="piped in")
     assert (result.returncode, result.stdout) == (0, TAMED + "\n\tend\n")
-    assert door.pools.last.sampling_params.max_new_tokens == 99
+    assert endpoint.pools.last.sampling_params.max_new_tokens == 99
 
 
-def test_a_conversation_is_remembered_until_it_is_cleared(door):
-    door.pools.tickets.clear()
-    door.say("Reply")
+def test_a_conversation_is_remembered_until_it_is_cleared(endpoint):
+    endpoint.pools.handles.clear()
+    endpoint.say("Reply")
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"One\nTwo\n/clear\nThree\n/exit\n")
-    result = twinpool(door.url, "chat", "--system", "Rules", stdin=terminal)
+    result = twinpool(endpoint.url, "chat", "--system", "Rules", stdin=terminal)
     os.close(keyboard)
     os.close(terminal)
     assert (result.returncode, result.stdout.count("Reply")) == (0, 3)
     prompts = [
-        door.call(
-            "/detokenize", {"tokens": ticket.request.input_ids}, {"Authorization": "Bearer sesame"}
+        endpoint.call(
+            "/detokenize", {"tokens": handle.request.input_ids}, {"Authorization": "Bearer sesame"}
         ).json["prompt"]
-        for ticket in door.pools.tickets
+        for handle in endpoint.pools.handles
     ]
     words = ("Rules", "One", "Reply", "Two", "Three")
     assert [[word for word in words if word in prompt] for prompt in prompts] == [
@@ -102,11 +102,11 @@ def test_a_conversation_is_remembered_until_it_is_cleared(door):
     ]
 
 
-def test_each_failure_is_one_line(door):
-    door.say("Hello", pause_after=2, error=RequestError("it \x1b[2Jbroke\nbadly", status=500))
-    assert error_line(twinpool(door.url, "chat", "Hi")).endswith("it [2Jbroke badly")
-    assert "Give it with --api-key" in error_line(twinpool(door.url, "status", key="wrong"))
-    assert "Give it with --admin-key" in error_line(twinpool(door.url, "drain", "decode-0"))
+def test_each_failure_is_one_line(endpoint):
+    endpoint.say("Hello", pause_after=2, error=RequestError("it \x1b[2Jbroke\nbadly", status=500))
+    assert error_line(twinpool(endpoint.url, "chat", "Hi")).endswith("it [2Jbroke badly")
+    assert "Give it with --api-key" in error_line(twinpool(endpoint.url, "status", key="wrong"))
+    assert "Give it with --admin-key" in error_line(twinpool(endpoint.url, "drain", "decode-0"))
     assert "Bad value for URL" in error_line(twinpool("localhost:80", "status"))
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -51,8 +51,8 @@ def test_under_overload_the_largest_give_way():
 
 
 def test_a_large_request_does_not_give_way_to_a_lower_priority():
-    survey = deployment().lifecycle.placer.survey
+    load_stats = deployment().lifecycle.placer.load_stats
     for _ in range(30):
-        survey.count_arrival(Size(0, 0.3), 0.3, now=1.0)
-    survey.take(now=1.0)
-    assert survey.load_below(Size(0, 2.0)) > 1 and survey.load_below(Size(-1, 2.0)) == 0
+        load_stats.count_arrival(Size(0, 0.3), 0.3, now=1.0)
+    load_stats.take(now=1.0)
+    assert load_stats.load_below(Size(0, 2.0)) > 1 and load_stats.load_below(Size(-1, 2.0)) == 0

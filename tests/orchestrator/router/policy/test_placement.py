@@ -152,14 +152,16 @@ def test_the_index_follows_evictions_and_deaths():
     assert index.deepest(keys) == (2, {"one": None}) and index.deepest([b"x"]) == (0, {})
 
 
-def test_rosters_name_only_the_links_to_make_or_drop():
+def test_peer_lists_name_only_the_links_to_make_or_drop():
     fleet = linked_fleet(2, 2)
     first, second, *_ = fleet
-    assert not any(roster.probe or roster.gone for _, roster in fleet.rosters())
+    assert not any(peer_list.probe or peer_list.gone for _, peer_list in fleet.peer_lists())
     fleet.hear(replace(first.beat, links=first.beat.links | {"0.1": Link(None, "broken")}), 0)
-    assert [roster.probe for _, roster in fleet.rosters()] == [[second.peer], [], [], []]
+    assert [peer_list.probe for _, peer_list in fleet.peer_lists()] == [[second.peer], [], [], []]
     fleet.set_dead(second, 0)
-    assert [(roster.probe, roster.gone) for _, roster in fleet.rosters()] == [([], ["0.1"])] * 3
+    assert [(peer_list.probe, peer_list.gone) for _, peer_list in fleet.peer_lists()] == [
+        ([], ["0.1"])
+    ] * 3
 
 
 def test_heartbeats_carry_links_only_until_the_router_has_them(monkeypatch):

@@ -8,7 +8,7 @@ TIGHT_GAP, LOOSE_GAP = 0.022, 0.1
 
 def loaded(disaggregate, gap):
     world = deployment(disaggregate, 3, 3, gap=gap)
-    world.lifecycle.placer.survey.assume_full_load(world.now)
+    world.lifecycle.placer.load_stats.assume_full_load(world.now)
     return world
 
 
@@ -33,7 +33,7 @@ def test_where_it_is_dear_streams_leave_ranks_free_for_long_steps():
 def test_load_is_found_to_be_sustained_and_handoffs_resume_after_it():
     world = deployment("auto", 3, 3, gap=LOOSE_GAP)
     world.play(poisson(120, 8.0))
-    assert world.lifecycle.placer.survey.is_sustained
+    assert world.lifecycle.placer.load_stats.is_sustained
     finish(world)
     calm = world.now + IDLE_SECONDS + 0.5
     world.run(until=lambda: world.now > calm)

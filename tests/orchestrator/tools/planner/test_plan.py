@@ -12,7 +12,7 @@ from orchestrator.tools.planner.plan import Question, load_config, make_plan
 from orchestrator.tools.planner.report import print_plan
 from orchestrator.tools.planner.roofline import estimate
 from orchestrator.tools.workloads import Item
-from tests.support.live import MODEL_NAME, live_door
+from tests.support.live import MODEL_NAME, live_endpoint
 from tests.support.simulated import CPU, poisson
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import StartupError
@@ -99,9 +99,9 @@ def test_a_token_computes_only_the_experts_that_it_chose(files):
 
 
 def test_a_running_server_gives_a_profile(tmp_path):
-    with live_door(make_tiny_model("llama", tmp_path / "model")) as door:
-        (tmp_path / "profile.json").write_bytes(door.call("/profile").body)
-        pages = door.call("/workers").json["workers"][0]["pages"]["total"]
+    with live_endpoint(make_tiny_model("llama", tmp_path / "model")) as endpoint:
+        (tmp_path / "profile.json").write_bytes(endpoint.call("/profile").body)
+        pages = endpoint.call("/workers").json["workers"][0]["pages"]["total"]
     profile = Profile.load(tmp_path / "profile.json")
     assert (profile.model, profile.kv_cache_tokens) == (MODEL_NAME, 16 * pages)
     assert profile.costs.lone_prompt(0, 100) > 0 and profile.ranks_per_host == 2
