@@ -34,11 +34,11 @@ from orchestrator.fronts.channel import (
 )
 from orchestrator.fronts.dealing import Dealer, new_seat
 from orchestrator.fronts.relay import as_relayed_tenant
-from orchestrator.launch.ray.connection import LOOPBACK
 from orchestrator.observability.metrics import FrontState
 from orchestrator.router.router import Router
 from wire_protocol.config.settings import RouterOptions
 from wire_protocol.errors import StartupError
+from wire_protocol.loopback import LOOPBACK
 from wire_protocol.request import Address
 
 log = logging.getLogger(__name__)

@@ -24,11 +24,11 @@ from orchestrator.backends.twinpool.claims import Claims, check_own
 from orchestrator.backends.twinpool.membership import (
     advertised_address,
     cluster_secret,
-    is_loopback,
 )
 from orchestrator.server.base import POLL_SECONDS, RouterServer
 from wire_protocol.config.settings import HttpOptions, ModelOptions, RouteSettings, flag, options_of
 from wire_protocol.errors import RequestError, StartupError
+from wire_protocol.loopback import is_loopback
 
 SEARCH_SECONDS = 0.2
 LINK_SECONDS = 20.0  # for ranks that are up to reach this router and each other

@@ -11,10 +11,10 @@ from aiohttp import web
 from orchestrator import tenants
 from orchestrator.api.http import cors
 from orchestrator.api.http.audiences import Audience, audience_of
-from orchestrator.backends.twinpool.membership import is_loopback
 from orchestrator.tenants import Tenant
 from wire_protocol.config.settings import HttpOptions
 from wire_protocol.errors import RequestError
+from wire_protocol.loopback import is_loopback
 
 
 def key_matches(offered: str, key: str | None) -> bool:

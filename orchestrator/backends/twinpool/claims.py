@@ -12,11 +12,11 @@ from orchestrator.backends.discovery import Engine, Found, Listed, Unfit, check_
 from orchestrator.backends.twinpool.membership import (
     WorkerInfo,
     WorkerState,
-    is_loopback,
     secret_tag,
 )
 from orchestrator.router.router import Router
 from wire_protocol.errors import RequestError
+from wire_protocol.loopback import is_loopback
 from wire_protocol.ranks import Claim, Role
 
 log = logging.getLogger(__name__)

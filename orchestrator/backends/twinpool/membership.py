@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import hashlib
-import ipaddress
 import os
 import secrets
 import socket
@@ -15,6 +14,7 @@ import msgspec
 
 from wire_protocol.config.settings import ClusterOptions
 from wire_protocol.errors import StartupError
+from wire_protocol.loopback import is_loopback
 from wire_protocol.request import Address
 
 SHORTEST_SECRET = 16
@@ -78,13 +78,6 @@ def _read_or_make(path: Path) -> str:
     if path.stat().st_mode & 0o077:
         raise StartupError(f"Other users can read the cluster secret. Run: chmod 600 {path}")
     return path.read_text(errors="replace")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def advertised_address(settings: ClusterOptions) -> str:

@@ -19,7 +19,6 @@ from orchestrator.launch.layout import Node
 from orchestrator.launch.ray.janitor import end_processes, start_janitor
 from wire_protocol.errors import StartupError
 
-LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum, since no object is ever stored
 LONGEST_TEMP_ROOT = 24  # Ray's socket paths below it must fit in 107 bytes
 

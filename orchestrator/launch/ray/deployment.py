@@ -18,7 +18,6 @@ from orchestrator.launch.hardware import detect_machine
 from orchestrator.launch.layout import Layout
 from orchestrator.launch.plan import plan_cluster, plan_machine
 from orchestrator.launch.ray.connection import (
-    LOOPBACK,
     joined_cluster,
     private_cluster,
     submitted_as_job,
@@ -27,6 +26,7 @@ from orchestrator.launch.ray.labels import Selector, select_nodes
 from orchestrator.launch.ray.liveness import RayLost, take_over_gcs_timeout, until_ray_is_lost
 from wire_protocol.config.settings import EngineOptions, ServeSettings, flag
 from wire_protocol.errors import StartupError
+from wire_protocol.loopback import LOOPBACK
 from wire_protocol.ranks import Heartbeat, Role
 from wire_protocol.request import Address
 
