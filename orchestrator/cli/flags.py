@@ -1,9 +1,11 @@
-"""Gives a command one flag for each of its settings, and a hint for any other."""
+"""The flags that commands share: one for each setting, a hint for any other, and numbers."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -12,6 +14,7 @@ from typer.core import TyperCommand
 from wire_protocol.config.hints import as_option, hint_for
 from wire_protocol.config.settings import (
     ALIASES,
+    ENV_PREFIX,
     Option,
     Options,
     flag,
@@ -26,8 +29,30 @@ _METAVARS = {"integer": "N", "number": "S", "string": "TEXT", "object": "JSON"}
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
+def _check_positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("it must be above 0")
+    return value
+
+
+def positive(metavar: str, described: str) -> Any:
+    """Returns an option whose value must be finite and above 0."""
+    return typer.Option(metavar=metavar, help=described, callback=_check_positive)
+
+
+TimeScale = Annotated[float | None, positive("X", "Multiplies the trace's times; 0.5 is faster.")]
+InputScale = Annotated[float | None, positive("X", "Multiplies the trace's prompt lengths.")]
+OutputScale = Annotated[float | None, positive("X", "Multiplies the trace's output lengths.")]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        envvar=ENV_PREFIX + "CONFIG", metavar="FILE", help="A YAML or TOML file of options."
+    ),
+]
+
+
 class HintingCommand(TyperCommand):
-    """Names every unknown flag at once. The parser's own guess may be any flag that looks alike."""
+    """Reports every unknown flag with our hint. Click would suggest any flag that looks alike."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         known = {name: each for each in self.get_params(ctx) for name in each.opts}
@@ -49,7 +74,7 @@ class HintingCommand(TyperCommand):
 
 
 def _parameter(option: Option) -> inspect.Parameter:
-    """Values stay text here, so that one parser checks flags, variables and files alike."""
+    """Declares a flag as text, so that one parser checks flags, variables and files alike."""
     schema = msgspec.json.schema(option.type)
     described = schema["description"]
     kind: Any = str | None
@@ -66,7 +91,7 @@ def _parameter(option: Option) -> inspect.Parameter:
             described += f"  [default: {option.default}]"
         value = schema.get("anyOf", [schema])[0]
         metavar = "|".join(value["enum"]) if "enum" in value else _METAVARS[value["type"]]
-        if value.get("maximum") == 1:  # any other number is of seconds
+        if value.get("maximum") == 1:  # Every other number is in seconds.
             metavar = "F"
         names = [option.name, *(alias for alias, name in ALIASES.items() if name == option.name)]
         default = typer.Option(None, *map(flag, names), help=described, metavar=metavar)
