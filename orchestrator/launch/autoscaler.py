@@ -10,15 +10,10 @@ from dataclasses import dataclass, field
 
 from orchestrator.router.fleet import Group
 from orchestrator.router.lifecycle import Lifecycle
-from orchestrator.router.policy.roles import SMOOTHING_SECONDS, decode_use
+from orchestrator.router.policy import thresholds
+from orchestrator.router.policy.roles import decode_use
 from wire_protocol.ranks import Role
 
-# Shares of the ranks in use: to grow above, to grow to, and to stay below with one group fewer.
-FULL, AIM, SPARE = 0.85, 0.7, 0.5
-OFTEN, SELDOM = 0.5, 0.05  # of the time, that requests wait in the router
-SETTLE_SECONDS = 2 * SMOOTHING_SECONDS  # for the measures to reflect a change
-CANCEL_SECONDS = 30.0  # of calm, after which a group that is still to come is given up
-SHRINK_SECONDS = 120.0
 FORGET_SECONDS = 1.0  # after a stopped group's death, so that its last heartbeats have come
 
 
@@ -98,26 +93,35 @@ class Scaler:
         ranks, demand = len(self._fleet.pool(capacity.role, None)), self._demand(capacity.role)
         if ranks != capacity.ranks:
             capacity.ranks, capacity.changed = ranks, now
-        blamed = self._queued > OFTEN and capacity.role in (None, max(Role, key=self._fullness))
-        if blamed or self._fullness(capacity.role) > FULL:
+        blamed = self._queued > thresholds.OFTEN_QUEUED_SHARE and capacity.role in (
+            None,
+            max(Role, key=self._fullness),
+        )
+        if blamed or self._fullness(capacity.role) > thresholds.GROW_ABOVE_SHARE:
             capacity.short = now
         else:
             capacity.coping = now
         surplus = self._least_useful(capacity)
-        if self._queued > SELDOM or not surplus or demand >= SPARE * (ranks - surplus.size):
+        if (
+            self._queued > thresholds.SELDOM_QUEUED_SHARE
+            or not surplus
+            or demand >= thresholds.SHRINK_BELOW_SHARE * (ranks - surplus.size)
+        ):
             capacity.needed = now
 
-        if now - max(capacity.coping, capacity.changed) >= SETTLE_SECONDS:
-            self._grow(capacity, max(1, math.ceil(demand / AIM) - ranks), changes)
-        if now - capacity.short >= CANCEL_SECONDS:
+        if now - max(capacity.coping, capacity.changed) >= thresholds.SETTLE_SECONDS:
+            self._grow(
+                capacity, max(1, math.ceil(demand / thresholds.GROW_TO_SHARE) - ranks), changes
+            )
+        if now - capacity.short >= thresholds.CANCEL_SECONDS:
             self._cancel(capacity)
-        settled = now - capacity.changed >= min(SETTLE_SECONDS, self._shrink_seconds)
+        settled = now - capacity.changed >= min(thresholds.SETTLE_SECONDS, self._shrink_seconds)
         if surplus and settled and now - capacity.needed >= self._shrink_seconds:
             self._retire(surplus.id)
 
     def _measure(self, now: float) -> None:
         """A rank that reads prompts is wholly in use, since it does so whenever it can."""
-        weight = 1 - math.exp((self._measured - now) / SMOOTHING_SECONDS)
+        weight = 1 - math.exp((self._measured - now) / thresholds.USE_SMOOTHING_SECONDS)
         self._measured = now
         self._queued += weight * (bool(self._lifecycle.admission) - self._queued)
         for role in Role:

@@ -6,11 +6,11 @@ import secrets
 import time
 
 from orchestrator.backends.twinpool.membership import cluster_secret
-from orchestrator.launch.autoscaler import SHRINK_SECONDS
 from orchestrator.launch.downloads import with_commits, with_local_models
 from orchestrator.launch.draft_model import read_draft
 from orchestrator.launch.ray.deployment import RETRY_SECONDS, Deployment
 from orchestrator.launch.ray.liveness import RayletLost, RayLost
+from orchestrator.router.policy.thresholds import SHRINK_SECONDS
 from orchestrator.router.router import Router
 from orchestrator.server.base import POLL_SECONDS, RouterServer
 from wire_protocol.config.settings import ClusterOptions, ServeSettings

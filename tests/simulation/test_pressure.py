@@ -1,6 +1,6 @@
 """What must still hold when the router lags, queues are long, or the load never lets up."""
 
-from orchestrator.router.policy.placement import OVERDUE_SECONDS
+from orchestrator.router.policy.thresholds import OVERDUE_SECONDS
 from tests.simulation.faults import FaultyWorld
 from tests.simulation.test_scenarios import ask, settle, start
 from wire_protocol.ranks import Role

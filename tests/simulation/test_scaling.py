@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 
-from orchestrator.launch.autoscaler import CANCEL_SECONDS, Pool, Scaler
+from orchestrator.launch.autoscaler import Pool, Scaler
 from orchestrator.router.fleet import State
 from orchestrator.router.policy.targets import Targets
+from orchestrator.router.policy.thresholds import CANCEL_SECONDS
 from tests.simulation.faults import Client, FaultyWorld, Layout
 from wire_protocol.ranks import Role
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput

@@ -10,25 +10,11 @@ import math
 from collections.abc import Iterator
 
 from orchestrator.router.job import Job
+from orchestrator.router.policy import thresholds
 from orchestrator.router.policy.load_stats import LoadStats
-from orchestrator.router.policy.placement import OVERDUE_SECONDS, Placement
+from orchestrator.router.policy.placement import Placement
 from orchestrator.router.policy.queue import FairQueue
 from wire_protocol.errors import RequestError
-
-LOOKAHEAD = 8  # requests tried behind one that cannot start, as their pins may differ
-OVERDUE_TURN = 16  # an overdue request is passed by at most this many times its own work
-FAIR_TURN = 2  # the same, for a request that is passed by tenants who have been served more
-RETRY_SECONDS = 0.02  # between tries, as each costs a placement
-QUIET_SECONDS = 1.0
-# While requests keep coming, those that are late already may fill only this much of a step.
-LATE_SHARE = 0.5
-# Once smaller requests ask for this share of the fleet, a request needs slack in order to start:
-# all that there can be, when they ask for `CROWDING_RANGE` more.
-CROWDING, CROWDING_RANGE = 1.05, 0.25
-# A large one that starts wrongly costs many small ones. So each doubling of size counts as load.
-CAUTION, MOST_DOUBLINGS = 0.125, 3
-LATE_CROWDING = 0.6  # the share beyond which a late request does not start
-ROOMY = 0.6  # of the room for streams; below this, a rank with no prompt is going to waste
 
 
 class Admission:
@@ -81,11 +67,13 @@ class Admission:
         """Yields requests to try. It goes on for as long as the caller starts and discards them."""
         if not (first := self._waiting.first):
             return
-        if not thorough and now - self._last_try < RETRY_SECONDS:
+        if not thorough and now - self._last_try < thresholds.RETRY_SECONDS:
             return
         self._last_try, index = now, 0
         looks_ahead = thorough and not _is_overdue(first, now)  # or that might starve
-        while index < (LOOKAHEAD if looks_ahead else 1) and (job := self._waiting.at(index)):
+        while index < (thresholds.LOOKAHEAD_REQUESTS if looks_ahead else 1) and (
+            job := self._waiting.at(index)
+        ):
             count = len(self._waiting)
             yield job
             index += len(self._waiting) == count
@@ -108,39 +96,53 @@ class Admission:
         """However large or late it is, it does not give way to a tenant that has had more."""
         if not self._waiting.is_owed(job) or self.refusal(job, placement):
             return False
-        if self._passed >= FAIR_TURN * placement.size.seconds:
+        if self._passed >= thresholds.FAIR_PASS_FACTOR * placement.size.seconds:
             return True
         return placement.fits and placement.first_token <= self.deadline(job, now)
 
     def _may_start(self, job: Job, placement: Placement, now: float) -> bool:
-        if _is_overdue(job, now) and self._passed >= OVERDUE_TURN * placement.size.seconds:
+        if (
+            _is_overdue(job, now)
+            and self._passed >= thresholds.OVERDUE_PASS_FACTOR * placement.size.seconds
+        ):
             return True
         if not placement.fits:
             return False
         if placement.first_token <= job.deadline:
             return not self._crowds_out(placement, now)
         # It is late whatever happens, so it gets only what would otherwise go unused.
-        if self._load_below(placement) > LATE_CROWDING:
+        if self._load_below(placement) > thresholds.LATE_CROWDING_SHARE:
             return False
         prefill, decode = placement.prefill, placement.decode
         costs = prefill.beat.costs
-        if prefill.load.backlog > costs.prompt(0, 2 * costs.chunk_tokens):
+        if prefill.load.backlog > costs.prompt(
+            0, thresholds.LATE_BACKLOG_CHUNKS * costs.chunk_tokens
+        ):
             return False
-        if now - self._last_arrival > QUIET_SECONDS:
+        if now - self._last_arrival > thresholds.QUIET_SECONDS:
             return True
         step = decode.load.decode_step(decode.beat.costs)
-        return not decode.load.streams or step < LATE_SHARE * decode.step_budget
+        return not decode.load.streams or step < thresholds.LATE_STEP_SHARE * decode.step_budget
 
     def _crowds_out(self, placement: Placement, now: float) -> bool:
         """Whether it would take the time that smaller requests, still to come, will need."""
-        doublings = min(math.log2(self._load_stats.times_larger(placement.size)), MOST_DOUBLINGS)
-        if (excess := self._load_below(placement) + CAUTION * doublings - CROWDING) <= 0:
+        doublings = min(
+            math.log2(self._load_stats.times_larger(placement.size)), thresholds.MAX_DOUBLINGS
+        )
+        if (
+            excess := self._load_below(placement)
+            + thresholds.DOUBLING_SHARE * doublings
+            - thresholds.CROWDING_SHARE
+        ) <= 0:
             return False
         slack = min(1 - self._load_stats.fullness, 1 - _share_waited(placement, now))
-        return slack < excess / CROWDING_RANGE
+        return slack < excess / thresholds.CROWDING_RANGE_SHARE
 
     def _load_below(self, placement: Placement) -> float:
-        if not placement.prefill.load.prompts and self._load_stats.fullness < ROOMY:
+        if (
+            not placement.prefill.load.prompts
+            and self._load_stats.fullness < thresholds.IDLE_FLEET_SHARE
+        ):
             return 0.0
         return self._load_stats.load_below(placement.size)
 
@@ -151,4 +153,4 @@ def _share_waited(placement: Placement, now: float) -> float:
 
 
 def _is_overdue(job: Job, now: float) -> bool:
-    return now - job.accepted > OVERDUE_SECONDS
+    return now - job.accepted > thresholds.OVERDUE_SECONDS

@@ -5,11 +5,8 @@ from bisect import bisect_right, insort
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from orchestrator.router.policy import thresholds
 from wire_protocol.costs import Costs
-
-LEAST_SHARE = 0.1  # of its time, that even a rank full of streams gives to prompts
-# Some streams will have ended by the time that those to be handed over begin.
-COMING_WEIGHT = 0.5
 
 _DUE, _SECONDS = attrgetter("due"), attrgetter("seconds")
 
@@ -59,7 +56,10 @@ class Load:
     def decoding(self, costs: Costs) -> float:
         """What its streams are expected to add to a step."""
         coming = costs.streams(self.coming_streams, self.coming_context)
-        return costs.streams(self.streams, self.context) - (1 - COMING_WEIGHT) * coming
+        return (
+            costs.streams(self.streams, self.context)
+            - (1 - thresholds.COMING_STREAM_SHARE) * coming
+        )
 
     def decode_step(self, costs: Costs) -> float:
         """The time of a step that only decodes."""
@@ -70,7 +70,7 @@ class Load:
         if not (self.streams or added_step):
             return chunk_share(costs)
         spare = 1 - (self.decode_step(costs) + added_step) / step_budget
-        return min(chunk_share(costs), max(LEAST_SHARE, spare))
+        return min(chunk_share(costs), max(thresholds.MIN_PREFILL_SHARE, spare))
 
     def forecast(
         self, costs: Costs, step_budget: float, prompt: Prompt, now: float, added_step: float = 0.0

@@ -8,17 +8,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from orchestrator.router.fleet import Fleet, RankView
+from orchestrator.router.policy import thresholds
 from orchestrator.router.policy.roles import decode_fullness
 from wire_protocol.ranks import Role
-
-WINDOW = 3  # TTFT targets, over which arrivals are counted
-MOST_ARRIVALS = 8192
-TYPICAL_OUTPUT, ANSWER_WEIGHT = 128.0, 0.01  # tokens, until answers have been seen
-# Load is sustained while the work offered over this long is at least this share of the fleet's.
-SUSTAINED_SECONDS, SUSTAINED_LOAD = 20.0, 0.25
-IDLE_SECONDS = 5.0  # with no work at all, which end that
-LEAST_POOLED = 4  # ranks; fewer have no choice that is worth settling in advance
-SPARE_HOSTS = 4
 
 
 class Size(NamedTuple):
@@ -38,13 +30,13 @@ class LoadStats:
     def __init__(self, fleet: Fleet, roles_are_kept: bool) -> None:
         self._fleet = fleet
         self._roles = (Role.PREFILL, Role.DECODE) if roles_are_kept else (None, None)
-        self.typical_output = TYPICAL_OUTPUT
+        self.typical_output = thresholds.INITIAL_OUTPUT_TOKENS
         self.fullness = 0.0  # of the ranks that may decode
         self.hosts: list[RankView] = []  # the fewest that could hold every stream, fullest first
         self.host_set: set[RankView] = set()
         self.spare_hosts: list[RankView] = []
         self.is_sustained = False
-        self._arrivals: deque[_Arrival] = deque(maxlen=MOST_ARRIVALS)
+        self._arrivals: deque[_Arrival] = deque(maxlen=thresholds.MAX_WINDOW_REQUESTS)
         self._sizes: list[Size] = []
         self._loads = self._totals = [0.0]  # running sums over those sizes
         self._offered = 0.0  # seconds of work, fading
@@ -55,7 +47,9 @@ class LoadStats:
         self._offered += size.seconds
 
     def count_answer(self, tokens: int) -> None:
-        self.typical_output += ANSWER_WEIGHT * (max(1, tokens) - self.typical_output)
+        self.typical_output += thresholds.OUTPUT_SMOOTHING_SHARE * (
+            max(1, tokens) - self.typical_output
+        )
 
     def load_below(self, size: Size) -> float:
         """The share of the time left for prompts, that smaller requests have lately asked for."""
@@ -68,7 +62,7 @@ class LoadStats:
 
     def assume_full_load(self, now: float) -> None:
         """As if traffic had been running up to `now`."""
-        self._offered = SUSTAINED_SECONDS * len(self._fleet.pool(None, None))
+        self._offered = thresholds.SUSTAINED_SECONDS * len(self._fleet.pool(None, None))
         self._taken = self._last_work = now
         self.take(now)
 
@@ -80,27 +74,33 @@ class LoadStats:
         self._weigh_arrivals(readers, now)
         if self.fullness or any(rank.load.prompts for rank in ranks):
             self._last_work = now
-        self._offered *= math.exp((self._taken - now) / SUSTAINED_SECONDS)
+        self._offered *= math.exp((self._taken - now) / thresholds.SUSTAINED_SECONDS)
         self._taken = now
         self.is_sustained = (
-            len(ranks) >= LEAST_POOLED
-            and self._offered > SUSTAINED_LOAD * SUSTAINED_SECONDS * len(ranks)
-            and now - self._last_work < IDLE_SECONDS
+            len(ranks) >= thresholds.MIN_SUSTAINED_RANKS
+            and self._offered
+            > thresholds.SUSTAINED_LOAD_SHARE * thresholds.SUSTAINED_SECONDS * len(ranks)
+            and now - self._last_work < thresholds.SUSTAINED_IDLE_SECONDS
         )
 
     def _choose_hosts(self, decoders: list[RankView]) -> None:
         fullness = {rank: decode_fullness(rank) for rank in decoders}
         total, ranks = sum(fullness.values()), sorted(decoders, key=lambda rank: -fullness[rank])
         self.fullness, needed = total / len(ranks), math.ceil(total)
-        self.hosts, self.spare_hosts = ranks[:needed], ranks[needed : needed + SPARE_HOSTS]
+        self.hosts, self.spare_hosts = (
+            ranks[:needed],
+            ranks[needed : needed + thresholds.SPARE_PACKED_RANKS],
+        )
         self.host_set = set(self.hosts)
 
     def _weigh_arrivals(self, readers: list[RankView], now: float) -> None:
         arrivals = self._arrivals
-        window = WINDOW * self._fleet.targets.first_token(readers[0].beat.costs, 1)
+        window = thresholds.ARRIVAL_WINDOW_TTFTS * self._fleet.targets.first_token(
+            readers[0].beat.costs, 1
+        )
         while arrivals and arrivals[0].time < now - window:
             arrivals.popleft()
-        if len(arrivals) == MOST_ARRIVALS:
+        if len(arrivals) == thresholds.MAX_WINDOW_REQUESTS:
             window = max(window / 100, now - arrivals[0].time)
         capacity = window * sum(r.load.prompt_share(r.beat.costs, r.step_budget) for r in readers)
         by_size = sorted(arrivals, key=attrgetter("size"))

@@ -8,6 +8,7 @@ from itertools import islice
 from operator import itemgetter
 
 from orchestrator.router.fleet import Fleet, RankView
+from orchestrator.router.policy import thresholds
 from orchestrator.router.policy.load import Prompt, chunk_share
 from orchestrator.router.policy.load_stats import LoadStats, Size
 from orchestrator.router.policy.roles import decode_fullness
@@ -15,19 +16,6 @@ from prefill_worker.scheduler import LEAST_CHUNK
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
 from wire_protocol.request import TokenizedGenerateReqInput
-
-SAMPLED_RANKS = 6  # of a larger pool, only this many are weighed, beside holders of the prefix
-SAMPLED_HOLDERS = 3
-CLEARLY_BETTER = 1.3  # how much sooner a decode rank must answer to be given the prompt too
-MEMORY_LIMIT = 0.9  # of a pool, that is promised to streams; they grow into the rest
-STEP_LIMIT = 1.07  # times the step budget, should no stream end before those to come begin
-BRIEF_OUTPUT = 20  # tokens, so few that one slow gap would be their 95th percentile
-OVERDUE_SECONDS = 60.0  # a late prompt yields to those in time, until it is this old
-CHEAP_MIXING = 0.15  # the share of a rank's time that cutting its steps to the gap target may cost
-LONG_QUEUE = 0.25  # of the TTFT target for a short prompt
-HALF_FULL = 0.5  # beyond this, streams are served sooner if they spread over every rank
-# Among streams, a prompt may take this share of each step as its least, and of its time to answer.
-HOSTED_CHUNK, HOSTED_WAIT = 0.2, 0.6
 
 
 @dataclass(slots=True, frozen=True)
@@ -102,9 +90,9 @@ class _Search:
         self._prefill_pin = demand.request.disagg_prefill_dp_rank
         self._most_output = demand.request.sampling_params.max_new_tokens or 0
         # A handoff's first gap takes up to two steps, and a brief answer has few others.
-        self._is_brief = self._most_output <= BRIEF_OUTPUT
+        self._is_brief = self._most_output <= thresholds.BRIEF_OUTPUT_TOKENS
         self._depth, holders = self._fleet.prefixes.deepest(demand.keys)
-        self._holders = list(islice(reversed(holders), SAMPLED_HOLDERS))
+        self._holders = list(islice(reversed(holders), thresholds.SAMPLED_HOLDER_RANKS))
         self._decodes: dict[RankView, bool] = {}
 
     def has_only_decode_ranks(self) -> bool:
@@ -121,17 +109,24 @@ class _Search:
         """Whether streams cost a rank that reads prompts little extra."""
         rank = self._fleet.pool(None, None)[0]
         costs = rank.beat.costs
-        return chunk_share(costs) - (1 - costs.step / rank.step_budget) <= CHEAP_MIXING
+        return (
+            chunk_share(costs) - (1 - costs.step / rank.step_budget)
+            <= thresholds.CHEAP_MIXING_SHARE
+        )
 
     def finds_a_pool_full(self) -> bool:
         readers = self._sample(Role.PREFILL, None)
-        long = LONG_QUEUE * self._fleet.targets.first_token(readers[0].beat.costs, 1)
+        long = thresholds.LONG_QUEUE_SHARE * self._fleet.targets.first_token(
+            readers[0].beat.costs, 1
+        )
         if all(rank.load.backlog > long for rank in readers):
             return True
         decode = self.decoder
         if not decode or decode.group.role == Role.PREFILL:
             return True
-        is_loaded = decode.load.backlog > long or decode_fullness(decode) > HALF_FULL
+        is_loaded = (
+            decode.load.backlog > long or decode_fullness(decode) > thresholds.FULL_DECODE_SHARE
+        )
         return is_loaded or not self._can_decode(decode)
 
     def together(self) -> Placement | None:
@@ -164,11 +159,11 @@ class _Search:
     def _spares_streams(self, option: Placement) -> bool:
         """Deep into a long prompt, even the least chunk would leave a rank no room for streams."""
         rank = option.prefill
-        is_light = option.prompt.least_chunk <= HOSTED_CHUNK * rank.step_budget
+        is_light = option.prompt.least_chunk <= thresholds.PACKED_CHUNK_SHARE * rank.step_budget
         return _is_in_time(option) and (is_light or rank not in self._placer.load_stats.host_set)
 
     def _fills_spare_time(self, option: Placement) -> bool:
-        allowed = HOSTED_WAIT * (option.prompt.deadline - self._now)
+        allowed = thresholds.PACKED_WAIT_SHARE * (option.prompt.deadline - self._now)
         is_soon = not option.prefill.load.prompts and option.first_token - self._now < allowed
         return is_soon and self._spares_streams(option)
 
@@ -240,7 +235,10 @@ class _Search:
         cost = forecast.seconds + forecast.delay
         is_free_holder = cached and not lender and not rank.load.streams
         if by_role and rank.group.role == Role.DECODE and not is_free_holder:
-            cost = cost * CLEARLY_BETTER + 2 * costs.step
+            cost = (
+                cost * thresholds.DECODE_RANK_PENALTY_FACTOR
+                + thresholds.DECODE_RANK_PENALTY_STEPS * costs.step
+            )
         size = Size(demand.request.priority, seconds + self._decode_seconds)
         first_token = now + forecast.seconds
         placement = Placement(rank, rank, prompt, lender, self._depth, fits, first_token, size)
@@ -257,7 +255,7 @@ class _Search:
         demand, costs, due = self._demand, rank.beat.costs, self._demand.deadline
         if due == math.inf:
             allowed = self._fleet.targets.first_token(costs, demand.tokens)
-            due = max(demand.accepted + OVERDUE_SECONDS, self._now + allowed)
+            due = max(demand.accepted + thresholds.OVERDUE_SECONDS, self._now + allowed)
         elif cached:
             allowed = self._fleet.targets.first_token(costs, demand.tokens - cached)
             due = min(due, demand.accepted + allowed)
@@ -288,9 +286,9 @@ class _Search:
         longest_step = costs.step + costs.streams(load.streams, load.context) + added
         if load.streams and (  # else waiting would not help, however large the request
             load.streams >= rank.beat.max_streams
-            or longest_step > STEP_LIMIT * rank.step_budget
+            or longest_step > thresholds.WORST_STEP_FACTOR * rank.step_budget
             or load.decode_step(costs) + added + load.least_chunk > rank.step_budget
-            or not self._can_hold(rank, load.incoming + demand.tokens, MEMORY_LIMIT)
+            or not self._can_hold(rank, load.incoming + demand.tokens, thresholds.KV_PROMISE_SHARE)
         ):
             return False
         if not load.prompts:
@@ -322,8 +320,8 @@ class _Search:
         return [holder for holder in self._holders if holder.matches(role, pin)] + some
 
     def _some(self, ranks: list[RankView]) -> list[RankView]:
-        is_small = len(ranks) <= SAMPLED_RANKS + SAMPLED_HOLDERS
-        return ranks if is_small else self._placer.rng.choices(ranks, k=SAMPLED_RANKS)
+        is_small = len(ranks) <= thresholds.SAMPLED_RANKS + thresholds.SAMPLED_HOLDER_RANKS
+        return ranks if is_small else self._placer.rng.choices(ranks, k=thresholds.SAMPLED_RANKS)
 
 
 def _is_in_time(placement: Placement) -> bool:

@@ -3,14 +3,8 @@
 import math
 
 from orchestrator.router.fleet import Fleet, RankView
+from orchestrator.router.policy import thresholds
 from wire_protocol.ranks import Role
-
-SMOOTHING_SECONDS = 3.0
-DWELL_SECONDS = 2.0  # between changes; a reversal waits for `REVERSAL_SECONDS`
-REVERSAL_SECONDS = 10.0
-# Decode ranks are added above one level of use, and taken if the rest would stay below another.
-CROWDED, ROOMY = 0.9, 0.7
-BUSY = 0.5  # the share of prefill ranks with a queue, above which they could use another
 
 
 def decode_fullness(rank: RankView) -> float:
@@ -40,7 +34,7 @@ class RoleBalancer:
 
     def measure(self, now: float) -> None:
         elapsed, self._measured = now - (self._measured or now), now
-        weight = 1 - math.exp(-elapsed / SMOOTHING_SECONDS)
+        weight = 1 - math.exp(-elapsed / thresholds.USE_SMOOTHING_SECONDS)
         demand = sum(map(decode_use, self._fleet.pool(None, None)))
         readers = self._fleet.pool(Role.PREFILL, None)
         busy = sum(bool(rank.load.prompts) for rank in readers) / max(1, len(readers))
@@ -59,13 +53,21 @@ class RoleBalancer:
         if len({group.size for group in groups}) != 1:
             return
         size, decoders = next(iter(groups)).size, len(self._fleet.pool(Role.DECODE, None))
-        if (short := self.decode_demand / CROWDED - decoders) > 0:
+        if (short := self.decode_demand / thresholds.DECODE_GAIN_SHARE - decoders) > 0:
             self._move(Role.DECODE, math.ceil(short / size), now)
-        elif self.prefill_busy > BUSY:
-            self._move(Role.PREFILL, int((decoders - self.decode_demand / ROOMY) / size), now)
+        elif self.prefill_busy > thresholds.PREFILL_BUSY_SHARE:
+            self._move(
+                Role.PREFILL,
+                int((decoders - self.decode_demand / thresholds.DECODE_YIELD_SHARE) / size),
+                now,
+            )
 
     def _move(self, role: Role, count: int, now: float) -> None:
-        wait = DWELL_SECONDS if self._last_gain in (None, role) else REVERSAL_SECONDS
+        wait = (
+            thresholds.ROLE_DWELL_SECONDS
+            if self._last_gain in (None, role)
+            else thresholds.ROLE_REVERSAL_SECONDS
+        )
         if now - self._changed < wait:
             return
         donors = {

@@ -2,14 +2,9 @@
 
 from dataclasses import dataclass
 
+from orchestrator.router.policy import thresholds
 from wire_protocol.costs import Costs
 from wire_protocol.errors import RequestError
-
-# A default target is a multiple of the idle figure, but never tighter than a reader would notice.
-TTFT_SLOWDOWN, LEAST_TTFT_SECONDS = 4.5, 1.0
-GAP_SLOWDOWN, LEAST_GAP_SECONDS = 4.0, 0.05
-SHORT_PROMPT = 128  # tokens; shorter prompts get the same time
-STEP_MARGIN = 0.9  # of the gap target, that a step is planned to take
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +20,12 @@ class Targets:
         return RequestError(message, status=504)
 
     def first_token(self, costs: Costs, tokens: int) -> float:
-        idle = costs.lone_prompt(0, max(tokens, SHORT_PROMPT))
-        return self.ttft or max(LEAST_TTFT_SECONDS, TTFT_SLOWDOWN * idle)
+        idle = costs.lone_prompt(0, max(tokens, thresholds.SHORT_PROMPT_TOKENS))
+        return self.ttft or max(thresholds.MIN_TTFT_SECONDS, thresholds.TTFT_SLOWDOWN_FACTOR * idle)
 
     def token_gap(self, costs: Costs) -> float:
         idle = costs.step + costs.streams(1, 0)
-        return self.gap or max(LEAST_GAP_SECONDS, GAP_SLOWDOWN * idle)
+        return self.gap or max(thresholds.MIN_GAP_SECONDS, thresholds.GAP_SLOWDOWN_FACTOR * idle)
 
     def step_budget(self, costs: Costs) -> float:
-        return STEP_MARGIN * self.token_gap(costs)
+        return thresholds.STEP_BUDGET_SHARE * self.token_gap(costs)

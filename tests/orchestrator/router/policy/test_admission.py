@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.router.policy.load_stats import Size
-from orchestrator.router.policy.placement import OVERDUE_SECONDS
+from orchestrator.router.policy.thresholds import OVERDUE_SECONDS
 from tests.support.simulated import deployment, finish, fresh, poisson
 
 CAPACITY = 2.5  # requests a second, of `poisson`'s mix on two workers

@@ -1,6 +1,6 @@
 from itertools import pairwise
 
-from orchestrator.router.policy.roles import REVERSAL_SECONDS
+from orchestrator.router.policy.thresholds import ROLE_REVERSAL_SECONDS
 from tests.support.simulated import deployment, poisson
 from wire_protocol.ranks import Role
 
@@ -30,7 +30,7 @@ def test_roles_follow_a_shift_and_do_not_flap():
     assert reading >= 4 and 1 <= history[-1][1] <= 2
     moves = [(time, size > before) for (_, before), (time, size) in pairwise(history)]
     reversals = [b[0] - a[0] for a, b in pairwise(moves) if a[1] != b[1]]
-    assert len(reversals) <= 2 and min(reversals) >= REVERSAL_SECONDS
+    assert len(reversals) <= 2 and min(reversals) >= ROLE_REVERSAL_SECONDS
 
 
 def test_roles_that_were_set_by_hand_stay():

@@ -1,6 +1,6 @@
 from statistics import fmean
 
-from orchestrator.router.policy.load_stats import IDLE_SECONDS
+from orchestrator.router.policy.thresholds import SUSTAINED_IDLE_SECONDS
 from tests.support.simulated import deployment, finish, fresh, poisson, route
 
 TIGHT_GAP, LOOSE_GAP = 0.022, 0.1
@@ -35,7 +35,7 @@ def test_load_is_found_to_be_sustained_and_handoffs_resume_after_it():
     world.play(poisson(120, 8.0))
     assert world.lifecycle.placer.load_stats.is_sustained
     finish(world)
-    calm = world.now + IDLE_SECONDS + 0.5
+    calm = world.now + SUSTAINED_IDLE_SECONDS + 0.5
     world.run(until=lambda: world.now > calm)
     client = world.submit(fresh(100), 30)
     finish(world)
