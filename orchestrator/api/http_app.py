@@ -8,10 +8,11 @@ from aiohttp.typedefs import Handler, Middleware
 from orchestrator.api.core.service import Service
 from orchestrator.api.http import admin, cors
 from orchestrator.api.http.access import Access
+from orchestrator.api.http.app_keys import SERVICE
 from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.connections import HANDLER_ARGS
-from orchestrator.api.http.handlers import SERVICE, error_response
 from orchestrator.api.http.reply import WRITES, write_all
+from orchestrator.api.http.responses import error_response
 from orchestrator.api.openai import chat, completions, models, tokenization
 from orchestrator.api.sglang import handler as sglang
 from orchestrator.api.vertex import rest as vertex

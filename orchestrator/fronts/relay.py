@@ -12,8 +12,9 @@ from orchestrator import tenants
 from orchestrator.api.core.service import Service
 from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.body import read_body
-from orchestrator.api.http.handlers import RANK_HEADER, encode
 from orchestrator.api.http.monitoring import DATA_PATHS, PAGE_FILES
+from orchestrator.api.http.responses import encode
+from orchestrator.api.http.routing_fields import RANK_HEADER
 from orchestrator.api.http_app import HUB_ROUTES, STATELESS_ROUTES, service_app
 from orchestrator.api.sglang.handler import generate
 from orchestrator.fronts.channel import Setup

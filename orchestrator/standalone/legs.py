@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from orchestrator import tenants
 from orchestrator.api.core.fields import Fields
-from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.errors import check_size, invalid
 from orchestrator.router.contract import RequestHandle, Route
 from orchestrator.standalone.rooms import Rooms
 from wire_protocol.config import limits

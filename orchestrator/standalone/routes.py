@@ -9,7 +9,8 @@ from aiohttp.typedefs import Handler
 
 from orchestrator.api.http import admin
 from orchestrator.api.http.audiences import Audience, add_routes
-from orchestrator.api.http.handlers import json_response, read_object
+from orchestrator.api.http.body import read_object
+from orchestrator.api.http.responses import json_response
 from orchestrator.backends.twinpool.membership import WorkerInfo
 from orchestrator.standalone.local_router import LocalRouter
 from wire_protocol.ranks import Heartbeat

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from engine_core.sampling.grammar_state import PROMPT_TAIL
 from engine_core.sampling.grammars import grammar_fields
-from orchestrator.api.core.validation import invalid
+from orchestrator.api.errors import invalid
 from orchestrator.router.contract import Listener, Pools, RequestHandle, Route
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 
 import msgspec
 
-from orchestrator.api.core.validation import check_free_form, check_size, invalid
+from orchestrator.api.errors import check_free_form, check_size, invalid
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 

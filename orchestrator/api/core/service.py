@@ -19,7 +19,7 @@ from orchestrator.api.core.allowance import Allowance
 from orchestrator.api.core.context_shift import ShiftingHandle, normalize_shift, refuse_unshiftable
 from orchestrator.api.core.generation import Generation, Sink
 from orchestrator.api.core.sessions import Sessions
-from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.errors import check_size, check_token_ids, invalid
 from orchestrator.api.multimodal.model_inputs import ModelInputs
 from orchestrator.observability import request_ids
 from orchestrator.per_turn import next_stage
@@ -113,7 +113,7 @@ class Service:
             longest = normalize_shift(request, longest, bos=await self.tokenizer.encode(""))
         validation.fit_to_context(request, longest, clamp_length)
         await self.inputs.normalize(request)
-        validation.check_token_ids("input_ids", request.input_ids or (), self.config.vocab_size)
+        check_token_ids("input_ids", request.input_ids or (), self.config.vocab_size)
 
         if self._checks.is_needed(request):
             await self._checks.check(request)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from orchestrator import tenants
 from orchestrator.api.core.expiring import ExpiringStore
 from orchestrator.api.core.generation import Generation
-from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.errors import check_size, invalid
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import SessionParams, TokenizedGenerateReqInput

@@ -1,7 +1,4 @@
-"""Checks a request's values, and puts them in the one form that workers expect.
-
-Each message starts with the field's name, so that a dialect can put its own spelling there.
-"""
+"""Checks a request's values, and puts them in the one form that workers expect."""
 
 import hashlib
 import math
@@ -9,13 +6,10 @@ import secrets
 import time
 from array import array
 from collections.abc import Collection, Sequence
-from typing import Any
-
-import msgspec
 
 from engine_core.sampling.grammars import grammar_fields
+from orchestrator.api.errors import check_free_form, check_size, check_token_ids, invalid
 from wire_protocol.config import limits
-from wire_protocol.errors import RequestError
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 _INT32 = 2**31 - 1
@@ -47,46 +41,6 @@ _REQUEST_RANGES: dict[str, tuple[float, float]] = {
     "data_parallel_rank": (0, _INT32),
     "disagg_prefill_dp_rank": (0, _INT32),
 }
-
-
-def invalid(field: str, problem: str) -> RequestError:
-    return RequestError(f"{field} {problem}.", field)
-
-
-def check_size(field: str, size: int, limit: int, unit: str) -> None:
-    if size > limit:
-        raise invalid(field, f"has {size} {unit}, and the limit is {limit}")
-
-
-def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
-    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-        raise invalid(field, f"has a token id outside the vocabulary, 0 to {vocab_size - 1}")
-
-
-def check_free_form(field: str, value: Any, is_sent: bool = False) -> None:
-    """Bounds a value of any shape. If it `is_sent` to workers as it is, it must fit msgpack."""
-    too_deep = f"is nested more than {limits.MAX_NESTING} levels deep"
-    try:
-        try:
-            encoded = msgspec.msgpack.encode(value)
-        except OverflowError:
-            if is_sent:
-                raise invalid(field, "has an integer of more than 64 bits") from None
-            encoded = msgspec.json.encode(value)
-        check_size(field, len(encoded), limits.MAX_SCHEMA_BYTES, "bytes")
-    except RecursionError:
-        raise invalid(field, too_deep) from None
-    level = [value]
-    for _ in range(limits.MAX_NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return
-        level = [
-            child
-            for container in containers
-            for child in (container.values() if isinstance(container, dict) else container)
-        ]
-    raise invalid(field, too_deep)
 
 
 def normalize_sampling(params: SamplingParams, vocab_size: int) -> None:

@@ -7,16 +7,15 @@ from typing import Any
 
 from orchestrator.api.core.expiring import ExpiringStore
 from orchestrator.api.core.service import Service
-from orchestrator.api.core.validation import invalid
 from orchestrator.api.daisi.protocol import REVISIONS, SCHEMA, Revision
 from orchestrator.api.daisi.reply import DaisiReply, int32
 from orchestrator.api.daisi.request import SPELLING, measure, read_think_level, read_turn
 from orchestrator.api.daisi.state import Inference, Session
 from orchestrator.api.daisi.tools import Toolbox
+from orchestrator.api.errors import invalid, spelled_as
 from orchestrator.api.grpc.methods import Context, Handler, Method, method
 from orchestrator.api.grpc.schema import check_message
 from orchestrator.api.http.access import key_matches
-from orchestrator.api.http.handlers import spelled_as
 from wire_protocol.config import limits
 from wire_protocol.config.settings import RouterOptions
 from wire_protocol.errors import RequestError

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.api.core.validation import invalid
+from orchestrator.api.errors import invalid
 from orchestrator.api.grpc.schema import Schema
 
 SCHEMA = Schema(Path(__file__).with_name("daisi.proto"))

@@ -7,10 +7,10 @@ from typing import Any
 
 from engine_core.sampling.notations import bounded_schema
 from orchestrator.api.core.service import Service
-from orchestrator.api.core.validation import invalid
 from orchestrator.api.daisi.protocol import OUTPUT_FORMATS, Revision, name_of
 from orchestrator.api.daisi.state import Inference
 from orchestrator.api.daisi.tools import Toolbox
+from orchestrator.api.errors import invalid
 from orchestrator.text.chat import Conversation
 from orchestrator.text.messages import Message
 from orchestrator.text.reasoning import ThinkingTags

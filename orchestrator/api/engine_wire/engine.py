@@ -14,9 +14,9 @@ import msgspec
 from orchestrator.api.core.expiring import ExpiringStore
 from orchestrator.api.core.generation import Choice, Generation
 from orchestrator.api.core.service import Service
-from orchestrator.api.core.validation import invalid
 from orchestrator.api.engine_wire import inputs
 from orchestrator.api.engine_wire.outputs import ENGINE_INDEX, BatchTokenIDOutSlim, Progress
+from orchestrator.api.errors import invalid
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import HEARTBEAT_SECONDS
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from orchestrator.api.core.validation import invalid
+from orchestrator.api.errors import invalid
 from orchestrator.api.multimodal.payload import RAW_BYTES
 from wire_protocol.request import (
     LogprobStage,

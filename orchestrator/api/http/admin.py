@@ -3,7 +3,9 @@
 from aiohttp import web
 from msgspec.structs import replace
 
-from orchestrator.api.http.handlers import SERVICE, json_response, read_fields
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.body import read_fields
+from orchestrator.api.http.responses import json_response
 from orchestrator.version import version
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role

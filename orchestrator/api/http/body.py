@@ -9,6 +9,8 @@ from typing import Any
 from aiohttp import hdrs, web
 
 from orchestrator import tenants
+from orchestrator.api.core.fields import Fields, parse_object
+from orchestrator.per_turn import next_stage
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 
@@ -17,6 +19,17 @@ _BODY: Any = getattr(web, "RequestKey", str)("body")  # Older aiohttp takes only
 
 _arriving: Counter[str] = Counter()  # the bytes of unfinished bodies, by tenant
 _inflater = ThreadPoolExecutor(1, "inflate")
+
+
+async def read_object(http: web.Request) -> dict[str, Any]:
+    """Parses the body as JSON whatever its content type, since `curl -d` calls JSON a form."""
+    body = await read_body(http)
+    await next_stage()
+    return parse_object(body)
+
+
+async def read_fields(http: web.Request) -> Fields:
+    return Fields(await read_object(http))
 
 
 async def read_body(http: web.Request) -> bytes:

@@ -10,7 +10,9 @@ from typing import Any
 from aiohttp import HttpVersion11, web
 
 from orchestrator.api.core.generation import Choice, Generation
-from orchestrator.api.http.handlers import SERVICE, encode, error_body, json_response, respelled
+from orchestrator.api.errors import respelled
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.responses import encode, error_body, json_response
 from orchestrator.observability import request_ids
 from orchestrator.per_turn import PerTurn
 from wire_protocol.config import limits

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from engine_core.config.inputs import CHANNELS, VisionConfig
 from engine_core.inputs.tiles import tiles_in
 from orchestrator import tenants
-from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.errors import check_size, invalid
 from orchestrator.api.multimodal.sources import Sources
 from orchestrator.api.multimodal.tiling import Tiled, cut_into_tiles
 from orchestrator.text.chat import ImageInput

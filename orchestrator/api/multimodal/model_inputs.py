@@ -10,7 +10,7 @@ import msgspec
 from engine_core.config.inputs import NEEDS_VISION_EXTRA
 from engine_core.config.model import ModelConfig
 from engine_core.inputs.tiles import tiles_in
-from orchestrator.api.core.validation import check_free_form, check_size, invalid
+from orchestrator.api.errors import check_free_form, check_size, invalid
 from orchestrator.api.multimodal.payload import normalize_images
 from orchestrator.text.chat import ImageInput
 from orchestrator.text.tokenizer import Tokenizer

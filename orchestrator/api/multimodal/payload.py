@@ -11,7 +11,7 @@ from msgspec.msgpack import Ext
 
 from engine_core.config.inputs import CHANNELS, VisionConfig
 from engine_core.inputs.tiles import Tile
-from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.errors import check_size, invalid
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import (

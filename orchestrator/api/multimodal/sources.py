@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import aiohttp
 from yarl import URL
 
-from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.errors import check_size, invalid
 from wire_protocol.config import limits
 from wire_protocol.errors import StartupError
 

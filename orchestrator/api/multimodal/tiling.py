@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from engine_core.config.inputs import VisionConfig
-from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.errors import check_size, invalid
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 

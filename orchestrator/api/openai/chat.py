@@ -6,8 +6,9 @@ from aiohttp import web
 
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.core.generation import Choice, Ending, Generation
-from orchestrator.api.core.validation import invalid
-from orchestrator.api.http.handlers import SERVICE, read_fields, spelled_as
+from orchestrator.api.errors import invalid, spelled_as
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.body import read_fields
 from orchestrator.api.openai.constraints import constrain
 from orchestrator.api.openai.conversation import read_prompt
 from orchestrator.api.openai.message import MessageParser, ReplyFormat

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.core.generation import Choice, Generation
-from orchestrator.api.core.validation import check_size
-from orchestrator.api.http.handlers import SERVICE, read_fields, spelled_as
+from orchestrator.api.errors import check_size, spelled_as
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.body import read_fields
 from orchestrator.api.openai.options import HARMLESS, NEUTRAL, Options, read_options
 from orchestrator.api.openai.reply import Cursor, OpenAIReply, finite
 from orchestrator.text.detokenizer import Detokenizer

@@ -9,7 +9,7 @@ import msgspec
 from engine_core.sampling.grammars import grammar_fields
 from engine_core.sampling.notations import bounded_schema
 from orchestrator.api.core.service import Service
-from orchestrator.api.core.validation import invalid
+from orchestrator.api.errors import invalid
 from orchestrator.api.openai.conversation import ChatPrompt
 from orchestrator.api.openai.options import Options
 from orchestrator.text.harmony import MARKERS, awaits_header

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from orchestrator.api.core.fields import Fields
-from orchestrator.api.core.validation import check_free_form, check_size, invalid
+from orchestrator.api.errors import check_free_form, check_size, invalid
 from orchestrator.api.multimodal.model_inputs import text_only
 from orchestrator.api.openai.tools import read_tool_choice, read_tools
 from orchestrator.per_turn import next_stage

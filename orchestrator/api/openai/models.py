@@ -6,7 +6,8 @@ from typing import Any
 from aiohttp import web
 
 from orchestrator.api.core.service import Service
-from orchestrator.api.http.handlers import SERVICE, json_response
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.responses import json_response
 
 routes = web.RouteTableDef()
 

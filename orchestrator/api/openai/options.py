@@ -9,14 +9,10 @@ from aiohttp import web
 
 from engine_core.sampling.grammars import grammar_fields
 from orchestrator.api.core.fields import Fields, field_types
-from orchestrator.api.core.validation import check_size, invalid
-from orchestrator.api.http.handlers import (
-    SERVICE,
-    SGLANG_HARMLESS,
-    SGLANG_NEUTRAL,
-    encode,
-    take_rank,
-)
+from orchestrator.api.errors import check_size, invalid
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.responses import encode
+from orchestrator.api.http.routing_fields import SGLANG_HARMLESS, SGLANG_NEUTRAL, take_rank
 from orchestrator.observability import request_ids
 from orchestrator.text.schemas import best_effort, tidied
 from wire_protocol.config import limits

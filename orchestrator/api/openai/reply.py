@@ -8,8 +8,8 @@ import msgspec
 from aiohttp import web
 
 from orchestrator.api.core.generation import Choice, Generation
-from orchestrator.api.http.handlers import encode
 from orchestrator.api.http.reply import Reply, event
+from orchestrator.api.http.responses import encode
 from orchestrator.api.openai.options import Options
 from wire_protocol.outputs import Token
 

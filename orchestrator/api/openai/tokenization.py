@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
-from orchestrator.api.core.validation import check_size, check_token_ids
-from orchestrator.api.http.handlers import SERVICE, json_response, read_fields
+from orchestrator.api.errors import check_size, check_token_ids
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.body import read_fields
+from orchestrator.api.http.responses import json_response
 from orchestrator.api.openai.conversation import read_prompt
 from orchestrator.text.chat import ImageInput
 from wire_protocol.config import limits

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from orchestrator.api.core.fields import Fields
-from orchestrator.api.core.validation import check_free_form, invalid
+from orchestrator.api.errors import check_free_form, invalid
 from orchestrator.text.schemas import tidied
 from orchestrator.text.tool_formats import Tool
 from wire_protocol.config import limits

@@ -2,13 +2,10 @@
 
 from aiohttp import web
 
-from orchestrator.api.http.handlers import (
-    SERVICE,
-    json_response,
-    read_fields,
-    read_object,
-    spelled_as,
-)
+from orchestrator.api.errors import spelled_as
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.body import read_fields, read_object
+from orchestrator.api.http.responses import json_response
 from orchestrator.api.sglang.reply import GenerateReply
 from orchestrator.api.sglang.request import read_generate
 

@@ -9,8 +9,8 @@ import msgspec
 from aiohttp import web
 
 from orchestrator.api.core.generation import Choice, Generation
-from orchestrator.api.http.handlers import encode
 from orchestrator.api.http.reply import Reply
+from orchestrator.api.http.responses import encode
 from orchestrator.api.sglang.request import GenerateBody
 from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput

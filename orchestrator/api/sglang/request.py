@@ -6,8 +6,9 @@ from typing import Any
 from aiohttp import web
 
 from orchestrator.api.core.fields import Fields, field_types, unknown_field
-from orchestrator.api.core.validation import check_size, invalid
-from orchestrator.api.http.handlers import SGLANG_HARMLESS, SGLANG_NEUTRAL, encode, take_rank
+from orchestrator.api.errors import check_size, invalid
+from orchestrator.api.http.responses import encode
+from orchestrator.api.http.routing_fields import SGLANG_HARMLESS, SGLANG_NEUTRAL, take_rank
 from orchestrator.text.chat import ImageInput
 from wire_protocol.config import limits
 from wire_protocol.request import (

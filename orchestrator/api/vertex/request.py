@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.core.service import Service
-from orchestrator.api.core.validation import check_free_form, check_size, invalid
+from orchestrator.api.errors import check_free_form, check_size, invalid
 from wire_protocol.config import limits
 
 _STRUCTURED_PARTS = ("function_call", "function_response")

@@ -7,7 +7,9 @@ from aiohttp import web
 
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.core.statuses import status_name
-from orchestrator.api.http.handlers import SERVICE, encode, json_response, read_object
+from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.body import read_object
+from orchestrator.api.http.responses import encode, json_response
 from orchestrator.api.vertex.request import Passage, read_passages
 from orchestrator.api.vertex.tokens import count_tokens, slices, tokenized
 from wire_protocol.errors import RequestError

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.api.core.fields import Fields
-from orchestrator.api.core.validation import check_size, invalid
+from orchestrator.api.errors import check_size, invalid
 from orchestrator.backends.proxy.shapes import numbered
 from orchestrator.backends.proxy.upstream import Json
 from wire_protocol.config import limits

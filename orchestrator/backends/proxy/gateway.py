@@ -10,9 +10,10 @@ from aiohttp import web
 
 from orchestrator import tenants
 from orchestrator.api.core.fields import Fields
-from orchestrator.api.core.validation import invalid
-from orchestrator.api.http.body import read_body
-from orchestrator.api.http.handlers import encode, read_object, take_rank
+from orchestrator.api.errors import invalid
+from orchestrator.api.http.body import read_body, read_object
+from orchestrator.api.http.responses import encode
+from orchestrator.api.http.routing_fields import take_rank
 from orchestrator.backends import sglang, vllm
 from orchestrator.backends.discovery import Engine
 from orchestrator.backends.proxy import tenancy

@@ -6,8 +6,8 @@ from typing import Any
 
 from aiohttp import web
 
-from orchestrator.api.http.handlers import error_body, json_response
 from orchestrator.api.http.reply import DONE, STREAM_HEADERS, event
+from orchestrator.api.http.responses import error_body, json_response
 from orchestrator.backends.proxy.fan_out import GENERATE, Part, join, join_usage
 from orchestrator.backends.proxy.shapes import count, details, numbered
 from orchestrator.backends.proxy.upstream import Json, Refused

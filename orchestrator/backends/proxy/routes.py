@@ -8,7 +8,8 @@ from aiohttp.typedefs import Handler
 from orchestrator import tenants
 from orchestrator.api.http import admin
 from orchestrator.api.http.audiences import Audience, add_routes
-from orchestrator.api.http.handlers import json_response, read_fields, read_object
+from orchestrator.api.http.body import read_fields, read_object
+from orchestrator.api.http.responses import json_response
 from orchestrator.backends.proxy import tenancy
 from orchestrator.backends.proxy.fan_out import COMPLETIONS, GENERATE
 from orchestrator.backends.proxy.fleet import Worker

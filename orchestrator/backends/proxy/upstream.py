@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from orchestrator.api.http.handlers import encode
+from orchestrator.api.http.responses import encode
 from orchestrator.backends.proxy.fleet import Worker
 from wire_protocol.errors import RequestError
 
