@@ -21,6 +21,7 @@ from orchestrator.backends.twinpool.membership import WorkerInfo, WorkerState, s
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol.config.limits import MAX_N
 from wire_protocol.costs import Costs
+from wire_protocol.dispatch import Dispatch, Phase
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.outputs import (
     Finish,
@@ -41,7 +42,7 @@ from wire_protocol.ranks import (
     PeerList,
     Role,
 )
-from wire_protocol.request import Leg, Peer, TokenizedGenerateReqInput
+from wire_protocol.request import Peer, WireRequest
 
 SECRET = "the secret of the stub workers"
 CONTEXT_LENGTH = 8192
@@ -70,7 +71,8 @@ class Words:
 
 @dataclass(slots=True)
 class _Stream:
-    request: TokenizedGenerateReqInput
+    request: WireRequest
+    phase: Phase | None
     position: int
 
 
@@ -93,10 +95,10 @@ class _Source:
             if self.streams and not self.is_paused:
                 self._step(list(self.streams), self._step_tokens)
 
-    def _add(self, request, position):
+    def _add(self, request, position, phase=None):
         keys = [(request.rid, choice) for choice in range(request.sampling_params.n)]
-        self.streams |= {key: _Stream(request, position) for key in keys}
-        if request.leg != Leg.DECODE:
+        self.streams |= {key: _Stream(request, phase, position) for key in keys}
+        if phase != Phase.DECODE:
             if not self._arrivals:
                 asyncio.get_running_loop().call_soon(self._prefill)
             self._arrivals += keys
@@ -115,9 +117,9 @@ class _Source:
             seed = (params.seed or 0) + choice
             ids = [self._words.id(seed, position) for position in range(start, stream.position)]
             is_last = stream.position == params.max_new_tokens
-            if is_last or request.leg == Leg.PREFILL:
+            if is_last or stream.phase == Phase.PREFILL:
                 del self.streams[key]
-            rows.append((request, choice, start, ids, is_last))
+            rows.append((stream, choice, start, ids, is_last))
         self._send(rows)
 
 
@@ -160,8 +162,8 @@ class StubRank(_Source):
             case Abort():
                 for choice in range(MAX_N) if message.choice is None else [message.choice]:
                     self.streams.pop((message.rid, choice), None)
-            case TokenizedGenerateReqInput():
-                self._add(message, len(message.output_ids) + (message.leg == Leg.DECODE))
+            case Dispatch(request=request, phase=phase):
+                self._add(request, len(request.output_ids) + (phase == Phase.DECODE), phase)
 
     async def beat_for_ever(self):
         while True:
@@ -191,8 +193,8 @@ class StubRank(_Source):
 
     def _send(self, rows):
         events = []
-        for request, choice, start, ids, is_last in rows:
-            is_decode = request.leg == Leg.DECODE
+        for stream, choice, start, ids, is_last in rows:
+            request, is_decode = stream.request, stream.phase == Phase.DECODE
             if not choice and start == len(request.output_ids) + is_decode:
                 handoff = HandoffReport(request.rid, "stub", len(request.input_ids), 0.0)
                 events.append(handoff if is_decode else PromptReport(request.rid, 0))
@@ -223,7 +225,7 @@ class StubEngine(_Source):
                 while True:
                     kind, payload = await inlet.recv_multipart()
                     if kind == b"\x00":
-                        self._add(decode(payload, type=TokenizedGenerateReqInput), 0)
+                        self._add(decode(payload, type=WireRequest), 0)
 
     def _registration(self):
         sizes = {"max_model_len": CONTEXT_LENGTH, "num_gpu_blocks": PAGES, "prefix_granularity": 16}
@@ -232,7 +234,8 @@ class StubEngine(_Source):
 
     def _send(self, rows):
         batch = BatchTokenIDOutSlim()
-        for request, _, start, ids, is_last in rows:
+        for stream, _, start, ids, is_last in rows:
+            request = stream.request
             batch.rids.append(request.rid)
             batch.output_ids.append(ids)
             batch.finished_reasons.append("length" if is_last else "")

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from bootstrap.service import room_of
 from engine_core.batch import Sequence
 from engine_core.kv_cache.page_pool import PagePool
+from wire_protocol.dispatch import Leg, RemotePrefix
 from wire_protocol.ranks import SILENCE_SECONDS
-from wire_protocol.request import Address, Peer, RemotePrefix, Send
+from wire_protocol.request import Peer, Send
 from wire_protocol.rooms import (
     AskCommit,
     AskFetchCommit,
@@ -66,7 +66,7 @@ class _Room:
     number: int
     sequence: Sequence
     tokens: int  # leading ones whose KV is wanted
-    bootstrap: Address | None  # None for a remote prefix, whose holder is known
+    leg: Leg | None  # None for a remote prefix, whose holder is known
     heard: float
     unanswered_since: float | None = None
     holder: Peer | None = None
@@ -91,9 +91,8 @@ class Receiver:
         self._rooms: dict[int, _Room] = {}
         self._room_of: dict[Sequence, _Room] = {}
 
-    def open(self, sequence: Sequence, now: float) -> None:
-        number, bootstrap = room_of(sequence.request)
-        self._enter(_Room(number, sequence, len(sequence.tokens), bootstrap, heard=now), now)
+    def open(self, sequence: Sequence, leg: Leg, now: float) -> None:
+        self._enter(_Room(leg.room, sequence, len(sequence.tokens), leg, heard=now), now)
 
     def borrow(self, sequence: Sequence, remote_prefix: RemotePrefix, now: float) -> None:
         """Pauses an admitted prompt while its prefix is pulled. If that fails, it is computed."""
@@ -107,7 +106,7 @@ class Receiver:
                 tokens,
                 None,
                 now,
-                holder=remote_prefix.lender,
+                holder=remote_prefix.source,
                 filled=filled,
             )
             self._enter(room, now)
@@ -131,7 +130,7 @@ class Receiver:
                 self._ask(room, now)
             case Offer() if message.pages:
                 self._on_offer(room, message, now)
-            case Commit() if message.pairing != room.sequence.request.pairing:
+            case Commit() if not room.leg or message.pairing != room.leg.pairing:
                 self._give_up(room)  # this is another prompt's KV
             case Commit() | FetchCommit() if room.asked_commit is not None:
                 self._on_commit(room, message, now - room.asked_commit)
@@ -155,7 +154,7 @@ class Receiver:
     def tick(self, now: float) -> None:
         quiet = max(QUIET_SECONDS, len(self._rooms) / QUESTIONS_PER_SECOND)
         for room in list(self._rooms.values()):
-            since, is_remote_prefix = room.unanswered_since, room.bootstrap is None
+            since, is_remote_prefix = room.unanswered_since, room.leg is None
             if is_remote_prefix and room.copying:
                 continue  # its pages must not be computed into while the transport may write them
             if since is not None and now - since > (
@@ -174,11 +173,11 @@ class Receiver:
 
     def _on_offer(self, room: _Room, offer: Offer, now: float) -> None:
         previous = room.offer
-        if previous and (offer.ready <= previous.ready or not room.bootstrap):
+        if previous and (offer.ready <= previous.ready or not room.leg):
             return
         room.offer = offer
         wanted = self._pages.pages_for(room.tokens)
-        least = 0 if room.bootstrap else wanted  # a remote prefix is ready all at once
+        least = 0 if room.leg else wanted  # a remote prefix is ready all at once
         if not room.holder or not least <= offer.ready <= len(offer.pages) == wanted:
             self._give_up(room)
         elif previous or room.filled is not None:
@@ -200,7 +199,7 @@ class Receiver:
 
     def _give_up(self, room: _Room) -> None:
         self.close(room.sequence)
-        if room.bootstrap is None:
+        if room.leg is None:
             room.sequence.paused = False
         else:
             self._owner.on_lost(room.sequence)
@@ -222,7 +221,7 @@ class Receiver:
     def _ask(self, room: _Room, now: float) -> None:
         if room.unanswered_since is None:
             room.unanswered_since = now
-        to = room.holder.address if room.holder else room.bootstrap
+        to = room.holder.address if room.holder else room.leg and room.leg.bootstrap
         assert to
         self._send(to, self._question(room))
 
@@ -230,7 +229,7 @@ class Receiver:
         number, me, offer = room.number, self._me.address, room.offer
         if not room.holder:
             return FindRoom(number, me)
-        if room.bootstrap:
+        if room.leg:
             return Watch(number, me) if room.asked_commit is None else AskCommit(number, me)
         if offer:
             return AskFetchCommit(number, me, offer.pages, offer.generation)

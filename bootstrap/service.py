@@ -1,14 +1,8 @@
 """The rendezvous: tells a receiver which rank holds a room, whichever of them comes first."""
 
 from wire_protocol.ranks import SILENCE_SECONDS
-from wire_protocol.request import Address, Peer, Send, TokenizedGenerateReqInput
+from wire_protocol.request import Address, Peer, Send
 from wire_protocol.rooms import FindRoom, OpenRoom, RoomFound
-
-
-def room_of(request: TokenizedGenerateReqInput) -> tuple[int, Address]:
-    """The room of one leg of a handoff, and the service that knows who holds it."""
-    assert request.bootstrap_room is not None and request.bootstrap_host and request.bootstrap_port
-    return request.bootstrap_room, Address(request.bootstrap_host, request.bootstrap_port)
 
 
 class BootstrapService:

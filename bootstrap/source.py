@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from bootstrap.service import room_of
 from engine_core.batch import Sequence
+from wire_protocol.dispatch import Leg
 from wire_protocol.outputs import PromptReport, TokenReport
 from wire_protocol.request import Address, Peer, Send
 from wire_protocol.rooms import AskCommit, Commit, CommitRefused, Offer, OpenRoom, Watch
@@ -21,7 +21,7 @@ class _Outcome:
 @dataclass(slots=True)
 class _Room:
     sequence: Sequence
-    bootstrap: Address
+    leg: Leg
     reader: Address | None = None
     outcome: _Outcome | None = None
 
@@ -34,32 +34,32 @@ class Source:
         self._me = me
         self._send = send
         self._rooms: dict[int, _Room] = {}
+        self._room_of: dict[Sequence, _Room] = {}
 
     @property
     def finished(self) -> list[Sequence]:
         """Prompts that only wait to be read, oldest first."""
         return [room.sequence for room in self._rooms.values() if room.outcome]
 
-    def open(self, sequence: Sequence) -> None:
-        number, bootstrap = room_of(sequence.request)
-        assert number not in self._rooms, "rooms are never reused"
-        self._rooms[number] = _Room(sequence, bootstrap)
-        self._send(bootstrap, OpenRoom(number, self._me))
+    def open(self, sequence: Sequence, leg: Leg) -> None:
+        assert leg.room not in self._rooms, "rooms are never reused"
+        self._rooms[leg.room] = self._room_of[sequence] = _Room(sequence, leg)
+        self._send(leg.bootstrap, OpenRoom(leg.room, self._me))
 
     def close(self, sequence: Sequence) -> None:
-        self._rooms.pop(room_of(sequence.request)[0], None)
+        if room := self._room_of.pop(sequence, None):
+            del self._rooms[room.leg.room]
 
     def announce(self, sequence: Sequence) -> None:
-        number, _ = room_of(sequence.request)
-        room = self._rooms[number]
+        room = self._room_of[sequence]
         if room.reader:
             ready = len(sequence.pages) if room.outcome else sequence.computed // self._page_tokens
-            self._send(room.reader, Offer(number, list(sequence.pages), ready))
+            self._send(room.reader, Offer(room.leg.room, list(sequence.pages), ready))
 
     def finish(
         self, sequence: Sequence, prompt: PromptReport, first_tokens: list[TokenReport], now: float
     ) -> None:
-        self._rooms[room_of(sequence.request)[0]].outcome = _Outcome(prompt, first_tokens, now)
+        self._room_of[sequence].outcome = _Outcome(prompt, first_tokens, now)
         self.announce(sequence)
 
     def on_watch(self, message: Watch) -> None:
@@ -74,7 +74,7 @@ class Source:
             self._send(message.reader, CommitRefused(message.room))
             return None
         waited_ms = (now - outcome.time) * 1000
-        pairing = room.sequence.request.pairing
+        pairing = room.leg.pairing
         commit = Commit(message.room, outcome.prompt, outcome.first_tokens, waited_ms, pairing)
         self._send(message.reader, commit)
         return room.sequence, commit
@@ -90,4 +90,4 @@ class Source:
     def tick(self) -> None:
         for number, room in self._rooms.items():
             if not room.reader:
-                self._send(room.bootstrap, OpenRoom(number, self._me))
+                self._send(room.leg.bootstrap, OpenRoom(number, self._me))

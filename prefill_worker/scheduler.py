@@ -37,15 +37,18 @@ class PrefillScheduler:
     def __init__(
         self,
         pages: PagePool,
-        on_admitted: Callable[[Sequence], None],
+        fetch_prefix: Callable[[Sequence], bool],
         step_tokens: int = 0,
         max_num_batched_tokens: int | None = None,
     ) -> None:
-        """By default a step may grow from one chunk to `step_tokens`, as far as its costs repay."""
+        """By default a step may grow from one chunk to `step_tokens`, as far as its costs repay.
+
+        `fetch_prefix` is given each newly admitted prompt, and says whether it has a remote prefix.
+        """
         self._pages = pages
         self._step_tokens = step_tokens
         self._max_num_batched_tokens = max_num_batched_tokens
-        self._on_admitted = on_admitted
+        self._fetch_prefix = fetch_prefix
         self._queue: SortedKeyList[Sequence, tuple[int, float]] = SortedKeyList(
             key=attrgetter("due")
         )
@@ -145,10 +148,9 @@ class PrefillScheduler:
         limit = reuse_limit(sequence.request, len(sequence.tokens), sequence.generated)
         if not self._pages.admit(sequence, limit, spare):
             return False
-        if not sequence.request.remote_prefix:  # which would pull into the same page
+        if not self._fetch_prefix(sequence):  # which would pull into the same page
             self._pages.reuse_tail(sequence, limit)
         self._admitted[sequence] = _Progress()
-        self._on_admitted(sequence)
         return True
 
 

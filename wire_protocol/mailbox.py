@@ -15,14 +15,15 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
 from wire_protocol import rooms
+from wire_protocol.dispatch import Dispatch
 from wire_protocol.outputs import StepOutput
 from wire_protocol.ranks import Abort, Claim, FlushCache, Heartbeat, Hello, PeerList
-from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
+from wire_protocol.request import Address, Message
 
 log = logging.getLogger(__name__)
 
 AnyMessage = (
-    TokenizedGenerateReqInput
+    Dispatch
     | Abort
     | FlushCache
     | PeerList

@@ -9,7 +9,7 @@ from wire_protocol.config.settings import DRAFT_TOKENS, MAX_NUM_SEQS
 from wire_protocol.costs import Costs
 from wire_protocol.request import Address, Message, Peer
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 HEARTBEAT_SECONDS = 0.25
 SILENCE_SECONDS = 3.0  # a peer that owes an answer for this long is taken for dead
 

@@ -1,7 +1,8 @@
 """The one request that every dialect becomes and every worker receives.
 
-The structs are positional arrays in the order of the TokenSpeed engine wire, so fields may only be
-appended. Twinpool's own follow that wire's.
+`WireRequest` and the structs inside it are the TokenSpeed engine wire's, field for field, and are
+all that a frontend's frames are read as. Twinpool's own fields are in subclasses, which only its
+own processes exchange, so a field that the wire adds later cannot be mistaken for one of them.
 """
 
 import enum
@@ -42,19 +43,8 @@ class Peer(msgspec.Struct, array_like=True, frozen=True):
     busy_flag: str | None = None  # where ranks on its host see whether its cores are in use
 
 
-class RemotePrefix(msgspec.Struct, array_like=True, frozen=True):
-    """Leading pages of a prompt that are quicker to pull from a peer's cache than to compute."""
-
-    room: int
-    lender: Peer
-    pages: int
-
-
-class SamplingParams(msgspec.Struct, array_like=True, kw_only=True):
-    """Workers get these normalized: `max_new_tokens` and `seed` are set, and stops are a list.
-
-    Greedy is `temperature` 0 or `top_k` 1. A `top_k` below 1, or past the vocabulary, is off.
-    """
+class WireSamplingParams(msgspec.Struct, array_like=True, kw_only=True):
+    """Greedy is `temperature` 0 or `top_k` 1. A `top_k` below 1 or past the vocabulary is off."""
 
     max_new_tokens: int | None = None
     stop: str | list[str] | None = None
@@ -85,6 +75,10 @@ class SamplingParams(msgspec.Struct, array_like=True, kw_only=True):
     stop_strs: str | list[str] | None = None
     stop_str_max_len: int = 0
     is_normalized: bool = False
+
+
+class SamplingParams(WireSamplingParams, kw_only=True):
+    """Workers get these normalized: `max_new_tokens` and `seed` are set, and stops are a list."""
 
     typical_p: float = 1.0
     min_keep: int = 1
@@ -134,14 +128,6 @@ class MultimodalInputs(msgspec.Struct, array_like=True, kw_only=True):
     mrope_position_delta_scalar: int | None = None
 
 
-class Leg(enum.IntEnum):
-    """The part of a request that the receiving rank runs."""
-
-    BOTH = 0
-    PREFILL = 1
-    DECODE = 2
-
-
 class LogprobStage(enum.IntEnum):
     """Which distribution the logprobs of drawn tokens describe. A prompt's are the model's own."""
 
@@ -150,14 +136,14 @@ class LogprobStage(enum.IntEnum):
     TEMPERED = 2  # after every adjustment and the temperature, but no filter, as in SGLang
 
 
-class TokenizedGenerateReqInput(Message, kw_only=True):
-    """ADD: start this sequence, or continue it after `output_ids`."""
+class WireRequest(msgspec.Struct, array_like=True, tag="TokenizedGenerateReqInput", kw_only=True):
+    """The payload of the engine wire's ADD."""
 
     rid: str | list[str] | None = None
     http_worker_ipc: str | None = None
     input_text: str | None = None
     input_ids: list[int] | None = None
-    sampling_params: SamplingParams
+    sampling_params: WireSamplingParams
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: int = 0
@@ -178,6 +164,11 @@ class TokenizedGenerateReqInput(Message, kw_only=True):
     validation_error: str | None = None
     data_parallel_rank: int | None = None
 
+
+class TokenizedGenerateReqInput(WireRequest, tag=False, kw_only=True):
+    """What a client asks for, and what the server has learned about it. `Dispatch` carries it."""
+
+    sampling_params: SamplingParams
     disagg_prefill_dp_rank: int | None = None
     cache_salt: str | None = None
     priority: int = 0  # lower goes first
@@ -185,13 +176,6 @@ class TokenizedGenerateReqInput(Message, kw_only=True):
     input_digests: list[tuple[int, bytes]] = []
     # Generated tokens that are already accepted. They count toward `max_new_tokens`.
     output_ids: list[int] = []
-    leg: Leg = Leg.BOTH
-    # (rid, choice) of a sequence on the same rank that this one replaces, taking over its KV.
-    adopt: tuple[str, int] | None = None
-    remote_prefix: RemotePrefix | None = None
-    due_in: float = 0.0  # seconds until the next token is late, as clocks differ between hosts
-    # Set if another router sent each leg on its own: a digest of what the two must agree on.
-    pairing: bytes | None = None
     logprob_stage: LogprobStage = LogprobStage.RAW
     tenant: str = ""  # the name of the key that sent it
     batch: int = 0  # shared by the prompts of one client request, and 0 for a lone prompt
@@ -199,16 +183,11 @@ class TokenizedGenerateReqInput(Message, kw_only=True):
 
 
 BOOTSTRAP_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
-# Whatever a client sends for these is replaced.
+# Whatever a client sends for these is discarded.
 ROUTER_FIELDS = (
     *BOOTSTRAP_FIELDS,
     "input_digests",
     "output_ids",
-    "leg",
-    "adopt",
-    "remote_prefix",
-    "due_in",
-    "pairing",
     "tenant",
     "batch",
     "received_time",

@@ -1,11 +1,12 @@
 """A rank's last check of an ADD. Routers validate requests, so this only keeps a rank alive."""
 
 from wire_protocol.config import limits
-from wire_protocol.request import Leg, TokenizedGenerateReqInput
+from wire_protocol.dispatch import Dispatch
 
 
-def flaw(request: TokenizedGenerateReqInput, pool_tokens: int) -> str | None:
+def flaw(dispatch: Dispatch, pool_tokens: int) -> str | None:
     """Why the schedulers could never finish this request, if there is a reason."""
+    request, leg = dispatch.request, dispatch.leg
     params, prompt = request.sampling_params, request.input_ids or []
     tokens = prompt + request.output_ids
     distinct = set(tokens)
@@ -17,7 +18,6 @@ def flaw(request: TokenizedGenerateReqInput, pool_tokens: int) -> str | None:
         return f"it does not fit in a KV pool of {pool_tokens} tokens"
     if request.logprob_start_len >= len(prompt):
         return "logprob_start_len is past its prompt"
-    bootstrap = (request.bootstrap_room is not None, request.bootstrap_host, request.bootstrap_port)
-    if request.leg != Leg.BOTH and not all(bootstrap):
-        return "it is one leg of a handoff, but names no room"
+    if leg and not (leg.bootstrap.host and leg.bootstrap.port):
+        return "it is one leg of a handoff, but names no bootstrap service"
     return None

@@ -19,6 +19,7 @@ from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel, work_of
 from prefill_worker.scheduler import PrefillScheduler
 from wire_protocol import rooms
+from wire_protocol.dispatch import Dispatch, Phase
 from wire_protocol.errors import RankError
 from wire_protocol.outputs import (
     AnyEvent,
@@ -34,7 +35,7 @@ from wire_protocol.outputs import (
     TokenReport,
 )
 from wire_protocol.ranks import Abort, Claim, FlushCache, Link, PeerList
-from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
+from wire_protocol.request import Address, Message, Peer
 from worker_host.heartbeat import HeartbeatSender, Identity, Probe, Unlink
 from worker_host.intake import flaw
 from worker_host.reports import token_report
@@ -59,6 +60,7 @@ Action = Send | Copy | Probe | Unlink
 class _Work:
     """One request: its prompt until the first tokens exist, then a sequence for each choice."""
 
+    dispatch: Dispatch
     prompt: Sequence | None
     choices: dict[int, Sequence] = field(default_factory=dict)
     stopped: set[int] = field(default_factory=set)
@@ -91,7 +93,7 @@ class Rank:
         self._actions: list[Action] = []
         self._events: list[AnyEvent] = []
         self._prefill = PrefillScheduler(
-            self.pages, self._on_admitted, step_tokens, settings.max_num_batched_tokens
+            self.pages, self._fetch_prefix, step_tokens, settings.max_num_batched_tokens
         )
         self._decode = DecodeScheduler(self.pages, settings.max_num_seqs)
         self._drafting = drafting or Drafting(pages, most_tokens=0)
@@ -116,7 +118,7 @@ class Rank:
 
     def receive(self, message: Message, now: float) -> None:
         match message:
-            case TokenizedGenerateReqInput():
+            case Dispatch():
                 self._add(message, now)
             case Abort():
                 self._abort(message.rid, message.choice)
@@ -279,28 +281,30 @@ class Rank:
     def on_unreachable(self, peer: Peer) -> None:
         self._heartbeat.distrust(peer)
 
-    def _on_admitted(self, sequence: Sequence) -> None:
-        if sequence.request.remote_prefix:
-            self._receiver.borrow(sequence, sequence.request.remote_prefix, self._planned_at)
+    def _fetch_prefix(self, sequence: Sequence) -> bool:
+        if remote_prefix := self._work[sequence.rid].dispatch.remote_prefix:
+            self._receiver.borrow(sequence, remote_prefix, self._planned_at)
+        return remote_prefix is not None
 
-    def _add(self, request: TokenizedGenerateReqInput, now: float) -> None:
+    def _add(self, dispatch: Dispatch, now: float) -> None:
+        request, leg = dispatch.request, dispatch.leg
         rid, prompt = str(request.rid), request.input_ids or []
         if rid in self._work or rid in self._ended:
             return
-        if reason := flaw(request, self.pages.total * self.pages.page_tokens):
+        if reason := flaw(dispatch, self.pages.total * self.pages.page_tokens):
             self._events.append(Failed(rid, f"a worker refused this request: {reason}", None, 500))
             return
         sequence = Sequence(request, prompt + request.output_ids, len(prompt))
-        sequence.deadline = now + request.due_in
-        self._work[rid] = _Work(sequence)
-        if request.leg == Leg.DECODE:
-            self._receiver.open(sequence, now)
+        sequence.deadline = now + dispatch.due_in_seconds
+        self._work[rid] = _Work(dispatch, sequence)
+        if leg and leg.phase == Phase.DECODE:
+            self._receiver.open(sequence, leg, now)
             return
-        if request.adopt:
-            self._adopt(sequence, *request.adopt)
+        if dispatch.adopt:
+            self._adopt(sequence, *dispatch.adopt)
         self._prefill.add(sequence)
-        if request.leg == Leg.PREFILL:
-            self._source.open(sequence)
+        if leg:
+            self._source.open(sequence, leg)
 
     def _adopt(self, sequence: Sequence, rid: str, choice: int) -> None:
         old = self._work[rid].choices.get(choice) if rid in self._work else None
@@ -315,22 +319,22 @@ class Rank:
 
     def _on_chunk(self, span: Span, result: SpanResult, now: float) -> None:
         sequence = span.sequence
-        hands_off = sequence.request.leg == Leg.PREFILL
+        leg = self._work[sequence.rid].dispatch.leg
         report = self._prefill.advance(span, result)
         if report is None:
             self._events.append(ChunkReport(sequence.rid, span.end))
             if has_tile(span):  # or an image, being overdue, would hold up every later prompt
                 self._prefill.postpone(sequence, now)
-            if hands_off:
+            if leg:
                 self._source.announce(sequence)
             return
         drawn: list[Token | None] = [*result.drawn] or [None] * sequence.request.sampling_params.n
         first_tokens = [token_report(sequence, i, t, self._eos) for i, t in enumerate(drawn)]
-        if hands_off and sequence.request.pairing:
+        if leg and leg.pairing:
             self._offer_alone(sequence, report, first_tokens, now)
             return
         self._events += [report, *first_tokens]
-        if hands_off and not all(first.finish for first in first_tokens):
+        if leg and not all(first.finish for first in first_tokens):
             self._source.finish(sequence, report, first_tokens, now)
         else:
             self._fork(sequence, first_tokens)
@@ -346,7 +350,7 @@ class Rank:
         self._events.append(PromptReport(report.rid, report.cached_tokens))
 
     def _on_handed_over(self, prompt: Sequence, commit: rooms.Commit) -> None:
-        if prompt.request.pairing:
+        if commit.pairing:
             self._events.append(HandoffReport(prompt.rid, None, 0, commit.waited_ms))
             for first in commit.first_tokens:
                 self._events.append(replace(first, finish=first.finish or Finish.LENGTH))
@@ -413,8 +417,7 @@ class Rank:
         self._prefill.discard(sequence)
         self._decode.discard(sequence)
         self._drafting.discard(sequence)
-        if sequence.request.leg == Leg.PREFILL:
-            self._source.close(sequence)
+        self._source.close(sequence)
         self._receiver.close(sequence)
         sequence.dropped = True
         for span in sequence.in_flight:

@@ -37,6 +37,7 @@ from tests.support.cluster import make_request
 from tests.support.emulated_gpu import EmulatedGpu
 from wire_protocol.config.settings import DRAFT_TOKENS
 from wire_protocol.costs import GPU_CHUNK_TOKENS, Work
+from wire_protocol.dispatch import Dispatch
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address, Peer
 from worker_host.heap import freeze_heap
@@ -170,7 +171,8 @@ def _time_steps(report: Report, folder: Path, streams: int, context: int, steps:
         for _ in range(streams - requests + answered if step % 64 == 0 else 0):
             requests += 1
             prompt = rng.choices(range(_NARROW["vocab_size"]), k=context)
-            rank.receive(make_request(prompt, rng.randint(*ANSWER_TOKENS), rid=str(requests)), 0)
+            request = make_request(prompt, rng.randint(*ANSWER_TOKENS), rid=str(requests))
+            rank.receive(Dispatch(request), 0)
         started, _IdleGpu.syncs = time.thread_time(), 0
         batch = rank.begin_step(0)
         if ended := overlap.run(batch):

@@ -8,8 +8,9 @@ from orchestrator.router.contract import Route
 from orchestrator.router.fleet import Fleet, RankView
 from orchestrator.router.job import Attempt, Choice, Job, continuation
 from orchestrator.router.policy.placement import Placement
+from wire_protocol.dispatch import Dispatch, Leg, Phase, RemotePrefix
 from wire_protocol.ranks import Abort
-from wire_protocol.request import RemotePrefix, Send
+from wire_protocol.request import Send
 
 
 class Attempts:
@@ -35,13 +36,14 @@ class Attempts:
         prefill, decode = placement.prefill, placement.decode
         job.attempts_started += 1
         rid = f"{job.id}.{job.attempts_started}"
-        request = continuation(job, choices, rid)
-        request.adopt, request.due_in = adopt, placement.prompt.due[1] - now
+        leg = job.paired_leg if job.attempts_started == 1 else None  # a room is used once
+        due_in_seconds = placement.prompt.due[1] - now
+        dispatch = Dispatch(continuation(job, choices, rid), leg, due_in_seconds, adopt)
         if lender := placement.lender:
-            request.remote_prefix = RemotePrefix(
+            dispatch.remote_prefix = RemotePrefix(
                 self._mint_room(lender), lender.peer, placement.lent_pages
             )
-        attempt = Attempt(rid, job, choices, prefill, decode, request, now, self._fleet.serial)
+        attempt = Attempt(rid, job, choices, prefill, decode, dispatch, now, self._fleet.serial)
         route = Route(
             prefill_worker=prefill.group.id,
             prefill_dp_rank=prefill.dp_rank,
@@ -49,11 +51,11 @@ class Attempts:
             decode_dp_rank=decode.dp_rank,
         )
         if len(attempt.ranks) > 1:
-            bootstrap = prefill.group.bootstrap
-            request.bootstrap_host = route.bootstrap_host = bootstrap.host
-            request.bootstrap_port = route.bootstrap_port = bootstrap.port
-            request.bootstrap_room = self._mint_room(prefill)
-            route.bootstrap_room = str(request.bootstrap_room)
+            leg = dispatch.leg = Leg(
+                Phase.PREFILL, self._mint_room(prefill), prefill.group.bootstrap
+            )
+            route.bootstrap_host, route.bootstrap_port = leg.bootstrap.host, leg.bootstrap.port
+            route.bootstrap_room = str(leg.room)
         for choice in choices:
             choice.attempt, past = attempt, choice.route
             choice.route = replace(route, attempts=past.attempts, preemptions=past.preemptions)
@@ -70,7 +72,7 @@ class Attempts:
         decode.load.context += len(choices) * attempt.prompt_tokens
         for rank in attempt.ranks:
             self._by_rank.setdefault(rank, {})[attempt] = None
-            self._send(rank.address, attempt.leg_for(rank))
+            self._send(rank.address, attempt.dispatch_for(rank))
 
     def count_chunk(self, attempt: Attempt, computed: int) -> None:
         if attempt.prompt:

@@ -8,10 +8,11 @@ from orchestrator.observability.record import RequestRecord
 from orchestrator.router.contract import Listener, Route
 from orchestrator.router.fleet import RankView
 from orchestrator.router.policy.load import Prompt
+from wire_protocol.dispatch import Dispatch, Leg, Phase
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import encode
 from wire_protocol.outputs import TokenReport
-from wire_protocol.request import Leg, TokenizedGenerateReqInput
+from wire_protocol.request import TokenizedGenerateReqInput
 
 
 @dataclass(slots=True, eq=False)
@@ -39,11 +40,12 @@ class Job:
     page_keys: list[bytes] = field(default_factory=list)  # of its prompt
     prompt_reported: bool = False
     attempts_started: int = 0
+    paired_leg: Leg | None = None  # set if another router sent the other leg to another worker
 
     @property
     def may_be_deferred(self) -> bool:
         """Not once begun, nor as one leg, which could wait for memory held for its other leg."""
-        return not (self.attempts_started or self.request.output_ids or self.request.pairing)
+        return not (self.attempts_started or self.request.output_ids or self.paired_leg)
 
 
 @dataclass(slots=True, eq=False)
@@ -55,14 +57,18 @@ class Attempt:
     choices: list[Choice]  # in the order that the ranks number them
     prefill: RankView
     decode: RankView
-    request: TokenizedGenerateReqInput
+    dispatch: Dispatch  # what its prefill rank is sent
     started: float
-    peer_list: int  # a heartbeat that cites a later peer list was made after the ADD arrived
+    peer_list: int  # a heartbeat that cites a later peer list was made after the dispatch arrived
     prompt: Prompt | None = None  # its place in the queue, until it is prefilled
     incoming: bool = False  # whether the decode rank has yet to give it pages
     handed_off: bool = False
     missing_since: dict[RankView, float] = field(default_factory=dict)
     gap_since: float | None = None
+
+    @property
+    def request(self) -> TokenizedGenerateReqInput:
+        return self.dispatch.request
 
     @property
     def live_choices(self) -> list[Choice]:
@@ -81,12 +87,12 @@ class Attempt:
         left = (self.request.sampling_params.max_new_tokens or 0) - len(self.request.output_ids)
         return [self.prefill, self.decode] if left > 1 else [self.prefill]
 
-    def leg_for(self, rank: RankView) -> TokenizedGenerateReqInput:
-        if len(self.ranks) == 1:
-            return self.request
+    def dispatch_for(self, rank: RankView) -> Dispatch:
         if rank is self.prefill:
-            return replace(self.request, leg=Leg.PREFILL)
-        return replace(without_prompt_payloads(self.request), leg=Leg.DECODE)
+            return self.dispatch
+        assert self.dispatch.leg
+        leg = replace(self.dispatch.leg, phase=Phase.DECODE)
+        return Dispatch(without_prompt_payloads(self.request), leg, self.dispatch.due_in_seconds)
 
 
 def without_prompt_payloads(request: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:
@@ -112,7 +118,6 @@ def continuation(job: Job, choices: list[Choice], rid: str) -> TokenizedGenerate
         input_text=None,
         # A rank pre-empts the youngest, and a client could claim any age.
         created_time=job.request.received_time or job.request.created_time,
-        leg=job.request.leg if job.attempts_started == 1 else Leg.BOTH,  # a room is used once
         sampling_params=replace(params, n=len(choices), seed=seed),
         output_ids=list(first.tokens),
     )

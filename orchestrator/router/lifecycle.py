@@ -23,6 +23,7 @@ from orchestrator.router.policy.load import Prompt
 from orchestrator.router.policy.placement import Demand, Placement, Placer
 from orchestrator.router.policy.roles import RoleBalancer
 from orchestrator.router.policy.targets import Targets
+from wire_protocol.dispatch import Leg
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import (
     AnyEvent,
@@ -36,7 +37,7 @@ from wire_protocol.outputs import (
     TokenReport,
 )
 from wire_protocol.ranks import Abort, FlushCache, Heartbeat, Role
-from wire_protocol.request import Leg, Send, TokenizedGenerateReqInput
+from wire_protocol.request import Send, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,7 @@ class Lifecycle:
         listener: Listener,
         now: float,
         record: RequestRecord | None = None,
+        paired_leg: Leg | None = None,
     ) -> Job:
         """Raises a 429 if the request cannot meet a TTFT target that the operator has set."""
         count = request.sampling_params.n
@@ -93,7 +95,9 @@ class Lifecycle:
         record = record or RequestRecord("", now, [[] for _ in choices])
         # The first part lets a client's id find every log line; the second makes it unique.
         name = f"{record.id}~{self._rng.getrandbits(64):016x}"
-        job = Job(name, request, listener, choices, now, record, request.priority)
+        job = Job(
+            name, request, listener, choices, now, record, request.priority, paired_leg=paired_leg
+        )
         if request.priority and self.tenant_count > 1:  # A rank has one order for all tenants.
             request = job.request = replace(request, priority=0)
         beat, prompt = next(iter(self.fleet)).beat, request.input_ids or []
@@ -309,7 +313,7 @@ class Lifecycle:
         if len(choice.tokens) == len(attempt.request.output_ids):
             return
         # One choice goes ahead, so that the others find their shared prompt cached there.
-        moves = [c.attempt for c in attempt.job.choices if c.attempt and c.attempt.request.adopt]
+        moves = [c.attempt for c in attempt.job.choices if c.attempt and c.attempt.dispatch.adopt]
         if moves and not any(move.handed_off for move in moves):
             return
         source = attempt.decode
@@ -329,7 +333,7 @@ class Lifecycle:
         colocate: bool = False,
     ) -> None:
         choices = [choice for choice in choices if choice.attempt is attempt]
-        if choices and attempt.request.leg != Leg.BOTH and not attempt.handed_off:
+        if choices and attempt.job.paired_leg and attempt.dispatch.leg and not attempt.handed_off:
             self.fail(attempt.job, RequestError(LOST_LEG, status=503))  # its router can pair anew
             return
         for choice in choices:

@@ -7,6 +7,7 @@ from orchestrator.observability.monitor import Monitor
 from orchestrator.observability.record import Outcome
 from orchestrator.router.contract import Listener, Route
 from orchestrator.router.lifecycle import Lifecycle
+from wire_protocol.dispatch import Leg
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token
 from wire_protocol.request import TokenizedGenerateReqInput
@@ -34,6 +35,7 @@ class RouterHandle:
         monitor: Monitor,
         request: TokenizedGenerateReqInput,
         listener: Listener,
+        paired_leg: Leg | None = None,
     ) -> None:
         self._lifecycle = lifecycle
         self._listener = listener
@@ -43,7 +45,7 @@ class RouterHandle:
         record = monitor.open(reply_id, request.sampling_params.n, waiting_since)
         record.tenant = request.tenant
         try:
-            self._job = lifecycle.submit(request, self, time.monotonic(), record)
+            self._job = lifecycle.submit(request, self, time.monotonic(), record, paired_leg)
         except Exception as error:
             monitor.close(record, error if isinstance(error, RequestError) else Outcome.FAILED)
             raise

@@ -22,6 +22,7 @@ from orchestrator.router.policy.targets import Targets
 from orchestrator.router.profile import Profile
 from orchestrator.router.request_handle import RouterHandle
 from wire_protocol.config.limits import MAX_OPEN_TILES
+from wire_protocol.dispatch import Leg
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.outputs import StepOutput
@@ -127,13 +128,15 @@ class Router:
         self._check_room(request)
         check_encodable(request)
 
-    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> RequestHandle:
+    def submit(
+        self, request: TokenizedGenerateReqInput, listener: Listener, paired_leg: Leg | None = None
+    ) -> RequestHandle:
         targets = self._fleet.targets
         if not request.output_ids:  # A sequence that is under way is never turned away for load.
             self._check_room(request)
         elif targets.timeout and time.time() - request.created_time > targets.timeout:
             raise targets.timeout_error()
-        return RouterHandle(self._lifecycle, self.monitor, request, listener)
+        return RouterHandle(self._lifecycle, self.monitor, request, listener, paired_leg)
 
     def workers(self) -> list[dict[str, Any]]:
         entries = [rank.describe() for rank in self._fleet]
@@ -143,7 +146,7 @@ class Router:
         now = time.monotonic()
         return [
             {
-                "bootstrap_room": str(attempt.request.bootstrap_room),
+                "bootstrap_room": str(leg.room),
                 "state": "prefilling" if attempt.prompt else "transferring",
                 "age_s": round(now - attempt.started, 3),
                 "prefill_worker": attempt.prefill.group.id,
@@ -152,7 +155,9 @@ class Router:
                 "decode_dp_rank": attempt.decode.dp_rank,
             }
             for attempt in self._lifecycle.attempts.by_rid.values()
-            if len(attempt.ranks) > 1 and tenants.current().oversees(attempt.request.tenant)
+            if len(attempt.ranks) > 1
+            and (leg := attempt.dispatch.leg)
+            and tenants.current().oversees(attempt.request.tenant)
         ]
 
     def profile(self) -> Profile:

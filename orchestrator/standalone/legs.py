@@ -21,7 +21,8 @@ from orchestrator.api.errors import check_size, invalid
 from orchestrator.router.contract import RequestHandle, Route
 from orchestrator.standalone.rooms import Rooms
 from wire_protocol.config import limits
-from wire_protocol.request import BOOTSTRAP_FIELDS, Address, Leg, TokenizedGenerateReqInput
+from wire_protocol.dispatch import Leg, Phase
+from wire_protocol.request import BOOTSTRAP_FIELDS, Address, TokenizedGenerateReqInput
 from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 
 THIS_HOST = ("127.0.0.1", "::1", "localhost")
@@ -37,7 +38,7 @@ class BootstrapInfo:
 class LegHandle:
     handle: RequestHandle
     bootstrap_info: BootstrapInfo
-    leg: Leg
+    phase: Phase
 
     @property
     def met(self) -> bool:
@@ -52,7 +53,7 @@ class LegHandle:
 
     def route(self, choice: int) -> Route:
         """Leaves out the other worker, which only the router knows."""
-        other = "prefill" if self.leg == Leg.DECODE else "decode"
+        other = "prefill" if self.phase == Phase.DECODE else "decode"
         return replace(
             self.handle.route(choice),
             bootstrap_host=self.bootstrap_info.bootstrap.host,
@@ -76,9 +77,9 @@ _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
 class Legs:
-    def __init__(self, rooms: Rooms, leg: Leg, own: Address, peers: Collection[str]) -> None:
+    def __init__(self, rooms: Rooms, phase: Phase, own: Address, peers: Collection[str]) -> None:
         self._rooms = rooms
-        self._leg = leg
+        self._phase = phase
         self._own = own
         self._hosts = {_bare(host) for host in (*THIS_HOST, own.host, *peers)}
 
@@ -114,9 +115,7 @@ class Legs:
         self._open(bootstrap_info)
         return bootstrap_info
 
-    def as_leg(
-        self, request: TokenizedGenerateReqInput, bootstrap_info: BootstrapInfo
-    ) -> TokenizedGenerateReqInput:
+    def as_leg(self, request: TokenizedGenerateReqInput, bootstrap_info: BootstrapInfo) -> Leg:
         agreed = (
             request.input_ids,
             request.input_digests,
@@ -125,25 +124,19 @@ class Legs:
             request.tenant if tenants.current().among > 1 else "",
             request.sampling_params.n,
         )
-        return replace(
-            request,
-            leg=self._leg,
-            pairing=hashlib.sha256(msgspec.msgpack.encode(agreed)).digest(),
-            bootstrap_host=bootstrap_info.bootstrap.host,
-            bootstrap_port=bootstrap_info.bootstrap.port,
-            bootstrap_room=bootstrap_info.room,
-        )
+        pairing = hashlib.sha256(msgspec.msgpack.encode(agreed)).digest()
+        return Leg(self._phase, bootstrap_info.room, bootstrap_info.bootstrap, pairing)
 
     def keep(self, handle: RequestHandle, bootstrap_info: BootstrapInfo) -> LegHandle:
         call = _call.get()
         assert call
-        call.handles[bootstrap_info.room] = LegHandle(handle, bootstrap_info, self._leg)
+        call.handles[bootstrap_info.room] = LegHandle(handle, bootstrap_info, self._phase)
         return call.handles[bootstrap_info.room]
 
     def _open(self, bootstrap_info: BootstrapInfo) -> None:
         call = _call.get()
         assert call
-        bootstrap = bootstrap_info.bootstrap if self._leg == Leg.DECODE else None
+        bootstrap = bootstrap_info.bootstrap if self._phase == Phase.DECODE else None
         self._rooms.open(bootstrap_info.room, time.monotonic(), bootstrap)
         call.opened.append(bootstrap_info.room)
 
@@ -164,7 +157,7 @@ class Legs:
         return _Call(bootstrap_infos, isinstance(given, list))
 
     def _bootstrap(self, host: str | None, port: int | None) -> Address:
-        if self._leg == Leg.PREFILL:
+        if self._phase == Phase.PREFILL:
             return self._own  # whatever the router calls it
         if host is None:
             raise invalid("bootstrap_host", "is required")

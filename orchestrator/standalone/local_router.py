@@ -16,9 +16,10 @@ from orchestrator.router.router import Router
 from orchestrator.standalone.legs import Legs
 from orchestrator.standalone.rooms import Rooms
 from wire_protocol.config.settings import WorkerSettings
+from wire_protocol.dispatch import Leg, Phase
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import HEARTBEAT_SECONDS, Abort, Claim, Heartbeat, Hello, PeerList, Role
-from wire_protocol.request import Address, Leg, Message, Peer, TokenizedGenerateReqInput
+from wire_protocol.request import Address, Message, Peer, TokenizedGenerateReqInput
 from wire_protocol.rooms import CommitRefused, FindRoom, OpenRoom
 from worker_host.heartbeat import ORPHAN_SECONDS
 
@@ -54,8 +55,8 @@ class LocalRouter(Router):
         self.bootstrap = bootstrap
         self._role = Role(settings.role)
         self._rooms = Rooms(self._send, settings.leg_timeout or LEG_SECONDS)
-        leg = Leg.PREFILL if self._role is Role.PREFILL else Leg.DECODE
-        self.legs = Legs(self._rooms, leg, bootstrap, settings.peer)
+        phase = Phase.PREFILL if self._role is Role.PREFILL else Phase.DECODE
+        self.legs = Legs(self._rooms, phase, bootstrap, settings.peer)
         self.claim = self._own_claim = Claim(self.incarnation, bootstrap, self._role, self._role)
         self._claimed, self._may_leave = 0.0, False
         self._routers_seen: set[str] = set()
@@ -78,15 +79,18 @@ class LocalRouter(Router):
             raise self.monitor.refuse(_TAKEN, 503, request.tenant)
         super()._check_room(self._pinned(request))
 
-    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> RequestHandle:
+    def submit(
+        self, request: TokenizedGenerateReqInput, listener: Listener, paired_leg: Leg | None = None
+    ) -> RequestHandle:
         request = self._pinned(request)
         if request.output_ids or not (bootstrap_info := self.legs.next_bootstrap_info()):
-            return super().submit(request, listener)
+            return super().submit(request, listener, paired_leg)
         self._rooms.watch(bootstrap_info.room, listener.on_error)
         if bootstrap_info.bootstrap != self.bootstrap:
             self._neighbours.setdefault(bootstrap_info.bootstrap, ([], time.monotonic()))
         return self.legs.keep(
-            super().submit(self.legs.as_leg(request, bootstrap_info), listener), bootstrap_info
+            super().submit(request, listener, self.legs.as_leg(request, bootstrap_info)),
+            bootstrap_info,
         )
 
     def _pinned(self, request: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:

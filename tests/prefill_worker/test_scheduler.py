@@ -15,7 +15,7 @@ class Harness:
     def __init__(self, pages=1000, costs=COSTS, **limits):
         self.costs = costs
         self.pages = PagePool(pages, "")
-        self.scheduler = PrefillScheduler(self.pages, on_admitted=lambda sequence: None, **limits)
+        self.scheduler = PrefillScheduler(self.pages, fetch_prefix=lambda sequence: False, **limits)
         self.now = 0
         self.finished = []
 

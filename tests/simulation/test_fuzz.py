@@ -1,4 +1,4 @@
-"""Damaged ADDs and room messages that still decode must neither crash a rank nor pin its pages."""
+"""Damaged dispatches and room messages that decode must not crash a rank or pin its pages."""
 
 import logging
 
@@ -9,9 +9,9 @@ from engine_core.batch import SpanResult
 from tests.simulation.faults import FaultyWorld, Layout
 from tests.simulation.test_scenarios import ask, settle, start
 from tests.support.cluster import make_request
+from wire_protocol.dispatch import Dispatch
 from wire_protocol.mailbox import decode, encode
 from wire_protocol.outputs import Token
-from wire_protocol.request import TokenizedGenerateReqInput
 from wire_protocol.rooms import Commit, RoomMessage
 
 ODD_VALUES = [None, 0, -1, 1, 2, 999, 2**63, 1e300, "", [], [0], [-1], [999] * 500, True]
@@ -28,7 +28,7 @@ class NoisyWorld(FaultyWorld):
     noisy = True
 
     def send(self, sender, to, message):
-        wanted = isinstance(message, RoomMessage | TokenizedGenerateReqInput)
+        wanted = isinstance(message, RoomMessage | Dispatch)
         if wanted and self.noisy and self.rng.random() < 0.3:
             fields = damaged(self.rng, msgspec.msgpack.decode(encode(message)))
             try:

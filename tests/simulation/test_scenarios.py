@@ -8,9 +8,9 @@ from orchestrator.router.lifecycle import MAX_FAILED_ATTEMPTS
 from orchestrator.router.policy.targets import Targets
 from tests.simulation.faults import Client, FaultyWorld, Layout
 from tests.support.cluster import make_request
+from wire_protocol.dispatch import Dispatch, Phase
 from wire_protocol.errors import RankError
 from wire_protocol.ranks import SILENCE_SECONDS, Role
-from wire_protocol.request import Leg, TokenizedGenerateReqInput
 from wire_protocol.rooms import Commit
 
 
@@ -212,10 +212,10 @@ def test_rooms_are_unique_and_name_the_prefill_rank():
 
     class Recording(FaultyWorld):
         def send(self, sender, to, message):
-            if isinstance(message, TokenizedGenerateReqInput) and message.leg == Leg.PREFILL:
+            if isinstance(message, Dispatch) and message.phase == Phase.PREFILL:
                 node = self.nodes.get(to)
-                assert not node or message.bootstrap_room % 3 == node.identity.settings.dp_rank
-                rooms.append(message.bootstrap_room)
+                assert not node or message.leg.room % 3 == node.identity.settings.dp_rank
+                rooms.append(message.leg.room)
             super().send(sender, to, message)
 
     world = start(Recording, dp_sizes=(3, 2))

@@ -14,7 +14,7 @@ from orchestrator.api.engine_wire.link import handshake_address
 from orchestrator.api.engine_wire.outputs import BatchTokenIDOutSlim
 from tests.support.ports import free_ports, is_free
 from tests.support.server import START_SECONDS, Server, wait_until
-from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
+from wire_protocol.request import WireRequest, WireSamplingParams
 
 encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 
@@ -22,9 +22,9 @@ IDENTITY = b"\x00\x00"
 
 
 def wire_add(rid, prompt=(5, 6, 7), sampling=None, **fields):
-    """An ADD as the plain array that it is on the wire, with our own fields still on its end."""
-    params = SamplingParams(**{"max_new_tokens": 4, "ignore_eos": True} | (sampling or {}))
-    request = TokenizedGenerateReqInput(
+    """An ADD as the plain array that it is on the wire."""
+    params = WireSamplingParams(**{"max_new_tokens": 4, "ignore_eos": True} | (sampling or {}))
+    request = WireRequest(
         rid=rid, input_ids=prompt and list(prompt), sampling_params=params, **fields
     )
     return decode(encode(request))

@@ -13,6 +13,7 @@ from engine_core.runner.model_runner import Runner
 from engine_core.runner.overlap import Overlap
 from tests.support.cluster import make_request
 from wire_protocol.costs import Costs
+from wire_protocol.dispatch import Dispatch
 from wire_protocol.outputs import Failed, TokenReport
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address, Peer
@@ -52,7 +53,7 @@ class LoneRank:
     def add(self, prompt, tokens, sampling=None, **fields):
         self.requests += 1
         rid = str(self.requests)
-        self.rank.receive(make_request(prompt, tokens, sampling, rid=rid, **fields), 0)
+        self.rank.receive(Dispatch(make_request(prompt, tokens, sampling, rid=rid, **fields)), 0)
         return rid
 
     def step(self):

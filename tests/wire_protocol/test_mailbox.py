@@ -8,10 +8,11 @@ import uvloop
 import zmq
 
 from tests.support.sequences import make_sequence
+from wire_protocol.dispatch import Dispatch
 from wire_protocol.mailbox import Mailbox, decode, encode
 from wire_protocol.outputs import PromptReport, Token, TokenReport
 from wire_protocol.ranks import Abort
-from wire_protocol.request import TokenizedGenerateReqInput
+from wire_protocol.request import WireRequest, WireSamplingParams
 from wire_protocol.rooms import Commit, Offer
 
 WIRE_ORDER = """rid http_worker_ipc input_text input_ids sampling_params return_logprob
@@ -21,9 +22,11 @@ bootstrap_room input_multi_ids input_extra_infos input_ids_unpadded multimodal_i
 validation_error data_parallel_rank"""
 
 
-def test_the_request_starts_with_the_engine_wires_24_fields():
-    assert list(TokenizedGenerateReqInput.__struct_fields__[:24]) == WIRE_ORDER.split()
-    request = make_sequence([5], bootstrap_room=2**64 - 1).request
+def test_the_engine_wires_request_has_that_wires_fields_and_no_others():
+    assert list(WireRequest.__struct_fields__) == WIRE_ORDER.split()
+    assert len(WireSamplingParams.__struct_fields__) == 29
+    params = WireSamplingParams()
+    request = WireRequest(input_ids=[5], sampling_params=params, bootstrap_room=2**64 - 1)
     array = msgspec.msgpack.decode(encode(request))
     assert (array[0], array[4], array[18]) == ("TokenizedGenerateReqInput", [5], 2**64 - 1)
 
@@ -67,7 +70,8 @@ def test_a_mailbox_that_gets_the_file_numbers_of_a_closed_one_hears(run):
 def test_damaged_messages_decode_or_are_refused():
     rng, refused = random.Random(0), 0
     commit = Commit(7, PromptReport("r", 0), [TokenReport("r", 0, 0, Token(1, -0.5))], 1.0)
-    samples = [encode(m) for m in (make_sequence(range(9)).request, Offer(7, [1, 2], 1), commit)]
+    dispatch = Dispatch(make_sequence(range(9)).request)
+    samples = [encode(m) for m in (dispatch, Offer(7, [1, 2], 1), commit)]
     for _ in range(20_000):
         data = bytearray(rng.choice(samples))
         for _ in range(rng.randint(1, 3)):

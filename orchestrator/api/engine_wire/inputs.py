@@ -14,6 +14,8 @@ from wire_protocol.request import (
     MultimodalInputs,
     SamplingParams,
     TokenizedGenerateReqInput,
+    WireRequest,
+    WireSamplingParams,
     WireTensor,
 )
 
@@ -36,17 +38,13 @@ def decode(payload: bytes, kind: Any) -> Any:
 
 
 class _WireFields:
-    """Those of a struct's fields that the wire has. Ours follow them, and are never read from it.
+    """Decodes each field of one of the wire's structs on its own, so that an error can name it."""
 
-    Each is decoded on its own, so that an error can name it.
-    """
-
-    def __init__(self, struct: type[msgspec.Struct], last: str, tag: str | None = None) -> None:
-        self._decoders = {}
-        for field in msgspec.structs.fields(struct):
-            self._decoders[field.name] = msgspec.msgpack.Decoder(field.type).decode
-            if field.name == last:
-                break
+    def __init__(self, struct: type[msgspec.Struct]) -> None:
+        fields, tag = msgspec.structs.fields(struct), struct.__struct_config__.tag
+        self._decoders = {
+            field.name: msgspec.msgpack.Decoder(field.type).decode for field in fields
+        }
         slots = [(name, Raw, Raw()) for name in self._decoders]
         self.undecoded = msgspec.defstruct("Undecoded", slots, array_like=True, tag=tag)
 
@@ -61,8 +59,8 @@ class _WireFields:
         return values
 
 
-_REQUEST = _WireFields(TokenizedGenerateReqInput, "data_parallel_rank", "TokenizedGenerateReqInput")
-_SAMPLING = _WireFields(SamplingParams, "is_normalized")
+_REQUEST = _WireFields(WireRequest)
+_SAMPLING = _WireFields(WireSamplingParams)
 
 
 class Add:

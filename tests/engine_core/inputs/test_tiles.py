@@ -14,7 +14,7 @@ COSTS = Costs(step=0, token=1, draw=0, pair=0, context=0, copy=0, chunk_tokens=1
 
 def test_a_tile_has_a_step_to_itself_and_a_postponed_image_lets_text_pass():
     pages = PagePool(100, "")
-    scheduler = PrefillScheduler(pages, on_admitted=lambda sequence: None)
+    scheduler = PrefillScheduler(pages, fetch_prefix=lambda sequence: False)
     image, text = make_sequence(range(40)), make_sequence(range(100, 105))
     pixels = WireTensor("uint8", [], b"")
     items = [MultimodalItem(offsets=[(at, at + 9)], feature=pixels) for at in (2, 14, 26)]

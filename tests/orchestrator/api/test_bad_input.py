@@ -9,7 +9,7 @@ import pytest
 
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
-from wire_protocol.request import Leg, SamplingParams, TokenizedGenerateReqInput
+from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
 MINIMAL = {
@@ -210,12 +210,12 @@ def test_prepare_drops_what_only_the_router_may_set(endpoint):
         sampling_params=SamplingParams(stop_strs="x"),
         input_digests=[(0, b"forged")],
         output_ids=[3],
-        leg=Leg.DECODE,
-        adopt=("another", 0),
+        bootstrap_room=7,
+        tenant="another",
     )
     request = asyncio.run(endpoint.service.prepare(raw))
     assert (request.input_digests, request.output_ids) == ([], [])
-    assert (request.leg, request.adopt) == (Leg.BOTH, None)
+    assert request.bootstrap_room is None and request.tenant != "another"
     assert (request.sampling_params.stop, raw.sampling_params.seed) == (["x"], None)
 
 

@@ -80,8 +80,9 @@ def test_the_captured_add_decodes():
 
 
 def test_our_own_fields_are_not_read_from_the_wire():
-    add = wire_add("a", sampling={"typical_p": 0.5}, data_parallel_rank=1, cache_salt="x")
-    add[25], add[5][29] = "another engine's field", ["and another"]
+    add = wire_add("a", data_parallel_rank=1)
+    add += [0, "a later field of the wire"]
+    add[5] += [0.5, ["and another"]]
     request = inputs.Add([encode(add)]).request()
     assert (request.data_parallel_rank, request.disagg_prefill_dp_rank) == (1, None)
     assert (request.cache_salt, request.sampling_params.typical_p) == (None, 1.0)
