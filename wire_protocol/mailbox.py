@@ -15,9 +15,10 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
 from wire_protocol import rooms
+from wire_protocol.commands import CommandCall
 from wire_protocol.dispatch import Dispatch
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import Abort, Claim, FlushCache, Heartbeat, Hello, PeerList
+from wire_protocol.ranks import Abort, Claim, Heartbeat, Hello, PeerList
 from wire_protocol.request import Address, Message
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 AnyMessage = (
     Dispatch
     | Abort
-    | FlushCache
+    | CommandCall
     | PeerList
     | Claim
     | Hello

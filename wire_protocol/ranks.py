@@ -105,7 +105,7 @@ class Heartbeat(Message):
     drafts: DraftCounts = DraftCounts()
     cache_serial: int = 0  # of the last cache events sent, so that the loss of those shows too
     load_seconds: float = 0.0  # that its start took, as a restart will
-    flushed: int = 0  # the id of the last `FlushCache` that it obeyed
+    acks: list[int] = []  # ids of the `CommandCall`s that it has just obeyed, or heard again
     leader_pid: int = 0  # of the process whose end restarts it, with all that step together
 
 
@@ -140,9 +140,3 @@ class Hello(Message):
 class Abort(Message):
     rid: str
     choice: int | None = None  # None means every choice
-
-
-class FlushCache(Message):
-    """The router repeats it until a heartbeat carries its id."""
-
-    id: int

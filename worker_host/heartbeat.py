@@ -1,6 +1,7 @@
 """A rank's place in the cluster: its heartbeat, its router, and the peers that it can read."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from wire_protocol.ranks import Claim, Heartbeat, Link, PeerList, RankSettings
 from wire_protocol.request import Address, Peer
 
 ORPHAN_SECONDS = 10.0  # without a word from the router, its requests are dropped
+REMEMBERED_COMMANDS = 1024  # far more than can be issued while a repeat is in flight
 
 
 @dataclass(slots=True, frozen=True)
@@ -48,6 +50,8 @@ class HeartbeatSender:
         self._links: dict[str, Link] = {}
         self._links_version, self._links_heard = 0, -1
         self._probing: set[str] = set()
+        self._obeyed: deque[int] = deque(maxlen=REMEMBERED_COMMANDS)
+        self._acks: list[int] = []
 
     @property
     def listeners(self) -> list[Address]:
@@ -57,6 +61,13 @@ class HeartbeatSender:
     def on_claim(self, claim: Claim) -> None:
         self.claim = claim
         self._peer_list_serial, self._peer_list_time, self._links_heard = 0, None, -1
+
+    def acknowledge(self, call_id: int) -> bool:
+        """Puts a command's id in the next heartbeat. Returns False if the call is a repeat."""
+        self._acks.append(call_id)
+        if is_new := call_id not in self._obeyed:
+            self._obeyed.append(call_id)
+        return is_new
 
     def is_orphaned(self, now: float) -> bool:
         return self._peer_list_time is not None and now - self._peer_list_time > ORPHAN_SECONDS
@@ -95,6 +106,7 @@ class HeartbeatSender:
     ) -> Heartbeat:
         identity, settings = self._identity, self._identity.settings
         omits_links = self._links_heard == self._links_version  # there is one for every other rank
+        acks, self._acks = self._acks, []
         return Heartbeat(
             group=self.claim.group,
             dp_rank=settings.dp_rank,
@@ -115,5 +127,6 @@ class HeartbeatSender:
             links_version=self._links_version,
             omits_links=omits_links,
             load_seconds=identity.load_seconds,
+            acks=acks,
             leader_pid=identity.leader_pid,
         )

@@ -19,6 +19,7 @@ from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel, work_of
 from prefill_worker.scheduler import PrefillScheduler
 from wire_protocol import rooms
+from wire_protocol.commands import AnyCommand, CommandCall, FlushCache
 from wire_protocol.dispatch import Dispatch, Phase
 from wire_protocol.errors import RankError
 from wire_protocol.outputs import (
@@ -34,7 +35,7 @@ from wire_protocol.outputs import (
     Token,
     TokenReport,
 )
-from wire_protocol.ranks import Abort, Claim, FlushCache, Link, PeerList
+from wire_protocol.ranks import Abort, Claim, Link, PeerList
 from wire_protocol.request import Address, Message, Peer
 from worker_host.heartbeat import HeartbeatSender, Identity, Probe, Unlink
 from worker_host.intake import flaw
@@ -106,7 +107,6 @@ class Rank:
         self._planned_at = 0.0
         self._reported_held = 0
         self._cache_serial, self._owes_whole_cache = 0, False
-        self._flushed = 0
 
     @property
     def running(self) -> int:
@@ -131,9 +131,9 @@ class Rank:
                 self._end_all()
                 self._heartbeat.on_claim(message)
                 self.tick(now)  # a router ignores a rank until it has heard its heartbeat
-            case FlushCache() if message.id != self._flushed:
-                self.pages.flush()
-                self._flushed = message.id
+            case CommandCall():
+                if self._heartbeat.acknowledge(message.id):
+                    self._obey(message.command)
                 self.tick(now)  # its heartbeat is the acknowledgement
             case rooms.OpenRoom() | rooms.FindRoom():
                 self._bootstrap.receive(message, now)
@@ -166,7 +166,7 @@ class Rank:
             self.pages, costs, self.running, waiting, stepped, [*self._work]
         )
         beat.drafts = self._drafting.counts
-        beat.cache_serial, beat.flushed = self._cache_serial, self._flushed
+        beat.cache_serial = self._cache_serial
         self._reported_held = max(self._reported_held, beat.pages.held)
         for listener in self._heartbeat.listeners:
             self._send(listener, beat)
@@ -280,6 +280,11 @@ class Rank:
 
     def on_unreachable(self, peer: Peer) -> None:
         self._heartbeat.distrust(peer)
+
+    def _obey(self, command: AnyCommand) -> None:
+        match command:
+            case FlushCache():
+                self.pages.flush()
 
     def _fetch_prefix(self, sequence: Sequence) -> bool:
         if remote_prefix := self._work[sequence.rid].dispatch.remote_prefix:

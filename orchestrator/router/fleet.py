@@ -12,7 +12,7 @@ from orchestrator.router.policy.prefix_index import PrefixIndex
 from orchestrator.router.policy.targets import Targets
 from wire_protocol.costs import Costs
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import SILENCE_SECONDS, FlushCache, Heartbeat, PageCounts, PeerList, Role
+from wire_protocol.ranks import SILENCE_SECONDS, Heartbeat, PageCounts, PeerList, Role
 from wire_protocol.request import Address, Peer
 
 # Heartbeats that were in flight when a rank died must not bring it back.
@@ -62,7 +62,6 @@ class RankView:
     load: Load = field(default_factory=Load)
     cache_serial: int = 0  # the prefix index holds its cache events up to this one, with no gap
     cache_asked: int = 0  # the serial of the last peer list that asked for its whole cache
-    owed_flush: FlushCache | None = None  # that it has not acknowledged
 
     @property
     def dp_rank(self) -> int:

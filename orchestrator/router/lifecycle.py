@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from engine_core.kv_cache.page_keys import extend_keys, reuse_limit
 from orchestrator.observability.record import Handoff, RequestRecord
 from orchestrator.router.attempts import Attempts
+from orchestrator.router.commands import Commands
 from orchestrator.router.contract import Listener
 from orchestrator.router.fleet import Fleet, Group, RankView, State
 from orchestrator.router.job import Attempt, Choice, Job
@@ -36,7 +37,7 @@ from wire_protocol.outputs import (
     StepOutput,
     TokenReport,
 )
-from wire_protocol.ranks import Abort, FlushCache, Heartbeat, Role
+from wire_protocol.ranks import Abort, Heartbeat, Role
 from wire_protocol.request import Send, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ class Lifecycle:
         self.placer = Placer(self.fleet, disaggregate, rng)
         self.roles = RoleBalancer(self.fleet)
         self.attempts = Attempts(self.fleet, send, rng)
+        self.commands = Commands(self.fleet, send, rng)
         self.admission = Admission(self.placer.load_stats, refuses=targets.ttft is not None)
         self.jobs: dict[Job, int] = {}  # to the length of each prompt
         self.prompt_tokens = 0  # of them all
@@ -180,14 +182,6 @@ class Lifecycle:
         self.roles.measure(now)
         if self.placer.is_flexible:
             self.roles.rebalance(now)
-
-    def flush_caches(self) -> None:
-        """A rank that is silent now is told again when it returns, before it is given work."""
-        flush = FlushCache(self._rng.randrange(1, 2**63))
-        for rank in self.fleet:
-            rank.owed_flush = flush
-            if rank.alive:
-                self._send(rank.address, flush)
 
     def evacuate(self, group: Group, now: float) -> None:
         """Moves each stream that decodes in `group` elsewhere, with its KV, if a rank can take it.
@@ -380,10 +374,7 @@ class Lifecycle:
 
     def _reconcile(self, rank: RankView, now: float) -> None:
         """Mends what lost messages have left different between a rank and these records."""
-        if rank.owed_flush and rank.owed_flush.id == rank.beat.flushed:
-            rank.owed_flush = None
-        elif rank.owed_flush:
-            self._send(rank.address, rank.owed_flush)
+        self.commands.on_heartbeat(rank)
         held = set(rank.beat.rids)
         for rid in rank.beat.rids:
             attempt = self.attempts.by_rid.get(rid)

@@ -5,7 +5,7 @@ import logging
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self
 
@@ -21,12 +21,13 @@ from orchestrator.router.lifecycle import Lifecycle
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.profile import Profile
 from orchestrator.router.request_handle import RouterHandle
+from wire_protocol.commands import AnyCommand, FlushCache
 from wire_protocol.config.limits import MAX_OPEN_TILES
 from wire_protocol.dispatch import Leg
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import Mailbox
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import HEARTBEAT_SECONDS, SILENCE_SECONDS, Claim, Heartbeat, Link, Role
+from wire_protocol.ranks import HEARTBEAT_SECONDS, Claim, Heartbeat, Link, Role
 from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,7 @@ log = logging.getLogger(__name__)
 MAX_OPEN_REQUESTS = 4096
 MAX_OPEN_PROMPT_TOKENS = 32 << 20  # about a gigabyte of lists
 DRAIN_POLL_SECONDS = 0.05
-FLUSH_POLL_SECONDS = 0.005
-FLUSH_SECONDS = 2 * SILENCE_SECONDS  # by when a rank that is only silent counts as dead
+COMMAND_POLL_SECONDS = 0.005
 
 
 class _SurvivingBugs:
@@ -178,13 +178,15 @@ class Router:
             if self.on_context_length:
                 self.on_context_length(tokens)
 
+    async def command(self, command: AnyCommand, ranks: Iterable[RankView] | None = None) -> None:
+        """Returns once `ranks`, or all, have obeyed. Raises a 503 that names those that do not."""
+        commands, issued = self._lifecycle.commands, time.monotonic()
+        commands.issue(command, ranks)
+        while not commands.is_confirmed(command, time.monotonic() - issued):
+            await asyncio.sleep(COMMAND_POLL_SECONDS)
+
     async def flush_cache(self) -> None:
-        self._lifecycle.flush_caches()
-        deadline = time.monotonic() + FLUSH_SECONDS
-        while owing := [rank.name for rank in self._fleet if rank.alive and rank.owed_flush]:
-            if time.monotonic() > deadline:
-                raise RequestError(f"{', '.join(owing)} did not confirm the flush", status=503)
-            await asyncio.sleep(FLUSH_POLL_SECONDS)
+        await self.command(FlushCache())
 
     def send_claim(self, bootstrap: Address, claim: Claim) -> None:
         if not self.closing or self.busy:  # a router that is done lets its workers go

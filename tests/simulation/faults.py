@@ -20,6 +20,7 @@ from orchestrator.router.policy.load_stats import Size
 from orchestrator.router.policy.targets import Targets
 from orchestrator.tools.planner.world import ROUTER, World
 from tests.simulation import toy_model
+from wire_protocol.commands import CommandCall, FlushCache
 from wire_protocol.costs import Costs
 from wire_protocol.mailbox import decode, encode
 from wire_protocol.outputs import Released, StepOutput
@@ -108,6 +109,9 @@ class FaultyWorld(World):
         self.lateness = rng.choice([0, 0.02, 0.2])
         self.page_count, self.chunk, self.drafting = layout.pages, layout.chunk, layout.drafting
         self.pools, self.frozen_until, self.cut_until, self.clients = {}, {}, {}, []
+        self.calls = {}  # the ids of the commands that have reached each rank
+        self.flushes = Counter()  # that each rank has carried out
+        self.last_call = {}  # the id of the newest command that the router has sent to each rank
         self.openings = [self.random_tokens(64) for _ in range(3)]
         self.dp_size = dict(zip(Role, layout.dp_sizes, strict=True))
         super().__init__(layout.disaggregate, layout.targets, seed)
@@ -129,7 +133,13 @@ class FaultyWorld(World):
             drafting = Drafting(pages, *self.drafting)
             return Rank(identity, pages, CostModel(costs), frozenset([toy_model.EOS]), drafting)
 
+        def obey(command):
+            self.flushes[node.address] += 1
+            assert self.flushes[node.address] <= len(self.calls[node.address]), "obeyed twice"
+            Rank._obey(node.rank, command)
+
         node = self.add_rank(group, dp_rank, role, build)
+        node.rank._obey = obey
         self.pools[node.address] = [[0] * PAGE_TOKENS for _ in range(self.page_count)]
 
     def is_cut(self, one, other):
@@ -144,12 +154,19 @@ class FaultyWorld(World):
                 self.seen[event.cause if isinstance(event, Released) else type(event).__name__] += 1
         else:
             self.seen[type(message).__name__] += 1
+        if isinstance(message, CommandCall):
+            self.last_call[to] = message.id
         if self.is_cut(sender, to) or self.chance(self.loss):
             return
         data = encode(message)
         for _ in range(1 + self.chance(self.repeats)):
             delay = self.rng.expovariate(10) if self.chance(self.lateness) else 0.001
             self.after(delay, lambda: self.deliver(to, decode(data)))
+
+    def deliver(self, to, message):
+        if isinstance(message, CommandCall):
+            self.calls.setdefault(to, set()).add(message.id)
+        super().deliver(to, message)
 
     def visit(self, node, action):
         if (thaw := self.frozen_until.get(node, 0)) > self.now:
@@ -280,17 +297,27 @@ class FaultyWorld(World):
     def flush(self, node):
         self.visit(node, node.rank.pages.flush)
 
-    def flush_all(self, node):
-        self.lifecycle.flush_caches()
+    def command(self, node):
+        """Has the router flush every rank, or only those of this node's group."""
+        group = self.lifecycle.fleet.groups[node.identity.settings.group]
+        self.lifecycle.commands.issue(FlushCache(), self.rng.choice([None, group.ranks.values()]))
 
     def strike(self):
-        faults = [self.crash, self.freeze, self.cut, self.drain, self.swap_role, self.flush_all]
+        faults = [self.crash, self.freeze, self.cut, self.drain, self.swap_role, self.command]
         if self.nodes:
             self.rng.choice([*faults, self.surge])(self.rng.choice(list(self.nodes.values())))
 
     def settled(self):
         return not self.lifecycle.jobs and not any(
             node.rank.pages.counts().held or node.rank._work for node in self.nodes.values()
+        )
+
+    def commands_are_done(self):
+        """Whether the router awaits no rank, and each has obeyed the last call that it was sent."""
+        return not self.lifecycle.commands.owing(FlushCache()) and all(
+            call_id in self.calls.get(at, ()) and self.flushes[at] == len(self.calls[at])
+            for at, call_id in self.last_call.items()
+            if at in self.nodes
         )
 
     def index_equals_caches(self):
@@ -322,6 +349,8 @@ def simulate(seed):
     assert not world.lifecycle.attempts.by_rid and not world.lifecycle.admission
     for view in world.lifecycle.fleet:
         assert view.load == Load(held_pages=view.load.held_pages), "the router's accounts are off"
+    world.run(until=lambda: world.commands_are_done() or world.now > end + SETTLING_SECONDS)
+    assert world.commands_are_done(), "a command was not obeyed, or not acknowledged"
     world.run(until=lambda: world.index_equals_caches() or world.now > end + SETTLING_SECONDS)
     assert world.index_equals_caches(), "the router's prefix index differs from the caches"
     return world.seen

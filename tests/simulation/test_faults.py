@@ -8,12 +8,14 @@ import pytest
 from bootstrap.receiver import Receiver
 from bootstrap.source import Source
 from engine_core.kv_cache.page_pool import PagePool
+from orchestrator.router.commands import Commands
 from orchestrator.router.fleet import Fleet
 from orchestrator.router.lifecycle import Lifecycle
 from orchestrator.router.policy.admission import Admission
 from orchestrator.router.policy.placement import _Search
 from tests.simulation.faults import simulate, simulate_many
 from wire_protocol.outputs import Cause
+from worker_host.heartbeat import HeartbeatSender
 from worker_host.rank import Rank
 
 SEEDS = 400
@@ -75,6 +77,12 @@ BUGS = {
     ],
     "a lost abort is never repeated": [
         (Lifecycle._reconcile, "self._send(rank.address, Abort(rid))", "pass")
+    ],
+    "a lost command counts as obeyed": [
+        (Commands.on_heartbeat, "call.id in rank.beat.acks", "True")
+    ],
+    "a repeated command is obeyed again": [
+        (HeartbeatSender.acknowledge, "return is_new", "return True")
     ],
     "a rank that returns is not asked for its cache": [
         (Fleet.set_dead, "rank.died, rank.cache_serial = now, 0", "rank.died = now")

@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from tests.simulation.faults import FaultyWorld
 from tests.simulation.test_scenarios import Patient, ask, node_of, settle, start
+from wire_protocol.commands import CommandCall, FlushCache
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import SILENCE_SECONDS, FlushCache, Heartbeat, Role
+from wire_protocol.ranks import SILENCE_SECONDS, Heartbeat, Role
 
 
 class Lossy(FaultyWorld):
@@ -93,19 +94,21 @@ def test_a_flush_reaches_a_rank_that_was_cut_off(seconds):
     ask(world)
     settle(world, 5)
     world.loses = lambda message: True
-    world.lifecycle.flush_caches()
+    world.lifecycle.commands.issue(FlushCache())
     wait(world, seconds)
-    assert all(view.owed_flush for view in world.lifecycle.fleet)
+    assert world.lifecycle.commands.owing(FlushCache()) == list(world.lifecycle.fleet)
     del world.loses
     wait(world, 1)
-    assert not any(view.owed_flush or view.beat.pages.cached for view in world.lifecycle.fleet)
+    assert not world.lifecycle.commands.owing(FlushCache())
+    assert not any(view.beat.pages.cached for view in world.lifecycle.fleet)
 
 
 def test_a_repeated_flush_spares_what_was_cached_since():
     world = start()
     node = node_of(world, Role.DECODE)
-    world.deliver(node.address, FlushCache(7))
+    for call_id in (7, 8):
+        world.deliver(node.address, CommandCall(call_id, FlushCache()))
     ask(world)
     settle(world, 5)
-    world.deliver(node.address, FlushCache(7))
+    world.deliver(node.address, CommandCall(7, FlushCache()))
     assert node.rank.pages.counts().cached

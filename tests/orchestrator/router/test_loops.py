@@ -51,7 +51,7 @@ def test_a_broken_link_is_named_and_keeps_the_router_from_being_ready():
 
 
 def test_a_flush_that_a_live_rank_does_not_confirm_is_refused(monkeypatch):
-    monkeypatch.setattr("orchestrator.router.router.FLUSH_SECONDS", 0)
+    monkeypatch.setattr("orchestrator.router.commands.CONFIRM_SECONDS", 0)
     monkeypatch.setattr(Router, "_send", lambda *_: None)
     router = make_router()
     router._receive(next(iter(start().lifecycle.fleet)).beat)

@@ -64,7 +64,9 @@ def test_two_images_match_transformers_one_tile_a_step_on_the_prefill_side(
     text, shown = "Is <image> like <image>?", [noise(90, 50, 1), noise(20, 200, 2)]
     body = {"text": text, "image_data": [*map(data_url, shown)], "logprob_start_len": 0}
     prompt, pixels = images.processed(folder, text, shown)
-    assert_matches(folder, endpoint.post("/generate", body | SCORED), prompt, pixels)
+    answer = endpoint.post("/generate", body | SCORED)
+    assert_matches(folder, answer, prompt, pixels)
+    assert answer["meta_info"]["route"]["transferred_tokens"] == len(prompt)
     assert tower_steps == [(tower_steps[0][0], 1, 1)] * len(pixels)
 
 
