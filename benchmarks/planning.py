@@ -18,8 +18,9 @@ from msgspec.structs import replace
 
 from engine_core.config.model import ModelConfig
 from orchestrator.router.fleet import Fleet
-from orchestrator.router.policy.load import Prompt
-from orchestrator.router.policy.placement import Demand, Placement, Placer
+from orchestrator.router.policy.load import QueuedPrompt
+from orchestrator.router.policy.placement import Demand, Placement
+from orchestrator.router.policy.placer import Placer
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.profile import Profile
 from orchestrator.tools.bench.workload import at_rate
@@ -55,10 +56,14 @@ class LeastLoad(Placer):
     """The usual router. Its ranks are Twinpool's own, with their prefix caches and queue order."""
 
     def place(self, demand: Demand, now: float, colocate: bool = False) -> Placement:
-        prefill = min(self.fleet.pool(Role.PREFILL, None), key=lambda rank: rank.load.backlog)
+        prefill = min(
+            self.fleet.pool(Role.PREFILL, None), key=lambda rank: rank.load.backlog_seconds
+        )
         decode = min(self.fleet.pool(Role.DECODE, None), key=lambda rank: rank.load.context)
         due = demand.request.priority, demand.deadline
-        return Placement(prefill, decode, Prompt(due, prefill.beat.costs.prompt(0, demand.tokens)))
+        return Placement(
+            prefill, decode, QueuedPrompt(due, prefill.beat.costs.prompt(0, demand.tokens))
+        )
 
 
 class LeastLoadReplay(Replay):
@@ -144,7 +149,7 @@ def time_placement(profile: Profile, ranks: int = 1000, rounds: int = 2000) -> N
     report("idle")
     for number, rank in enumerate(fleet):
         rank.load.streams, rank.load.context = number % 100, number % 100 * 1000
-        rank.load.prompts = [Prompt((0, 2), 0.1, 2) for _ in range(4)]
+        rank.load.prompts = [QueuedPrompt((0, 2), 0.1, 2) for _ in range(4)]
     report("in a burst")
     placer.load_stats.assume_full_load(0)
     report("under sustained load")

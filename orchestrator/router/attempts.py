@@ -39,9 +39,9 @@ class Attempts:
         leg = job.paired_leg if job.attempts_started == 1 else None  # a room is used once
         due_in_seconds = placement.prompt.due[1] - now
         dispatch = Dispatch(continuation(job, choices, rid), leg, due_in_seconds, adopt)
-        if lender := placement.lender:
+        if lender := placement.prefix_holder:
             dispatch.remote_prefix = RemotePrefix(
-                self._mint_room(lender), lender.peer, placement.lent_pages
+                self._mint_room(lender), lender.peer, placement.prefix_pages
             )
         attempt = Attempt(rid, job, choices, prefill, decode, dispatch, now, self._fleet.serial)
         route = Route(

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from orchestrator.observability.record import RequestRecord
 from orchestrator.router.contract import Listener, Route
 from orchestrator.router.fleet import RankView
-from orchestrator.router.policy.load import Prompt
+from orchestrator.router.policy.load import QueuedPrompt
 from wire_protocol.dispatch import Dispatch, Leg, Phase
 from wire_protocol.errors import RequestError
 from wire_protocol.mailbox import encode
@@ -60,7 +60,7 @@ class Attempt:
     dispatch: Dispatch  # what its prefill rank is sent
     started: float
     peer_list: int  # a heartbeat that cites a later peer list was made after the dispatch arrived
-    prompt: Prompt | None = None  # its place in the queue, until it is prefilled
+    prompt: QueuedPrompt | None = None  # its place in the queue, until it is prefilled
     incoming: bool = False  # whether the decode rank has yet to give it pages
     handed_off: bool = False
     missing_since: dict[RankView, float] = field(default_factory=dict)

@@ -20,8 +20,9 @@ from orchestrator.router.contract import Listener
 from orchestrator.router.fleet import Fleet, Group, RankView, State
 from orchestrator.router.job import Attempt, Choice, Job
 from orchestrator.router.policy.admission import Admission
-from orchestrator.router.policy.load import Prompt
-from orchestrator.router.policy.placement import Demand, Placement, Placer
+from orchestrator.router.policy.load import QueuedPrompt
+from orchestrator.router.policy.placement import Demand, Placement
+from orchestrator.router.policy.placer import Placer
 from orchestrator.router.policy.roles import RoleBalancer
 from orchestrator.router.policy.targets import Targets
 from wire_protocol.dispatch import Leg
@@ -315,7 +316,7 @@ class Lifecycle:
         if target and target.can_pull(source):
             adopt = attempt.rid, attempt.choices.index(choice)
             self.attempts.detach(choice, tell_ranks=False)
-            placement = Placement(source, target, Prompt((attempt.request.priority, now)))
+            placement = Placement(source, target, QueuedPrompt((attempt.request.priority, now)))
             self.attempts.launch(attempt.job, [choice], placement, now, adopt)
 
     def _restart(

@@ -12,7 +12,7 @@ from orchestrator.router.commands import Commands
 from orchestrator.router.fleet import Fleet
 from orchestrator.router.lifecycle import Lifecycle
 from orchestrator.router.policy.admission import Admission
-from orchestrator.router.policy.placement import _Search
+from orchestrator.router.policy.strategies import packed
 from tests.simulation.faults import simulate, simulate_many
 from wire_protocol.outputs import Cause
 from worker_host.heartbeat import HeartbeatSender
@@ -34,13 +34,13 @@ def spy(monkeypatch, owner, name):
 
 
 def test_every_promise_holds_under_faults(monkeypatch):
-    packed = spy(monkeypatch, _Search, "packed")
+    placed = spy(monkeypatch, packed, "place")
     crowded = spy(monkeypatch, Admission, "_crowds_out")
     seen = simulate_many(0, SEEDS)
     paths = [*Cause, "FetchCommit", "reused a tail", "cancelled", "lookup hit", "model hit"]
     assert all(seen[path] for path in paths), "the faults no longer reach every path"
     assert seen["gave up"] < seen["finished"] / 1000
-    assert any(crowded) and any(each and each.prefill is not each.decode for each in packed)
+    assert any(crowded) and any(each and each.prefill is not each.decode for each in placed)
 
 
 def test_a_seed_replays_exactly():

@@ -1,4 +1,4 @@
-"""Which ranks hold which prefixes, from their cache events. It is only ever a hint."""
+"""Tracks which ranks hold which prefixes, from their cache events. It is only ever a hint."""
 
 from bisect import bisect_left
 from collections.abc import Hashable
@@ -8,7 +8,7 @@ Holder = TypeVar("Holder", bound=Hashable)
 
 
 class PrefixIndex(Generic[Holder]):
-    """Ranks evict a prefix from its end, so who holds a page also holds those before it."""
+    """Ranks evict a prefix from its end, so one that holds a page also holds those before it."""
 
     def __init__(self) -> None:
         self._holders: dict[bytes, dict[Holder, None]] = {}
@@ -29,14 +29,14 @@ class PrefixIndex(Generic[Holder]):
             self._remove(holder, key)
 
     def depth(self, holder: Holder, keys: list[bytes], limit: int) -> int:
-        """How many of the first `limit` keys it holds."""
+        """Returns how many of the first `limit` keys the holder has."""
         held = self._keys.get(holder, ())
         if not limit or keys[0] not in held:
             return 0
         return bisect_left(keys, True, hi=limit, key=lambda key: key not in held)
 
     def deepest(self, keys: list[bytes]) -> tuple[int, dict[Holder, None]]:
-        """The longest run of `keys` that anyone holds, and its holders, the latest last."""
+        """Returns the length of the longest held prefix, and its holders, the latest last."""
         depth = bisect_left(keys, True, key=lambda key: key not in self._holders)
         return depth, self._holders.get(keys[depth - 1], {}) if depth else {}
 

@@ -19,7 +19,7 @@ class _Line:
         self.jobs: SortedKeyList[Job, tuple[int, int, float]] = SortedKeyList(
             key=lambda job: (job.priority, job.round, job.accepted)
         )
-        self.round = 0  # the latest from which a batch's prompt has started
+        self.round = 0  # This is the latest round from which a batch's prompt has started.
         self._last_batch = self._last_round = 0  # A batch's prompts come one after another.
 
     def add(self, job: Job) -> None:
@@ -31,11 +31,11 @@ class _Line:
 
 
 class FairQueue:
-    """The tenant that has been served least goes first. Service counts only while any waits."""
+    """The tenant that has been served least goes first. Work counts only while some wait."""
 
     def __init__(self) -> None:
         self._lines: dict[str, _Line] = {}
-        self._served: dict[str, float] = {}  # seconds of predicted work, by tenant
+        self._served: dict[str, float] = {}  # Each tenant has had these seconds of predicted work.
 
     def __len__(self) -> int:
         return sum(len(line.jobs) for line in self._lines.values())
@@ -66,7 +66,7 @@ class FairQueue:
                 self._served.clear()
 
     def count_start(self, job: Job, seconds: float) -> None:
-        """Call it for a job that never waited too, and before `discard` for one that did."""
+        """Charges the tenant. Call this for every job, and before `discard` if the job waited."""
         if not self._lines:
             return
         tenant = job.request.tenant
@@ -76,7 +76,7 @@ class FairQueue:
             line.round = max(line.round, job.round)
 
     def is_owed(self, job: Job) -> bool:
-        """Whether it is first, and another tenant has been served more than its own."""
+        """Whether the job is first, and another tenant has been served more than its own."""
         if len(self._served) < 2 or job is not self.first:
             return False
         return self._served[job.request.tenant] < max(self._served.values())

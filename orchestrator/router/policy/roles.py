@@ -8,7 +8,7 @@ from wire_protocol.ranks import Role
 
 
 def decode_fullness(rank: RankView) -> float:
-    """1 when its streams fill the step budget, the pool or the batch."""
+    """The largest fraction that a rank's streams take of its step budget, pool or batch."""
     load, beat, costs = rank.load, rank.beat, rank.beat.costs
     by_time = load.decoding(costs) / max(rank.step_budget - costs.step, costs.step)
     held = min(load.context / beat.page_tokens, load.held_pages + load.incoming / beat.page_tokens)
@@ -16,7 +16,10 @@ def decode_fullness(rank: RankView) -> float:
 
 
 def decode_use(rank: RankView) -> float:
-    """Its tokens a second, as a share of those of a rank that is full and only decodes."""
+    """A rank's output tokens a second, as a fraction of those of a full rank that only decodes.
+
+    use = (fullness * bare step + the streams' time in a step) / the time that its steps take
+    """
     load, costs = rank.load, rank.beat.costs
     decoding = load.decoding(costs)
     step = max(costs.step + decoding, rank.step_budget if load.prompts else costs.token)
@@ -26,8 +29,8 @@ def decode_use(rank: RankView) -> float:
 class RoleBalancer:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self.decode_demand = 0.0  # in ranks
-        self.prefill_busy = 0.0
+        self.decode_demand_ranks = 0.0
+        self.prefill_busy_share = 0.0
         self._measured: float | None = None
         self._changed = -math.inf
         self._last_gain: Role | None = None
@@ -36,10 +39,10 @@ class RoleBalancer:
         elapsed, self._measured = now - (self._measured or now), now
         weight = 1 - math.exp(-elapsed / thresholds.USE_SMOOTHING_SECONDS)
         demand = sum(map(decode_use, self._fleet.pool(None, None)))
-        readers = self._fleet.pool(Role.PREFILL, None)
-        busy = sum(bool(rank.load.prompts) for rank in readers) / max(1, len(readers))
-        self.decode_demand += weight * (demand - self.decode_demand)
-        self.prefill_busy += weight * (busy - self.prefill_busy)
+        prefill = self._fleet.pool(Role.PREFILL, None)
+        busy = sum(bool(rank.load.prompts) for rank in prefill) / max(1, len(prefill))
+        self.decode_demand_ranks += weight * (demand - self.decode_demand_ranks)
+        self.prefill_busy_share += weight * (busy - self.prefill_busy_share)
 
     def rebalance(self, now: float) -> None:
         groups = self._fleet.groups.values()
@@ -52,22 +55,16 @@ class RoleBalancer:
         # With groups of unequal size, a move would change which pins are valid.
         if len({group.size for group in groups}) != 1:
             return
-        size, decoders = next(iter(groups)).size, len(self._fleet.pool(Role.DECODE, None))
-        if (short := self.decode_demand / thresholds.DECODE_GAIN_SHARE - decoders) > 0:
+        size, decode_ranks = next(iter(groups)).size, len(self._fleet.pool(Role.DECODE, None))
+        if (short := self.decode_demand_ranks / thresholds.DECODE_GAIN_SHARE - decode_ranks) > 0:
             self._move(Role.DECODE, math.ceil(short / size), now)
-        elif self.prefill_busy > thresholds.PREFILL_BUSY_SHARE:
-            self._move(
-                Role.PREFILL,
-                int((decoders - self.decode_demand / thresholds.DECODE_YIELD_SHARE) / size),
-                now,
-            )
+        elif self.prefill_busy_share > thresholds.PREFILL_BUSY_SHARE:
+            spare = decode_ranks - self.decode_demand_ranks / thresholds.DECODE_YIELD_SHARE
+            self._move(Role.PREFILL, int(spare / size), now)
 
     def _move(self, role: Role, count: int, now: float) -> None:
-        wait = (
-            thresholds.ROLE_DWELL_SECONDS
-            if self._last_gain in (None, role)
-            else thresholds.ROLE_REVERSAL_SECONDS
-        )
+        is_reversal = self._last_gain not in (None, role)
+        wait = thresholds.ROLE_REVERSAL_SECONDS if is_reversal else thresholds.ROLE_DWELL_SECONDS
         if now - self._changed < wait:
             return
         donors = {

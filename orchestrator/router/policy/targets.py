@@ -9,11 +9,11 @@ from wire_protocol.errors import RequestError
 
 @dataclass(frozen=True, slots=True)
 class Targets:
-    """In seconds. None means that it follows from the measured speed."""
+    """The operator's targets, in seconds. One that is None follows from the measured speed."""
 
     ttft: float | None = None
     gap: float | None = None
-    timeout: float | None = None  # for a whole request; None is no limit
+    timeout: float | None = None  # This limits a whole request, and None is no limit.
 
     def timeout_error(self) -> RequestError:
         message = f"this request passed the server's limit of {self.timeout:g} s"

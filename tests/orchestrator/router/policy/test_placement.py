@@ -5,8 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from orchestrator.router.fleet import Fleet
-from orchestrator.router.policy.load import Prompt
-from orchestrator.router.policy.placement import Demand, Placer
+from orchestrator.router.policy.load import QueuedPrompt
+from orchestrator.router.policy.placement import Demand
+from orchestrator.router.policy.placer import Placer
 from orchestrator.router.policy.prefix_index import PrefixIndex
 from orchestrator.router.policy.targets import Targets
 from tests.support.simulated import deployment, finish, fresh, poisson, route
@@ -37,7 +38,7 @@ def test_pins_win_over_any_load_and_any_cache(disaggregate, roles, groups):
     for _ in range(150):
         for rank in fleet:
             rank.load.streams = rng.choice([0, 3, 40])
-            rank.load.prompts = [Prompt((0, 9), 2.0, 9)] * rng.randrange(3)
+            rank.load.prompts = [QueuedPrompt((0, 9), 2.0, 9)] * rng.randrange(3)
             fleet.prefixes.update(rank, dict.fromkeys(keys, rng.random() < 0.2))
         decode_pin, prefill_pin = rng.choice([(0, None), (2, None), (1, 2), (None, 1)])
         request = TokenizedGenerateReqInput(
@@ -135,7 +136,7 @@ def test_a_long_prompt_is_kept_out_of_steps_that_it_would_make_late():
 @pytest.mark.parametrize(("priority", "fits"), [(0, False), (-1, True)])
 def test_only_a_higher_priority_may_make_another_prompt_late(priority, fits):
     fleet = linked_fleet(2, 1)
-    next(iter(fleet)).load.add_prompt(Prompt((0, 5.0), seconds=4.5, deadline=5.0))
+    next(iter(fleet)).load.add_prompt(QueuedPrompt((0, 5.0), seconds=4.5, deadline=5.0))
     params = SamplingParams(max_new_tokens=50)
     request = TokenizedGenerateReqInput(sampling_params=params, priority=priority)
     placer = Placer(fleet, "always", random.Random(0))
