@@ -15,6 +15,6 @@ def route(config: ConfigFile = None, **flags: Any) -> None:
     from orchestrator.api.http.listener import listen
 
     listener = listen(settings, settings.grpc_port)
-    from orchestrator.server.listed import RouteServer
+    from orchestrator.server.route import RouteServer
 
     RouteServer(settings, listener).run()

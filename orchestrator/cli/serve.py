@@ -18,6 +18,6 @@ def serve(config: ConfigFile = None, **flags: Any) -> None:
     from orchestrator.api.http.listener import listen
 
     listener = listen(settings, settings.grpc_port)
-    from orchestrator.server.on_ray import RayServer
+    from orchestrator.server.serve import RayServer
 
     RayServer(settings, listener).run()

@@ -19,7 +19,7 @@ from orchestrator import tenants
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.errors import check_size, invalid
 from orchestrator.router.contract import RequestHandle, Route
-from orchestrator.standalone.rooms import Rooms
+from orchestrator.standalone.pairing import Rooms
 from wire_protocol.config import limits
 from wire_protocol.dispatch import Leg, Phase
 from wire_protocol.request import BOOTSTRAP_FIELDS, Address, TokenizedGenerateReqInput

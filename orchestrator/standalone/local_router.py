@@ -14,7 +14,7 @@ from orchestrator.router.contract import Listener, RequestHandle
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
 from orchestrator.standalone.legs import Legs
-from orchestrator.standalone.rooms import Rooms
+from orchestrator.standalone.pairing import Rooms
 from wire_protocol.config.settings import WorkerSettings
 from wire_protocol.dispatch import Leg, Phase
 from wire_protocol.errors import RequestError

@@ -19,7 +19,7 @@ from orchestrator.api.http import listener
 from orchestrator.cli import main as cli
 from orchestrator.launch.layout import GIB, Node
 from orchestrator.launch.plan import plan_cluster
-from orchestrator.server import on_ray as serve
+from orchestrator.server import serve
 from tests.deploy import chart_options
 from tests.deploy.kubernetes import CHART, kubernetes
 from tests.deploy.processes import running

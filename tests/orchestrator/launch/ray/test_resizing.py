@@ -7,7 +7,7 @@ import pytest
 from orchestrator.launch.autoscaler import Changes
 from orchestrator.launch.layout import CpuShare, Group
 from orchestrator.launch.ray import deployment as deployment_module
-from orchestrator.server import on_ray as serve
+from orchestrator.server import serve
 from wire_protocol.config.settings import ServeSettings
 from wire_protocol.ranks import Role
 
