@@ -31,6 +31,9 @@ HUB_ROUTES = {
     Audience.ADMIN: [*admin.admin_routes],
 }
 
+# Each dialect whose errors are not in OpenAI's shape has a test for its paths, and its response.
+ERROR_SHAPES = [(vertex.owns, vertex.error_response)]
+
 
 def build_app(service: Service, access: Access) -> web.Application:
     """Run it with `handler_cancellation=True`, or a client that leaves keeps its workers busy."""
@@ -56,20 +59,24 @@ def guarded_app(access: Access) -> web.Application:
     return app
 
 
+def _refuse(request: web.Request, error: RequestError) -> web.Response:
+    respond = next((shape for owns, shape in ERROR_SHAPES if owns(request.path)), error_response)
+    return respond(error)
+
+
 def _gate(access: Access) -> Middleware:
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
-        respond = vertex.error_response if vertex.owns(request.path) else error_response
         try:
             access.admit(request)
             return await handler(request)
         except RequestError as error:
-            return respond(error)
+            return _refuse(request, error)
         except RecursionError:  # From parsing the body, or from any later walk over it.
-            return respond(RequestError("The body is nested too deeply."))
+            return _refuse(request, RequestError("The body is nested too deeply."))
         except web.HTTPClientError as error:
             problem = f"{error.reason}: {request.method} {request.path[:200]!a}"
-            response = respond(RequestError(problem, status=error.status))
+            response = _refuse(request, RequestError(problem, status=error.status))
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]
             return response
@@ -77,6 +84,6 @@ def _gate(access: Access) -> Middleware:
             raise
         except Exception:
             logger.exception("request %s failed", request_ids.log_name())
-            return respond(RequestError("The server failed. See its log.", status=500))
+            return _refuse(request, RequestError("The server failed. See its log.", status=500))
 
     return gate

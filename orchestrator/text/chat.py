@@ -31,7 +31,6 @@ class Conversation:
 
     messages: list[Message]
     tools: Sequence[Tool] = ()
-    images: Sequence[ImageInput] = ()  # one for each `{"type": "image"}` part, in order
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_variables: dict[str, Any] = field(default_factory=dict)

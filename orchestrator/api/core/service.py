@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from engine_core.config.model import ModelConfig
 from engine_core.sampling.checks import SamplingChecks
-from engine_core.sampling.grammars import grammar_fields
 from orchestrator import tenants
 from orchestrator.api.core import validation
 from orchestrator.api.core.allowance import Allowance
@@ -29,7 +28,7 @@ from orchestrator.text.chat_template import read_settings
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
-from wire_protocol.request import ROUTER_FIELDS, SamplingParams, TokenizedGenerateReqInput
+from wire_protocol.request import ROUTER_FIELDS, TokenizedGenerateReqInput
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
@@ -74,12 +73,6 @@ class Service:
     async def tokenize(self, text: str, field: str, add_special_tokens: bool = True) -> list[int]:
         check_size(field, len(text), limits.MAX_TEXT_CHARS, "characters")
         return await self.tokenizer.encode(text, add_special_tokens)
-
-    def begins_thinking(self, prompt: str, params: SamplingParams) -> bool:
-        """A grammar waits for the reasoning only where its tags are tokens."""
-        opener = self.chat.thinking_tags.opener
-        can_think = opener in self.tokenizer.added_ids or not grammar_fields(params)
-        return can_think and prompt.rstrip().endswith(opener)
 
     async def prepare(
         self,

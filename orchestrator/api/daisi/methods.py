@@ -123,8 +123,8 @@ class Daisi:
 
     async def _answer(self, request: Any, inference: Inference, context: Context) -> None:
         revision, service = self._revision(context), self._service
+        turn = await read_turn(request, inference, revision, service, self._toolbox)
         with spelled_as(SPELLING):
-            turn = await read_turn(request, inference, revision, service, self._toolbox)
             await DaisiReply(service, inference, turn, revision, request.OutputFormat).run(context)
 
     async def _stats(self, request: Any, _: Context) -> dict[str, Any]:

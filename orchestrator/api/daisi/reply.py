@@ -7,13 +7,21 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.api.core.chat.events import (
+    ChatEvent,
+    ChatFinish,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from orchestrator.api.core.chat.tools import tool_call
 from orchestrator.api.core.generation import Choice, Ending, Generation
 from orchestrator.api.core.service import Service
 from orchestrator.api.daisi.protocol import SCHEMA, THINKING, TOOLING, Revision
 from orchestrator.api.daisi.request import Turn
 from orchestrator.api.daisi.state import Exchange, Inference, Usage
 from orchestrator.api.grpc.methods import Context
-from orchestrator.api.openai.message import MessageParser, ReplyFormat
 from orchestrator.text.messages import Message
 from wire_protocol.errors import RequestError
 
@@ -35,7 +43,7 @@ class DaisiReply:
         self._inference = inference
         self._turn = turn
         self._text_type = revision.text_type
-        self._format = ReplyFormat(service, {tool.name for tool in turn.tools}, turn.is_thinking)
+        self._request, self._format = turn.chat
         self._response = _Response(
             SessionId=inference.session.id,
             InferenceId=inference.id,
@@ -45,7 +53,7 @@ class DaisiReply:
         )
         self._usage = Usage()
         self._content: list[str] = []
-        self._open_calls: list[dict[str, Any]] = []
+        self._open_calls: list[tuple[ToolCallStart, list[str]]] = []  # with their arguments
         self._calls: list[dict[str, Any]] = []
         self._error: RequestError | None = None
         self._progress = asyncio.Event()
@@ -59,7 +67,7 @@ class DaisiReply:
 
     async def run(self, context: Context) -> None:
         started = time.monotonic()
-        (generation,) = self._service.start([self._turn.request], self, self._format.markers)
+        (generation,) = self._service.start([self._request], self, self._format.markers)
         (choice,) = generation.choices
         parser, ended = self._format.parser(choice), False
         try:
@@ -73,7 +81,7 @@ class DaisiReply:
                 ended = choice.ending is not None
                 self._usage.tokens = len(choice.tokens)
                 self._usage.seconds = time.monotonic() - started
-                for kind, content in self._parts(parser, choice, ended):
+                for kind, content in self._parts(parser.feed(choice.take_text())):
                     await context.write(self._message(kind, content))
         except RequestError:
             self._usage.tokens = 0  # so that the client can send the same turn again
@@ -82,41 +90,42 @@ class DaisiReply:
             generation.cancel()
             self._record()
 
-    def _parts(
-        self, parser: MessageParser, choice: Choice, ended: bool
-    ) -> Iterator[tuple[int, str]]:
-        delta = parser.delta(choice.take_text(), is_last=ended)
-        if reasoning := delta.get("reasoning_content"):
-            yield THINKING, reasoning
-        content = delta.get("content", "")
-        self._content.append(content)
-        if content := content + (self._closing_text(choice) if ended else ""):
-            yield self._text_type, content
-        for piece in delta.get("tool_calls", ()):
-            if "id" in piece:
-                self._open_calls.append(piece)
+    def _parts(self, events: list[ChatEvent]) -> Iterator[tuple[int, str]]:
+        """Yields the `Type` and `Content` of each message. Calls are sent whole, at the end."""
+        text, finished_calls = "", []
+        for event in events:
+            if isinstance(event, TextDelta):
+                self._content.append(event.text)
+                text += event.text
+            elif isinstance(event, ReasoningDelta):
+                yield THINKING, event.text
+            elif isinstance(event, ToolCallStart):
+                self._open_calls.append((event, []))
+            elif isinstance(event, ToolCallArguments):
+                self._open_calls[event.index][1].append(event.text)
             else:
-                self._open_calls[-1]["function"]["arguments"] += piece["function"]["arguments"]
-        if ended:
-            for call in self._open_calls:
-                yield TOOLING, json.dumps(self._complete(call), ensure_ascii=False)
+                text, finished_calls = text + self._closing_text(event), self._open_calls
+        if text:
+            yield self._text_type, text
+        for start, arguments in finished_calls:
+            yield TOOLING, json.dumps(self._complete(start, "".join(arguments)), ensure_ascii=False)
 
-    def _closing_text(self, choice: Choice) -> str:
+    def _closing_text(self, finish: ChatFinish) -> str:
         """Daisi's clients are shown what ended a reply, but it stays out of the history."""
-        if isinstance(choice.matched, str):
-            return choice.matched
-        if choice.matched is None or self._turn.request.sampling_params.skip_special_tokens:
+        if isinstance(finish.matched, str):
+            return finish.matched
+        if finish.matched is None or self._request.sampling_params.skip_special_tokens:
             return ""
-        return self._service.tokenizer.token_text(choice.matched)
+        return self._service.tokenizer.token_text(finish.matched)
 
-    def _complete(self, call: dict[str, Any]) -> dict[str, Any]:
-        name = call["function"]["name"]
+    def _complete(self, start: ToolCallStart, arguments: str) -> dict[str, Any]:
+        name = start.name
         try:
-            function = {"name": name, "arguments": json.loads(call["function"]["arguments"])}
+            function = {"name": name, "arguments": json.loads(arguments)}
         except (ValueError, RecursionError):
             problem = f"The call of {name} was cut short by MaxTokens, AntiPrompts or the context."
             raise RequestError(problem, status=409) from None
-        self._calls.append({"id": call["id"], "type": "function", "function": function})
+        self._calls.append(tool_call(start.id, name, arguments))
         return function
 
     def _message(self, kind: int, content: str) -> Any:

@@ -1,21 +1,18 @@
 """Reads a `SendInferenceRequest` as one more turn of its conversation."""
 
-import asyncio
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from engine_core.sampling.notations import bounded_schema
+from orchestrator.api.core.chat.prepare import PreparedChat, prepare_chat
+from orchestrator.api.core.chat.request import ChatRequest, ToolChoice
 from orchestrator.api.core.service import Service
 from orchestrator.api.daisi.protocol import OUTPUT_FORMATS, Revision, name_of
 from orchestrator.api.daisi.state import Inference
 from orchestrator.api.daisi.tools import Toolbox
 from orchestrator.api.errors import invalid
-from orchestrator.text.chat import Conversation
 from orchestrator.text.messages import Message
-from orchestrator.text.reasoning import ThinkingTags
 from orchestrator.text.tool_formats import Tool
-from orchestrator.text.tool_grammar import HarmonyGrammar, answer_after_thinking, tool_grammar
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 # Our name for each field, and what Daisi's own backend does when it is unset.
@@ -40,26 +37,25 @@ SPELLING = {ours: theirs for theirs, (ours, _) in _SAMPLING.items()} | {
     "stop": "AntiPrompts",
     "input_ids": "Text",
     "messages": "Text",
-    "ebnf": "--daisi-tools",
+    # The schema for `Json` is ours, so only the operator's tools can make a grammar fail.
+    "tools": "--daisi-tools",
+    "json_schema": "--daisi-tools",
 }
 _MEDIA_FIELDS = (
     *("AudioInput", "AudioInputMimeType", "EnableTTS"),
     *("VoiceId", "ImagePrompt", "VideoPrompt"),
 )
 _JSON = bounded_schema({"type": ["object", "array"]})
+_OPTIONAL_CALLS = ToolChoice(always_constrained=True)  # A `Tooling` message must be valid JSON.
 _STEP_BY_STEP = "Reason step by step before you give your answer."
 _FORMAT_HINTS = {"PlainText": None, "Json": "Answer in JSON.", "Markdown": "Answer in Markdown."}
-# A history this short is rendered sooner than a thread would start.
-_INLINE_EXCHANGES = 16
 
 
 @dataclass
 class Turn:
-    request: TokenizedGenerateReqInput  # prepared
+    chat: PreparedChat
     question: Message
     question_tokens: int
-    tools: list[Tool]
-    is_thinking: bool  # whether the prompt has opened a thinking block
 
 
 def read_think_level(value: int, revision: Revision) -> str:
@@ -70,7 +66,7 @@ def read_think_level(value: int, revision: Revision) -> str:
 
 
 async def measure(service: Service, text: str, field: str) -> int:
-    """The tokens in one message. The context can shift between messages, but must hold each."""
+    """Counts a message's tokens. The context can shift between messages, but must hold each."""
     limit = service.pools.context_length
     if len(text) <= limit * service.tokenizer.longest_token:
         tokens = len(await service.tokenize(text, field, add_special_tokens=False))
@@ -94,56 +90,29 @@ async def read_turn(
     if output_format not in _FORMAT_HINTS:
         raise invalid("OutputFormat", f"cannot be {output_format} on this server")
 
-    params, chat = _read_sampling(send), service.chat
+    params = _read_sampling(send)
+    params.json_schema = _JSON if output_format == "Json" else None
     tools = _choose_tools(send, inference, level, toolbox)
     thinks = level == "ChainOfThought"
     paragraphs = (
         send.Text,
-        _STEP_BY_STEP if thinks and "enable_thinking" not in chat.variables else None,
+        _STEP_BY_STEP if thinks and "enable_thinking" not in service.chat.variables else None,
         _FORMAT_HINTS[output_format],
         send.ExampleOutput and f"Shape your answer like this example:\n{send.ExampleOutput}",
     )
     question = {"role": "user", "content": "\n\n".join(filter(None, paragraphs))}
     question_tokens = await measure(service, question["content"], "Text")
-    conversation = Conversation(
-        [*_history(inference), question], tools, template_variables={"enable_thinking": thinks}
+    choice = ToolChoice("required", parallel=False) if send.ToolName else _OPTIONAL_CALLS
+    chat = ChatRequest(
+        [*_history(inference), question],
+        tools=tools,
+        tool_choice=choice,
+        template_variables={"enable_thinking": thinks},
+        base=TokenizedGenerateReqInput(sampling_params=params, stream=True),
+        clamp_length=True,
+        spelling=dict(SPELLING),
     )
-    if len(inference.history) <= _INLINE_EXCHANGES:
-        prompt = chat.render(conversation)
-    else:
-        prompt = await asyncio.to_thread(chat.render, conversation)
-
-    thinking = chat.optional_thinking(conversation, prompt)
-    _constrain(params, service, tools, bool(send.ToolName), output_format == "Json", thinking)
-    raw = TokenizedGenerateReqInput(input_text=prompt, sampling_params=params, stream=True)
-    request = await service.prepare(raw, add_special_tokens=False)
-    is_thinking = service.begins_thinking(prompt, params)
-    return Turn(request, question, question_tokens, tools, is_thinking)
-
-
-def _constrain(
-    params: SamplingParams,
-    service: Service,
-    tools: list[Tool],
-    is_named: bool,
-    in_json: bool,
-    thinking: ThinkingTags | None,
-) -> None:
-    chat, ids = service.chat, service.tokenizer.added_ids
-    if tools:
-        grammar = tool_grammar(chat.tool_format, tools, not is_named, ids, thinking)
-        if is_named:
-            params.ebnf = grammar.calls_only()
-        else:
-            params.ebnf = grammar.calls_or_json(_JSON) if in_json else grammar.calls_or_text()
-    elif in_json:
-        part = {"type": "json_schema", "json_schema": json.loads(_JSON)}
-        if chat.is_harmony:
-            params.structural_tag = HarmonyGrammar((), ids).answer_in(part)
-        elif thinking:
-            params.structural_tag = answer_after_thinking(thinking, part)
-        else:
-            params.json_schema = _JSON
+    return Turn(await prepare_chat(service, chat), question, question_tokens)
 
 
 def _read_sampling(send: Any) -> SamplingParams:

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.api.core.chat.tools import read_tools
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.daisi.protocol import TOOL_GROUPS, name_of
 from orchestrator.api.errors import invalid
-from orchestrator.api.openai.tools import read_tools
 from orchestrator.text.tool_formats import Tool
 from wire_protocol.errors import RequestError, StartupError
 

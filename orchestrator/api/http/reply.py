@@ -80,7 +80,12 @@ class Reply(ABC):
         """The events for what is new in a choice, if any."""
 
     def closing_events(self) -> bytes:
-        return b""
+        """Returns the end of a stream that has succeeded."""
+        return DONE
+
+    def error_events(self, error: RequestError) -> bytes:
+        """Returns the end of a stream that has failed since its first event."""
+        return event(error_body(error)) + DONE
 
     async def run(
         self, batch: Sequence[TokenizedGenerateReqInput], shown_markers: Collection[str] = ()
@@ -147,10 +152,10 @@ class Reply(ABC):
                     await self._progress.wait()
             unsent = self._take_unsent()
             if self._error:
-                last = event(error_body(respelled(self._error, self._spelling)))
+                last = self.error_events(respelled(self._error, self._spelling))
             else:
                 last = self.closing_events()
-            await response.write_eof(unsent + last + DONE)
+            await response.write_eof(unsent + last)
         except ConnectionError:
             pass  # The client left just before aiohttp could cancel this task.
         finally:

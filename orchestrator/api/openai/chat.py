@@ -1,20 +1,27 @@
-"""`/v1/chat/completions`."""
+"""Serves `/v1/chat/completions`, and translates chat events to its messages and chunks."""
 
 from typing import Any
 
 from aiohttp import web
 
+from orchestrator.api.core.chat.events import (
+    ChatEvent,
+    ChatFinish,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from orchestrator.api.core.chat.parser import ChatParser, ReplyFormat
+from orchestrator.api.core.chat.prepare import prepare_chat
 from orchestrator.api.core.fields import Fields
-from orchestrator.api.core.generation import Choice, Ending, Generation
+from orchestrator.api.core.generation import Choice, Generation
 from orchestrator.api.errors import invalid, spelled_as
 from orchestrator.api.http.app_keys import SERVICE
 from orchestrator.api.http.body import read_fields
-from orchestrator.api.openai.constraints import constrain
-from orchestrator.api.openai.conversation import read_prompt
-from orchestrator.api.openai.message import MessageParser, ReplyFormat
+from orchestrator.api.openai.conversation import read_chat
 from orchestrator.api.openai.options import HARMLESS, NEUTRAL, Options, read_options
 from orchestrator.api.openai.reply import Cursor, OpenAIReply, finite
-from orchestrator.text.harmony import awaits_header
 
 routes = web.RouteTableDef()
 
@@ -31,42 +38,14 @@ _NEUTRAL = NEUTRAL | {
 async def chat_completions(http: web.Request) -> web.StreamResponse:
     service, body = http.app[SERVICE], await read_fields(http)
     options = read_options(body, http, "chatcmpl")
-    options.spelling |= {"input_ids": "messages"}
     _read_logprobs(body, options)
-    parallel = body.take("parallel_tool_calls", bool, True)
-    forbids_calls = body.peek("tool_choice") == "none" and bool(body.peek("tools"))
-    splits_reasoning = body.take("separate_reasoning", bool, True)
-    add_special_tokens = body.take("add_special_tokens", bool, False)
-    prompt = await read_prompt(body, service.chat)
+    chat = await read_chat(http, body, body.take("parallel_tool_calls", bool, True))
+    chat.base, chat.spelling = options.request, options.spelling
+    chat.separate_reasoning = body.take("separate_reasoning", bool, True)
     body.finish(HARMLESS, _NEUTRAL)
 
-    parallel = parallel and not prompt.calls_once
-    # A space is the client's own if it goes on with a text, or if its grammar may have forced it.
-    is_free = options.grammar_field in (None, "json_schema")
-    starts_text = is_free and not prompt.conversation.continue_final_message
-    constrain(
-        service,
-        options,
-        prompt,
-        parallel=parallel,
-        forbids_calls=forbids_calls,
-        splits_reasoning=splits_reasoning,
-    )
-    is_thinking = service.begins_thinking(prompt.text, options.request.sampling_params)
-    options.request.input_text = prompt.text
-    names = {tool.name for tool in prompt.callable_tools}
-    in_header = awaits_header(prompt.text)
-    format = ReplyFormat(
-        service, names, is_thinking, in_header, parallel, splits_reasoning, starts_text
-    )
-
-    with spelled_as(options.spelling):
-        (raw,) = await service.inputs.with_images(
-            [(options.request, prompt.conversation.images)], "messages", add_special_tokens
-        )
-        request = await service.prepare(
-            raw, clamp_length=False, add_special_tokens=add_special_tokens
-        )
+    request, format = await prepare_chat(service, chat)
+    with spelled_as(chat.spelling):
         return await ChatReply(http, options, format).run([request], format.markers)
 
 
@@ -77,6 +56,24 @@ def _read_logprobs(body: Fields, options: Options) -> None:
     options.ask_for_logprobs(count if wanted else None, "top_logprobs")
 
 
+def _delta(events: list[ChatEvent]) -> dict[str, Any]:
+    """Merges the events of one `feed`, which has at most one piece of each text and call."""
+    delta: dict[str, Any] = {}
+    for event in events:
+        if isinstance(event, TextDelta):
+            delta["content"] = event.text
+        elif isinstance(event, ReasoningDelta):
+            delta["reasoning_content"] = event.text
+        elif isinstance(event, ToolCallStart):
+            function = {"name": event.name, "arguments": ""}
+            call = {"index": event.index, "id": event.id, "type": "function", "function": function}
+            delta.setdefault("tool_calls", []).append(call)
+        elif isinstance(event, ToolCallArguments):
+            calls = delta.setdefault("tool_calls", [{"index": event.index, "function": {}}])
+            calls[-1]["function"]["arguments"] = event.text
+    return delta
+
+
 class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -84,7 +81,7 @@ class ChatReply(OpenAIReply):
     def __init__(self, http: web.Request, options: Options, format: ReplyFormat) -> None:
         super().__init__(http, options)
         self._format = format
-        self._parsers: dict[int, MessageParser] = {}
+        self._parsers: dict[int, ChatParser] = {}
 
     def whole(self) -> Any:
         return super().whole() | self.prompt_logprobs(self.generations[0])
@@ -98,17 +95,20 @@ class ChatReply(OpenAIReply):
         parser = self._parsers.get(choice.index)
         if parser is None:
             parser = self._parsers[choice.index] = self._format.parser(choice)
+        events = parser.feed(text)
+        delta = _delta(events)
         keys: dict[str, Any] = {}
         if not generation.request.stream:
-            keys["message"] = parser.message(text)
-        else:
-            delta = parser.delta(text, is_last=choice.ending is not None)
-            if not cursor.started:
-                delta = {"role": "assistant", "content": ""} | delta
-            if not delta and not choice.ending:
-                return None
+            for call in (calls := delta.get("tool_calls", ())):
+                del call["index"]
+            keys["message"] = {"role": "assistant", "content": None if calls else ""} | delta
+        elif not cursor.started:
+            keys["delta"] = {"role": "assistant", "content": ""} | delta
+        elif events:
             keys["delta"] = delta
-        if choice.ending is Ending.STOP and parser.has_calls:
+        else:
+            return None
+        if events and isinstance(last := events[-1], ChatFinish) and last.awaits_tools:
             keys["finish_reason"] = "tool_calls"
         if self.options.logprobs is not None:
             keys["logprobs"] = self._logprobs(generation, choice, cursor)

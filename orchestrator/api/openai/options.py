@@ -68,10 +68,6 @@ class Options:
     prompt_logprobs: int | None
     logprobs: int | None = None
 
-    @property
-    def grammar_field(self) -> str | None:
-        return next(iter(grammar_fields(self.request.sampling_params)), None)
-
     def ask_for_logprobs(self, count: int | None, key: str) -> None:
         """Takes the output's count. Workers have one for both it and the prompt: the larger."""
         request, self.logprobs = self.request, count

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from orchestrator.api.core.generation import Choice, Generation
-from orchestrator.api.http.reply import Reply, event
+from orchestrator.api.http.reply import DONE, Reply, event
 from orchestrator.api.http.responses import encode
 from orchestrator.api.openai.options import Options
 from wire_protocol.outputs import Token
@@ -88,8 +88,8 @@ class OpenAIReply(Reply):
 
     def closing_events(self) -> bytes:
         if not self.options.include_usage:
-            return b""
-        return event(self._chunk([]) | {"usage": self._usage()})
+            return DONE
+        return event(self._chunk([]) | {"usage": self._usage()}) + DONE
 
     def best(self, token: Token) -> list[tuple[int, float]]:
         """The prompt may have asked for more alternatives than the output."""

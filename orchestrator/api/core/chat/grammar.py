@@ -8,74 +8,76 @@ import msgspec
 
 from engine_core.sampling.grammars import grammar_fields
 from engine_core.sampling.notations import bounded_schema
+from orchestrator.api.core.chat.prompt import ChatPrompt
+from orchestrator.api.core.chat.request import ChatRequest
 from orchestrator.api.core.service import Service
 from orchestrator.api.errors import invalid
-from orchestrator.api.openai.conversation import ChatPrompt
-from orchestrator.api.openai.options import Options
 from orchestrator.text.harmony import MARKERS, awaits_header
 from orchestrator.text.reasoning import ThinkingTags
 from orchestrator.text.tool_grammar import HarmonyGrammar, answer_after_thinking, tool_grammar
 
 
-def constrain(
-    service: Service,
-    options: Options,
-    prompt: ChatPrompt,
-    *,
-    parallel: bool,
-    forbids_calls: bool,
-    splits_reasoning: bool,
-) -> None:
+def constrain(service: Service, chat: ChatRequest, prompt: ChatPrompt) -> None:
+    """Rewrites the grammar in `chat.base`, so that it also allows reasoning and tool calls."""
+    params, thinking = chat.base.sampling_params, None
     if service.chat.is_harmony:
-        _constrain_harmony(service, options, prompt, forbids_calls)
-    elif not prompt.callable_tools and not options.grammar_field:
+        _constrain_harmony(service, chat, prompt)
+    elif not prompt.callable_tools and not grammar_fields(params):
         return
-    thinking = service.chat.optional_thinking(prompt.conversation, prompt.text)
-    # Reasoning that stays in the content would break the format that the client asked for.
-    may_think_first = splits_reasoning or prompt.must_call or not options.grammar_field
-    thinking = thinking if may_think_first and not service.chat.is_harmony else None
-    if prompt.callable_tools and _constrain_calls(service, options, prompt, parallel, thinking):
+    # Reasoning that stays in the text would break the format that the client asked for.
+    elif chat.separate_reasoning or _must_call(chat) or not grammar_fields(params):
+        thinking = service.chat.optional_thinking(prompt.conversation, prompt.text)
+    if prompt.callable_tools and _constrain_calls(service, chat, prompt, thinking):
         return
     if thinking:
         by_id = f"<[{service.tokenizer.added_ids[thinking.opener]}]>"
-        if part := _take_answer_format(options, (*thinking, by_id)):
-            options.request.sampling_params.structural_tag = answer_after_thinking(thinking, part)
+        if part := _take_answer_format(chat, (*thinking, by_id)):
+            params.structural_tag = answer_after_thinking(thinking, part)
 
 
-def _constrain_harmony(
-    service: Service, options: Options, prompt: ChatPrompt, forbids_calls: bool
-) -> None:
+def _must_call(chat: ChatRequest) -> bool:
+    return chat.tool_choice.mode == "required"
+
+
+def _holds_calls(chat: ChatRequest, prompt: ChatPrompt) -> bool:
+    """Whether even optional calls need a grammar: to keep to a schema, or off other tools."""
+    tools = prompt.callable_tools
+    is_narrowed = len(tools) < len(chat.tools)
+    return chat.tool_choice.always_constrained or is_narrowed or any(t.strict for t in tools)
+
+
+def _constrain_harmony(service: Service, chat: ChatRequest, prompt: ChatPrompt) -> None:
     """In Harmony a client's grammar is for the final message, which the reasoning precedes."""
-    params, tools = options.request.sampling_params, prompt.callable_tools
+    params, tools = chat.base.sampling_params, prompt.callable_tools
     if params.thinking_budget is not None:
         raise invalid("thinking_budget", "cannot be kept by this model. Use reasoning_effort")
     fields = grammar_fields(params)
     if not awaits_header(prompt.text):
-        if tools and (prompt.must_call or fields or prompt.holds_calls):
+        if tools and (_must_call(chat) or fields or _holds_calls(chat, prompt)):
             raise invalid("tools", "need add_generation_prompt for a grammar on this model")
         return
 
     grammar = HarmonyGrammar((), service.tokenizer.added_ids)
-    if not fields and forbids_calls:
+    if not fields and chat.tools and chat.tool_choice.mode == "none":
         # Earlier calls in the history lead the model to call tools that it was not shown.
-        params.ebnf, options.spelling["ebnf"] = grammar.text_only(), "tool_choice"
+        params.ebnf, chat.spelling["ebnf"] = grammar.text_only(), "tool_choice"
     elif tools and fields == ["json_schema"]:
         return  # The grammar of the calls holds this answer too.
-    elif part := _take_answer_format(options, MARKERS if fields == ["structural_tag"] else ()):
+    elif part := _take_answer_format(chat, MARKERS if fields == ["structural_tag"] else ()):
         params.structural_tag = grammar.answer_in(part)
 
 
-def _take_answer_format(options: Options, markers: Collection[str]) -> dict[str, Any] | None:
+def _take_answer_format(chat: ChatRequest, markers: Collection[str]) -> dict[str, Any] | None:
     """Takes the client's grammar out of the request, as a part for a structural tag.
 
     A grammar that names one of `markers` describes the whole reply, and is left in place.
     """
-    params = options.request.sampling_params
+    params = chat.base.sampling_params
     fields = grammar_fields(params)
     part: dict[str, Any]
     match fields:
         case ["json_schema"]:
-            name = options.spelling.get("json_schema", "json_schema")
+            name = chat.spelling.get("json_schema", "json_schema")
             schema = msgspec.json.decode(_embeddable(params.json_schema or "", name))
             part = {"type": "json_schema", "json_schema": schema}
         case ["regex"]:
@@ -88,40 +90,32 @@ def _take_answer_format(options: Options, markers: Collection[str]) -> dict[str,
             return None
     if fields != ["json_schema"] and any(map(json.dumps(part).__contains__, markers)):
         return None
-    options.spelling["structural_tag"] = options.spelling.get(fields[0], fields[0])
+    chat.spelling["structural_tag"] = chat.spelling.get(fields[0], fields[0])
     params.json_schema = params.regex = params.ebnf = None
     return part
 
 
 def _constrain_calls(
-    service: Service,
-    options: Options,
-    prompt: ChatPrompt,
-    parallel: bool,
-    thinking: ThinkingTags | None,
+    service: Service, chat: ChatRequest, prompt: ChatPrompt, thinking: ThinkingTags | None
 ) -> bool:
-    """False if the client's own grammar is left to hold the reply."""
-    params, field, tools = (
-        options.request.sampling_params,
-        options.grammar_field,
-        prompt.callable_tools,
-    )
-    ids = service.tokenizer.added_ids
+    """Returns False if the client's own grammar is left in place to constrain the reply."""
+    params, tools = chat.base.sampling_params, prompt.callable_tools
+    field = next(iter(grammar_fields(params)), None)
+    ids, parallel = service.tokenizer.added_ids, chat.tool_choice.parallel
     grammar = tool_grammar(service.chat.tool_format, tools, parallel, ids, thinking)
     if field not in (None, "json_schema"):
-        if prompt.must_call:
-            name = options.spelling.get(field, field)
+        if _must_call(chat):
+            name = chat.spelling.get(field, field)
             raise invalid("tool_choice", f"requires a call, so it cannot be combined with {name}")
         return False
 
-    options.spelling["ebnf"] = "tools"
-    if prompt.must_call:
+    chat.spelling["ebnf"] = chat.spelling.get("tools", "tools")
+    if _must_call(chat):
         params.ebnf = grammar.calls_only()
     elif params.json_schema is not None:
-        name = options.spelling.get("json_schema", "json_schema")
-        options.spelling["ebnf"] = name
+        name = chat.spelling["ebnf"] = chat.spelling.get("json_schema", "json_schema")
         params.ebnf = grammar.calls_or_json(_embeddable(params.json_schema, name))
-    elif prompt.holds_calls:
+    elif _holds_calls(chat, prompt):
         params.ebnf = grammar.calls_or_text()
     # A schema describes the answer, and a reply that calls a tool has none.
     params.json_schema = None
@@ -137,7 +131,7 @@ def _embeddable(schema: str, field: str) -> str:
 
 
 def _format_of(structural_tag: str) -> dict[str, Any] | None:
-    """None for a tag that is to be left as it is, which includes one that will be refused."""
+    """Returns the tag's `format`, or None if the tag has another shape and must be left alone."""
     try:
         tag = msgspec.json.decode(structural_tag)
     except (ValueError, RecursionError):

@@ -1,0 +1,96 @@
+"""Renders a chat request as the text of a prompt."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.api.core.chat.request import ChatRequest
+from orchestrator.api.errors import check_size, invalid
+from orchestrator.api.multimodal.model_inputs import text_only
+from orchestrator.per_turn import next_stage
+from orchestrator.text.chat import ChatFormat, Conversation
+from orchestrator.text.harmony import EFFORTS
+from orchestrator.text.messages import Message
+from orchestrator.text.tool_formats import Tool, ToolFormat
+from wire_protocol.config import limits
+
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "self")
+# A chat of plain messages within these two sizes is rendered sooner than a thread would start.
+_INLINE_MESSAGES = 32
+_INLINE_MESSAGE_CHARS = 16_384
+
+
+@dataclass
+class ChatPrompt:
+    text: str
+    conversation: Conversation
+    callable_tools: list[Tool]
+
+
+async def render_chat(chat: ChatRequest, format: ChatFormat) -> ChatPrompt:
+    messages = chat.messages
+    if not chat.tools and len(messages) <= _INLINE_MESSAGES and all(map(_is_plain, messages)):
+        await next_stage()
+        return _render(chat, format)
+    return await asyncio.to_thread(_render, chat, format)
+
+
+def _is_plain(message: Message) -> bool:
+    return all(
+        isinstance(value, str) and len(value) <= _INLINE_MESSAGE_CHARS for value in message.values()
+    )
+
+
+def _render(chat: ChatRequest, format: ChatFormat) -> ChatPrompt:
+    messages = chat.messages
+    if not messages:
+        raise invalid("messages", "must have at least one message")
+    check_size("messages", sum(map(_text_length, messages)), limits.MAX_TEXT_CHARS, "characters")
+    if chat.images and not format.takes_images:
+        raise text_only("messages")
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise invalid("continue_final_message", "cannot be combined with add_generation_prompt")
+    if format.tool_format.short_ids:
+        messages = [_with_template_ids(message, format.tool_format) for message in messages]
+
+    callable_tools = chat.tool_choice.callable_among(chat.tools)
+    conversation = Conversation(
+        messages,
+        chat.tools if callable_tools else (),
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+        template_variables=_template_variables(chat, format),
+    )
+    return ChatPrompt(format.render(conversation), conversation, callable_tools)
+
+
+def _text_length(message: Message) -> int:
+    content = message["content"]
+    return (
+        len(content) if isinstance(content, str) else sum(len(p.get("text", "")) for p in content)
+    )
+
+
+def _with_template_ids(message: Message, format: ToolFormat) -> Message:
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": format.template_id(message["tool_call_id"])}
+    if "tool_calls" in message:
+        calls = [call | {"id": format.template_id(call["id"])} for call in message["tool_calls"]]
+        return message | {"tool_calls": calls}
+    return message
+
+
+def _template_variables(chat: ChatRequest, format: ChatFormat) -> dict[str, Any]:
+    variables, effort = chat.template_variables, chat.reasoning_effort
+    for name in _RESERVED_VARIABLES:
+        if name in variables:
+            raise invalid("chat_template_kwargs", f"cannot set {name}")
+    if effort is None:
+        return variables
+    if format.is_harmony and effort not in EFFORTS:
+        raise invalid("reasoning_effort", f"must be one of {', '.join(EFFORTS)} for this model")
+    if "reasoning_effort" in format.variables:
+        return {"reasoning_effort": effort} | variables
+    if "enable_thinking" not in format.variables and effort != "none":
+        raise invalid("reasoning_effort", "has no effect on this model's chat template")
+    return {"enable_thinking": effort != "none"} | variables
