@@ -11,9 +11,11 @@ from pathlib import Path
 import tokenizers
 from tokenizers import normalizers
 
-from orchestrator.text.word_cache import SHORT_CHARS, Encode, with_word_cache
+from orchestrator.text.long_texts import Encode, in_parts
 from wire_protocol.errors import StartupError
 
+# A text of this size takes a millisecond or two. A longer one is tokenized in a thread.
+_INLINE_CHARS = 4096
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Noncharacters, which Unicode sets aside for a program's own use. Inside a special token's text
 # they stop it from matching, and the normalizer, which runs next, takes them out again.
@@ -98,7 +100,7 @@ class Tokenizer:
 
         self._encode: Encode = self._ask_backend
         if self._is_byte_level:
-            self._encode = with_word_cache(self._encode, self.token_bytes, self._backend)
+            self._encode = in_parts(self._encode, self._backend)
         steps = [normalizers.Replace(_BREAK, ""), self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         # What `add_special_tokens` puts around a text.
@@ -107,7 +109,7 @@ class Tokenizer:
         self._opening, self._closing = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        is_short = len(text) <= SHORT_CHARS
+        is_short = len(text) <= _INLINE_CHARS
         ids = self._encode(text) if is_short else await asyncio.to_thread(self._encode, text)
         return self._opening + ids + self._closing if add_special_tokens else ids
 

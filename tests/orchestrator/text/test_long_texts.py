@@ -1,13 +1,14 @@
 import asyncio
+import inspect
 import random
 
 import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
 
-from orchestrator.text import word_cache
+from orchestrator.text import long_texts
 from orchestrator.text.tokenizer import Tokenizer
-from tests.support.scripted_pools import model_folder, model_tokenizer
+from tests.support.scripted_pools import model_folder
 
 PARTS = [
     *(" ", " ", " ", " ", "  ", "\n", "\t", "\u00a0", ".", ",", "'s", "'", "(", "-", "12345"),
@@ -41,8 +42,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_any_text_gets_the_ids_that_the_library_gives(change, tmp_path, monkeypatch):
-    for name, small in (("_MOST_IDS", 2000), ("SHORT_CHARS", 60), ("_PART_CHARS", 7)):
-        monkeypatch.setattr(word_cache, name, small)
+    monkeypatch.setattr(long_texts, "_PART_CHARS", 7)
     backend = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
     CHANGES[change](backend)
     backend.save(str(tmp_path / "tokenizer.json"))
@@ -57,37 +57,13 @@ def test_any_text_gets_the_ids_that_the_library_gives(change, tmp_path, monkeypa
     asyncio.run(compare())
 
 
-@pytest.fixture
-def spied():
-    """A cached `encode`, and the texts that reach the library."""
-    backend, asked = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json")), []
-    backend.normalizer = normalizers.NFC()
+def test_a_long_text_reaches_the_library_in_parts():
+    backend, sizes = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json")), []
 
     def encode(text):
-        asked.append(text)
+        sizes.append(len(text))
         return backend.encode(text).ids
 
-    return word_cache.with_word_cache(encode, model_tokenizer().token_bytes, backend), asked
-
-
-def test_known_words_do_not_reach_the_library(spied):
-    cached, asked = spied
-    cached("Say one two, three")
-    asked.clear()
-    cached("Say three two, one four five")
-    assert asked == [" four five"]
-
-
-def test_a_text_that_normalizing_changes_does_not_cost_a_call_for_each_word(spied):
-    cached, asked = spied
-    asked.clear()
-    cached("Two cafe\u0301s" + " and so on" * 100)
-    assert len(asked) == 2
-
-
-def test_words_of_many_tokens_fill_the_cache_sooner(spied, monkeypatch):
-    cached, asked = spied
-    monkeypatch.setattr(word_cache, "_MOST_IDS", 200)
-    cached("Say one " + "🦙" * 40 + "a " + "🦙" * 40)
-    cached("Say one")
-    assert asked[-1] == " one"
+    text = inspect.getsource(random) * 3
+    assert long_texts.in_parts(encode, backend)(text) == backend.encode(text).ids
+    assert max(sizes) < 20_000 < len(text)
