@@ -13,7 +13,6 @@ import random
 import re
 import socket
 import statistics
-import string
 import sys
 import time
 from types import SimpleNamespace
@@ -24,6 +23,7 @@ import msgspec
 from aiohttp import web
 
 from benchmarks.stub_workers import SECRET, Words, stub_engine, stub_ranks
+from benchmarks.texts import excerpt
 from engine_core.loading.model_files import fetch_model
 from orchestrator.api.daisi.protocol import SCHEMA
 from orchestrator.api.engine_wire.link import handshake_address
@@ -37,12 +37,13 @@ from tests.support.server import run_command
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP_SECONDS = 0.02
 STREAMS = 128
-PROMPT_WORDS = 100  # which make about 128 tokens
+PROMPT_CHARS = 500  # of prose, Markdown and code in turn, which make about 130 tokens
 SHORT_TOKENS, SHORT_REQUESTS = 2, 12  # for each stream, in turn
 LONG_TOKENS = 100
 ROUNDS = 3
 MANY_STREAMS, MANY_TOKENS = 2000, 300
 LONE_REQUESTS = 60
+POISSON_RATE, POISSON_REQUESTS, POISSON_TOKENS = 200, 1000, 16  # The rate is for each second.
 DIALECTS = {
     "chat": "/v1/chat/completions",
     "completions": "/v1/completions",
@@ -125,6 +126,20 @@ class Clients:
             await asyncio.sleep(STEP_SECONDS / 4)
         return statistics.median(ttfts)
 
+    async def poisson(self, rate=POISSON_RATE, requests=POISSON_REQUESTS):
+        """Chats that arrive independently, as users' do. The CPU includes that of their tokens."""
+        family, rng, streams = self._server.family(), random.Random(0), []
+        before, due = sum(map(cpu_seconds, family)), time.monotonic()
+        for _ in range(requests):
+            due += rng.expovariate(rate)
+            await asyncio.sleep(due - time.monotonic())
+            streams.append(asyncio.create_task(self.stream("chat", POISSON_TOKENS)))
+        results = await asyncio.gather(*streams)
+        spent = sum(map(cpu_seconds, family)) - before
+        assert all(is_right() for _, is_right in results), "a wrong text"
+        ttft_ms = statistics.median(ttft for ttft, _ in results) * 1e3
+        return {"request_us": spent * 1e6 / requests, "ttft_ms": ttft_ms}
+
     async def many_streams(self):
         self.most_open, started = 0, time.perf_counter()
         streams = (self.stream("chat", MANY_TOKENS) for _ in range(MANY_STREAMS))
@@ -150,21 +165,15 @@ class Clients:
         return {"SessionId": session.Id, "InferenceId": made.InferenceId}
 
     async def _send(self, seed, tokens):
-        fields = self._inferences.pop() | {"Text": self._prompt(seed), "Seed": seed}
+        fields = self._inferences.pop() | {"Text": excerpt(seed, PROMPT_CHARS), "Seed": seed}
         call = self._daisi(
             "InferencesProto/Send", "SendInference", True, MaxTokens=tokens, **fields
         )
         text = "".join([message.Content async for message in call])
         return lambda: text == self.words.text(seed, tokens)
 
-    def _prompt(self, seed):
-        """Every tenth word is made up, so that no tokenizer can have it cached."""
-        words, rng = self.words.text(seed * 7, PROMPT_WORDS).split(), random.Random(seed)
-        words[::10] = ("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in words[::10])
-        return " ".join(words)
-
     def _body(self, dialect, seed, tokens):
-        prompt = self._prompt(seed)
+        prompt = excerpt(seed, PROMPT_CHARS)
         body = {"model": self._model, "stream": True}
         if dialect == "generate":
             sampling = {"max_new_tokens": tokens, "sampling_seed": seed}
@@ -253,6 +262,7 @@ async def _compare(clients, dialects, rounds):
     for name, each in clients.items():
         figures[name]["lone_ttft_ms"] = ttft = await each.lone_ttft_ms()
         figures[name]["added_ttft_ms"] = ttft - direct
+        figures[name]["poisson"] = await each.poisson()
     figures["twinpool"]["many_streams"] = await clients["twinpool"].many_streams()
     return figures
 
@@ -260,7 +270,7 @@ async def _compare(clients, dialects, rounds):
 def measure(routers=1, dialects=tuple(DIALECTS), rounds=ROUNDS):
     """For "twinpool" and "smg": by dialect `token_us` and `request_us` of CPU, and `lone_ttft_ms`.
 
-    `added_ttft_ms` is that, less the time with no router.
+    `added_ttft_ms` is that, less the time with no router. `poisson` has `request_us` and `ttft_ms`.
 
     Twinpool also has the dialect `daisi`, and `many_streams` with `open`, `dropped` and
     `tokens_per_second`. With several routers, that CPU is of all processes, and `hub_token_us` and

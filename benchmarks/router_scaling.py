@@ -10,6 +10,7 @@ import time
 
 from benchmarks.router import MODEL, cpu_seconds, routed
 from benchmarks.stub_workers import Words, stub_ranks
+from benchmarks.texts import excerpt
 from engine_core.loading.model_files import fetch_model
 from tests.support.loops import background_loop, blocking
 from tests.support.streams import Stream
@@ -19,19 +20,19 @@ ROUNDS = 3
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 
 
-def cases(words):
+def cases():
     """Each has a path, a size, and a body of any size that differs from round to round."""
 
     def text(size, salt):
-        return {"prompt": words.text(salt, size // 4)[:size]}
+        return {"prompt": excerpt(salt, size)}
 
     def chat(size, salt):
         roles = itertools.cycle(("user", "assistant"))
-        turns = [{"role": next(roles), "content": words.text(salt + n, 20)} for n in range(size)]
+        turns = [{"role": next(roles), "content": excerpt(salt + n, 120)} for n in range(size)]
         return {"messages": turns}
 
     def stops(size, salt):
-        return HI | {"stop": [f"{n} {salt}{words.text(n, 60)}"[:256] for n in range(size)]}
+        return HI | {"stop": [f"{n} {salt}{excerpt(n, 256)}"[:256] for n in range(size)]}
 
     def tools(size, salt):
         schema = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -81,7 +82,7 @@ def main():
         blocking(stub_ranks(str(folder), words, STEP_SECONDS), loop) as ranks,
         routed(ranks) as server,
     ):
-        for name, (path, usual, make) in cases(words).items():
+        for name, (path, usual, make) in cases().items():
             server.post(path, make(usual, next(salts)))
             for size, repeats in ((usual, 20), (10 * usual, 4)):
                 bodies = [make(size, next(salts)) for _ in range(ROUNDS + repeats)]

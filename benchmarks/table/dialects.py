@@ -11,10 +11,8 @@ from functools import partial
 
 from benchmarks.table.bench import Bench, Subject, cpu_seconds
 from benchmarks.table.limits import HARDWARE, Model
-from benchmarks.table.load import HOT, post_seconds, throughput
+from benchmarks.table.load import HOT, fresh_prompt, post_seconds, throughput
 from benchmarks.table.rows import Figure, Row, combine, in_turns
-from orchestrator.tools.bench.workload import prompt_for
-from orchestrator.tools.workloads import Item
 from tests.support.frontend import Frontend, socket_folder
 from tests.support.rpc import Chat, daisi_client
 from tests.support.server import Server
@@ -47,7 +45,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         for name in list(dialects)[1:]:
             figure = f"{name}: the router's CPU in that time, for each token"
             yield Row(figure, "µs", micros[name], "the engine wire (no text)", micros[WIRE])
-        body = {"contents": [{"parts": [{"text": _prompt()}]}]}
+        body = {"contents": [{"parts": [{"text": fresh_prompt(PROMPT)}]}]}
         calls = ("/v1/endpoints/0:countTokens", body), ("/health", None)
         seconds = in_turns([server.turn(post_seconds, *call) for call in calls], 50)
         vertex, health = (combine(lambda each: each * 1e3, each) for each in seconds)
@@ -73,10 +71,6 @@ def _rate_and_router_micros(
     return rate, rate if isinstance(rate, str) else min(micros)
 
 
-def _prompt() -> str:
-    return prompt_for(Item(0, PROMPT, OUTPUT))
-
-
 def _openai(server: Server, chat: bool) -> float:
     return throughput(server, STREAMS, PROMPT, OUTPUT, chat=chat)
 
@@ -86,7 +80,7 @@ def _generate(server: Server) -> float:
 
     def stream() -> None:
         events = server.post(
-            "/generate", {"text": _prompt(), "sampling_params": params, "stream": True}
+            "/generate", {"text": fresh_prompt(PROMPT), "sampling_params": params, "stream": True}
         )
         assert f'"completion_tokens":{OUTPUT},' in events, events[-300:]
 
@@ -97,7 +91,7 @@ def _daisi(server: Server) -> float:
     fields = {"max_tokens": OUTPUT, "PreventEOS": True, "RepeatPenalty": 1.0} | HOT
     with daisi_client(grpc_port(server)) as client:
         chats = [Chat(client) for _ in range(STREAMS)]
-        rate = _rate([partial(chat.send, _prompt(), **fields) for chat in chats])
+        rate = _rate([partial(chat.send, fresh_prompt(PROMPT), **fields) for chat in chats])
         assert all(chat.stats().SessionTokenCount == OUTPUT for chat in chats)
     return rate
 

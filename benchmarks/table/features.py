@@ -9,10 +9,14 @@ from typing import Any
 
 from benchmarks.table.bench import Bench, Subject
 from benchmarks.table.limits import ARITHMETIC, HARDWARE, Model
-from benchmarks.table.load import SAMPLED, first_token_seconds, post_seconds, throughput
+from benchmarks.table.load import (
+    SAMPLED,
+    first_token_seconds,
+    fresh_prompt,
+    post_seconds,
+    throughput,
+)
 from benchmarks.table.rows import Row, growth, in_turns
-from orchestrator.tools.bench.workload import prompt_for
-from orchestrator.tools.workloads import Item
 from tests.support.server import Server
 
 PLAIN = SAMPLED | {"prompt": "Write a list of towns as JSON:"}
@@ -93,10 +97,6 @@ def _sessions(server: Subject, model: Model) -> Iterator[Row]:
     yield growth(name, *costs, limits[1] / limits[0])
 
 
-def _words(tokens: int) -> str:
-    return prompt_for(Item(0, tokens, 0))
-
-
 def _new_schema_seconds(server: Server, size: int) -> float:
     properties = {uuid.uuid4().hex[:12]: TOWN for _ in range(size)}
     schema = TOWN | {"properties": properties, "required": list(properties)}
@@ -104,7 +104,7 @@ def _new_schema_seconds(server: Server, size: int) -> float:
 
 
 def _scoring_seconds(server: Server, tokens: int) -> float:
-    body = {"prompt": _words(tokens), "echo": True, "logprobs": 1, "max_tokens": 0}
+    body = {"prompt": fresh_prompt(tokens), "echo": True, "logprobs": 1, "max_tokens": 0}
     return post_seconds(server, "/v1/completions", body)
 
 
@@ -112,7 +112,7 @@ def _turn_seconds(server: Server, history: int) -> float:
     """The median of five turns, each of which continues the one before."""
     session, times = {"id": server.post("/open_session", {})}, []
     for tokens in (history, *[TURN] * 5):
-        body = {"text": f" {_words(tokens)}", "sampling_params": {"max_new_tokens": 1}}
+        body = {"text": f" {fresh_prompt(tokens)}", "sampling_params": {"max_new_tokens": 1}}
         started = time.perf_counter()
         answer = server.post("/generate", body | {"session_params": session})
         times.append(time.perf_counter() - started)

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from benchmarks.table.bench import LLAMA, LLAMA_LARGER, LLAMA_Q8, VLLM, Bench, Subject
 from benchmarks.table.limits import ARITHMETIC, HARDWARE, MEMORY, Model
-from benchmarks.table.load import chat, first_token_seconds, lone_rate, throughput
+from benchmarks.table.load import chat, first_token_seconds, fresh_prompt, lone_rate, throughput
 from benchmarks.table.rows import Figure, Row, combine, growth, inverse
-from orchestrator.tools.bench.workload import prompt_for
-from orchestrator.tools.workloads import Item
 from tests.support.images import REAL_VISION_MODEL, data_url, noise
 from tests.support.server import Server
 
@@ -121,7 +119,7 @@ def _beside_limit_and_peer(
 
 def _handoff_ms(server: Server) -> float:
     params = {"max_new_tokens": 2, "ignore_eos": True}
-    body = {"text": prompt_for(Item(0, USUAL_PROMPT, 2)), "sampling_params": params}
+    body = {"text": fresh_prompt(USUAL_PROMPT), "sampling_params": params}
     route = server.post("/generate", body)["meta_info"]["route"]
     assert route["transferred_tokens"], "the router chose to hand nothing off"
     return route["handoff_ms"]

@@ -1,29 +1,55 @@
 """Workloads that any OpenAI-compatible server can take, through `twinpool bench`'s client."""
 
 import asyncio
+import random
 import time
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import aiohttp
 import msgspec
 import uvloop
+from tokenizers import Tokenizer
 
+from benchmarks.texts import excerpt
+from engine_core.loading.model_files import fetch_model
 from orchestrator.tools.bench.client import Answer, Client
 from orchestrator.tools.workloads import Item
 from tests.support.server import Server
+from tests.support.tiny_models import REAL_MODEL
 
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
-# Cooler answers to random words soon loop, which would flatter whichever server speculates.
+# Cooler answers soon loop or copy the prompt, which would flatter whichever server speculates.
 HOT = SAMPLED | {"temperature": 1.5}
 
 Request = tuple[Item, dict[str, Any]]  # its size, and more fields for its body
+
+
+@cache
+def _tokenizer() -> Tokenizer:
+    return Tokenizer.from_file(str(fetch_model(REAL_MODEL, weights=False) / "tokenizer.json"))
+
+
+def fresh_prompt(tokens: int) -> str:
+    """Real text of this many of SmolLM2's tokens, from a new place, so that no cache has it."""
+    ids: list[int] = []
+    while len(ids) < tokens:
+        ids += _tokenizer().encode(excerpt(random.getrandbits(32), 8 * tokens)).ids
+    return _tokenizer().decode(ids[:tokens], skip_special_tokens=False)
+
+
+def _with_prompt(item: Item, fields: dict[str, Any], chat: bool) -> Request:
+    text = fresh_prompt(item.input_tokens)
+    prompt = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
+    return item, prompt | fields
 
 
 def ask_at_once(
     server: Server, requests: Iterable[Request], chat: bool = False
 ) -> tuple[list[Answer], float]:
     """The answers, and the seconds that they took together."""
+    requests = [_with_prompt(item, fields, chat) for item, fields in requests]
 
     async def ask() -> tuple[list[Answer], float]:
         timeout, connector = aiohttp.ClientTimeout(total=900), aiohttp.TCPConnector(limit=0)

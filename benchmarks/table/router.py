@@ -17,6 +17,8 @@ def rows(_: object) -> Iterator[Row]:
     for unit in ("token", "request"):
         name = f"Router CPU for each {unit}, {router.STREAMS} streams: Daisi"
         yield Row(name, "µs", ours["daisi"][f"{unit}_us"], "our chat", ours["chat"][f"{unit}_us"])
+    name = f"Router CPU for a chat of {router.POISSON_TOKENS} tokens, with Poisson arrivals"
+    yield Row(name, "µs", ours["poisson"]["request_us"], "smg", smg["poisson"]["request_us"])
     name, ttft = "What the router adds to an unloaded TTFT", ours["added_ttft_ms"]
     yield Row(name, "ms", ttft, LIMIT, 2, target=1)
     yield Row(name, "ms", ttft, "smg", smg["added_ttft_ms"])

@@ -62,7 +62,7 @@ def rows(bench: Bench) -> Iterator[Row]:
             name, target = "Lone stream that edits or quotes: all four", {LLAMA: 2}.get(beside)
             yield Row(name, "tokens/s", next(means), beside, next(means), target)
         rate, free[NO_DRAFTS] = in_turns([each.turn(_free_rate) for each in (drafting, plain)], 3)
-        # Random words are of so few kinds that lookup keeps finding matches, which predict nothing.
+        # At so high a temperature, the matches that lookup finds in the prompt predict little.
         turns = [each.turn(lone_rate, PROMPT, OUTPUT) for each in (drafting, plain)]
         missing, without = in_turns(turns, 9)
     for beside, theirs in free.items():

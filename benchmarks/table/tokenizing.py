@@ -1,11 +1,8 @@
 """A megabyte of text through each route that tokenizes, beside the bare tokenizer."""
 
-import random
-import string
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
@@ -13,6 +10,7 @@ from benchmarks.table.bench import Bench
 from benchmarks.table.dialects import grpc_port
 from benchmarks.table.load import post_seconds
 from benchmarks.table.rows import Row, growth, in_turns
+from benchmarks.texts import text_of
 from engine_core.loading.model_files import fetch_model
 from orchestrator.api.vertex.methods import SCHEMA
 from tests.support.rpc import channel_to
@@ -24,7 +22,7 @@ ROUNDS = 3
 
 def rows(bench: Bench) -> Iterator[Row]:
     bare = Tokenizer.from_file(str(fetch_model(bench.model, weights=False) / "tokenizer.json"))
-    text = _text(MEGABYTE)
+    text = text_of("prose", MEGABYTE)
     routes = {
         "/tokenize": (_tokenize, text),
         "Vertex's :countTokens": (_vertex_rest, text, "countTokens"),
@@ -35,29 +33,20 @@ def rows(bench: Bench) -> Iterator[Row]:
         turns = [server.turn(*route) for route in routes.values()]
         limit, *seconds = in_turns([lambda: _bare_seconds(bare, text), *turns], ROUNDS)
         for name, ours in zip(routes, seconds, strict=True):
-            yield Row(f"1 MB of text through {name}", "s", ours, "the bare tokenizer", limit)
+            yield Row(f"1 MB of prose through {name}", "s", ours, "the bare tokenizer", limit)
         pause = server.measure(_longest_pause, text, rounds=ROUNDS)
         yield Row(
             "Longest wait of other clients meanwhile", "s", pause, "the bare tokenizer", limit
         )
-        words = _made_up_words(MEGABYTE)
-        name, limit = "1 MB of made-up words through /tokenize", _bare_seconds(bare, words)
-        yield Row(name, "s", server.measure(_tokenize, words), "the bare tokenizer", limit)
-        costs = (server.measure(_tokenize, _text(n * MEGABYTE // 10), rounds=2) for n in (4, 40))
+        for kind in ("Markdown", "code"):
+            other = text_of(kind, MEGABYTE)
+            name, limit = f"1 MB of {kind} through /tokenize", _bare_seconds(bare, other)
+            yield Row(name, "s", server.measure(_tokenize, other), "the bare tokenizer", limit)
+        texts = (text_of("prose", n * MEGABYTE // 10) for n in (4, 40))
+        costs = (server.measure(_tokenize, each, rounds=2) for each in texts)
         yield growth("/tokenize, from 0.4 to 4 MB", *costs, 10)
         costs = (server.measure(_tokenize_chat, turns, rounds=ROUNDS) for turns in (400, 4000))
         yield growth("a chat's template and tokens, from 400 to 4,000 turns", *costs, 10)
-
-
-def _text(size: int) -> str:
-    """Python's language reference: English, with code and tables."""
-    manual = "".join(topics.values()).encode()
-    return (manual * (1 + size // len(manual)))[:size].decode(errors="ignore")
-
-
-def _made_up_words(size: int) -> str:
-    """No cache of words helps with these."""
-    return "".join(random.choices(string.ascii_lowercase + " " * 4, k=size))
 
 
 def _bare_seconds(tokenizer: Tokenizer, text: str) -> float:
@@ -71,7 +60,7 @@ def _tokenize(server: Server, text: str) -> float:
 
 
 def _tokenize_chat(server: Server, turns: int) -> float:
-    text, roles = _text(100 * turns), ("assistant", "user")
+    text, roles = text_of("prose", 100 * turns), ("assistant", "user")
     messages = [{"role": roles[n % 2], "content": text[n * 100 :][:100]} for n in range(turns)]
     return post_seconds(server, "/tokenize", {"messages": messages})
 

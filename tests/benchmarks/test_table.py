@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+import random
 import shlex
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from benchmarks.table.rows import Row, growth, in_turns
 from engine_core.loading.model_files import fetch_model
 from orchestrator.tools.bench.client import Answer
 from tests.support.live import live_endpoint
+from tests.support.scripted_pools import ids_of
 from tests.support.server import Server
 from tests.support.tiny_models import REAL_MODEL, make_tiny_model
 
@@ -47,6 +49,13 @@ def test_a_ratio_above_one_is_always_in_our_favour():
 
 def test_a_rate_counts_tokens_and_not_chunks():
     assert load.decode_rate([Answer(9, 21, [5, 6, 7]), Answer(9, 11, [1, 2])]) == 10
+
+
+@pytest.mark.parametrize("tokens", [0, 16, 1024, 8000])
+def test_a_prompt_of_real_text_has_the_length_that_its_row_names(tokens):
+    random.seed(tokens)
+    for _ in range(5):  # A cut inside a word or a character can move the count a little.
+        assert len(ids_of(load.fresh_prompt(tokens))) == pytest.approx(tokens, abs=2)
 
 
 def test_measures_take_turns_and_fail_alone():
