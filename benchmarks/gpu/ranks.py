@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine_core.config.model import ModelConfig
+from orchestrator.backends.twinpool.channel import MailboxChannel
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
 from tests.support.cluster import until
@@ -26,8 +27,7 @@ class Ranks:
         self._settings = settings | {"model": str(folder), "device": "cpu" if emulated else "cuda"}
         self._processes: dict[Role, subprocess.Popen[bytes]] = {}
         self.router = Router(
-            host="127.0.0.1",
-            secret=self._secret,
+            MailboxChannel("127.0.0.1", self._secret),
             disaggregate="always" if len(roles) > 1 else "never",
             targets=Targets(),
             context_length=ModelConfig.load(folder).max_positions,

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler, Middleware
 from orchestrator.api.core.service import Service
 from orchestrator.api.http import admin, cors
 from orchestrator.api.http.access import Access
-from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.app_keys import POOLS, SERVICE
 from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.connections import HANDLER_ARGS
 from orchestrator.api.http.reply import WRITES, write_all
@@ -47,6 +47,7 @@ def build_app(service: Service, access: Access) -> web.Application:
 def service_app(service: Service, access: Access) -> web.Application:
     """One with all that the dialects' handlers need, and no routes yet."""
     app = guarded_app(access)
+    app[POOLS] = service.pools
     app[SERVICE], app[WRITES] = service, PerTurn(write_all)
     return app
 

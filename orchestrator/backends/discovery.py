@@ -1,77 +1,123 @@
-"""Asks a worker's HTTP side what it is."""
+"""Finds which engine the listed workers run, and keeps them in the router's fleet."""
 
-import enum
-from dataclasses import dataclass, field
+import asyncio
+import logging
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from orchestrator.backends.twinpool.membership import WorkerInfo, WorkerState
-from wire_protocol.config.settings import Count, Port, RouteSettings
+from orchestrator.backends.base import ASK_SECONDS, Backend, Connection, ListedWorker, UnfitWorker
+from orchestrator.backends.sglang import SglangBackend
+from orchestrator.backends.twinpool.backend import TwinpoolBackend
+from orchestrator.backends.vllm import VllmBackend
+from orchestrator.router.router import Router
+from wire_protocol.config.settings import RouteSettings
 from wire_protocol.errors import StartupError
-from wire_protocol.ranks import PROTOCOL_VERSION, Role
+from wire_protocol.ranks import Role
 
-ASK_SECONDS = 5.0
-HEALTH_SECONDS = 25.0  # SGLang answers only once it has made a token, or 20 s have passed
+log = logging.getLogger(__name__)
 
+BACKENDS: list[type[Backend[Any]]] = [TwinpoolBackend, SglangBackend, VllmBackend]
+SEARCH_SECONDS = 0.2
 
-class Engine(enum.StrEnum):
-    TWINPOOL = "Twinpool"
-    SGLANG = "SGLang"
-    VLLM = "vLLM"
+_Found = tuple[Backend[Any], Any]  # A worker's backend, and what the worker says of itself.
 
 
-class Unfit(StartupError):
-    """A worker that answers, and cannot be used. It stops a start, and is passed over later."""
+class Discovery:
+    backend: Backend[Any]  # `connect` chooses it.
 
-
-@dataclass(frozen=True)
-class Listed:
-    """A worker as the operator named it."""
-
-    id: str
-    role: Role
-    url: str
-    host: str
-
-
-class ServerInfo(msgspec.Struct, frozen=True):
-    """What is read of SGLang's `/server_info`."""
-
-    dp_size: Count | None = None
-    attn_dp_size: Count | None = None
-    disaggregation_mode: str | None = None
-    disaggregation_bootstrap_port: Port | None = None
-    incremental_streaming_output: bool | None = None
-
-
-@dataclass(frozen=True)
-class Found:
-    engine: Engine
-    own: WorkerInfo | None = None
-    server_info: ServerInfo = field(default_factory=ServerInfo)
-    models: list[dict[str, Any]] = field(default_factory=list)  # another engine's `/v1/models`
+    def __init__(self, settings: RouteSettings, session: aiohttp.ClientSession) -> None:
+        self._workers = listed_workers(settings)
+        self._roles = {worker.role for worker in self._workers}
+        self._backends = [backend(settings, session) for backend in BACKENDS]
+        self._first_infos: dict[ListedWorker, Any] = {}
+        self._ranks: dict[ListedWorker, int] = {}  # How many of each worker's take new requests.
 
     @property
-    def is_ready(self) -> bool:
-        own = self.own
-        return own is None or (own.state is WorkerState.READY and own.fingerprint is not None)
+    def missing(self) -> str:
+        """The URLs of the workers that were not ready when `connect` last asked."""
+        return ", ".join(w.url for w in self._workers if w not in self._first_infos)
 
     @property
-    def model_name(self) -> str:
-        return self.own.model_name if self.own else str(self.models[0].get("id"))
+    def has_each_pool(self) -> bool:
+        return {worker.role for worker, ranks in self._ranks.items() if ranks} == self._roles
+
+    async def connect(self, show: Callable[[str], None]) -> Connection:
+        """Waits until each listed pool has a ready worker. The others may follow at any time."""
+        while True:
+            answers = await asyncio.gather(*map(self._identify, self._workers))
+            up = {w: found for w, found in zip(self._workers, answers, strict=True) if found}
+            if up:
+                self.backend = next(iter(up.values()))[0]
+            self._first_infos = {w: found[1] for w, found in up.items() if self._check(w, found)}
+            if {worker.role for worker in self._first_infos} == self._roles:
+                break
+            show(f"Waiting for {self.missing}")
+            await asyncio.sleep(SEARCH_SECONDS)
+        connection = self.backend.connect(self._workers, self._first_infos)
+        for worker, info in self._first_infos.items():
+            self.backend.check(worker, info)
+        return connection
+
+    async def supervise(self, router: Router) -> None:
+        """Runs until it is cancelled. Any worker may go down, restart or change meanwhile."""
+        await asyncio.gather(*(self._supervise(router, worker) for worker in self._workers))
+
+    async def _supervise(self, router: Router, worker: ListedWorker) -> None:
+        problem = None
+        self._update(router, worker, self._first_infos.get(worker))
+        while True:
+            try:
+                await self.backend.watch(worker)
+                if found := await self._identify(worker):
+                    self._check(worker, found)
+                self._update(router, worker, found and found[1])
+                problem = None if found else problem
+            except UnfitWorker as unfit:
+                self._update(router, worker, None)
+                if str(unfit) != problem:
+                    log.warning("%s", unfit)
+                problem = str(unfit)
+
+    def _update(self, router: Router, worker: ListedWorker, info: Any) -> None:
+        self._ranks[worker] = self.backend.update(router, worker, info)
+        router.expect_ranks(sum(self._ranks.values()) if self.has_each_pool else sys.maxsize)
+
+    async def _identify(self, worker: ListedWorker) -> _Found | None:
+        """Returns None if the worker is not up."""
+        try:
+            for backend in self._backends:
+                if info := await backend.identify(worker):
+                    return backend, info
+        except ConnectionError:
+            return None
+        except msgspec.ValidationError:
+            pass
+        *names, last = (backend.name for backend in BACKENDS)
+        raise UnfitWorker(f"{worker.url} is not a {', '.join(names)} or {last} worker.")
+
+    def _check(self, worker: ListedWorker, found: _Found) -> bool:
+        backend, info = found
+        if backend is not self.backend:
+            raise UnfitWorker(
+                f"{worker.url} is a {backend.name} worker among {self.backend.name} workers. "
+                "KV moves only between workers of one engine."
+            )
+        return backend.check(worker, info)
 
 
-def listed_workers(settings: RouteSettings) -> list[Listed]:
-    workers: dict[str, Listed] = {}
+def listed_workers(settings: RouteSettings) -> list[ListedWorker]:
+    workers: dict[str, ListedWorker] = {}
     for role, texts in ((Role.PREFILL, settings.prefill), (Role.DECODE, settings.decode)):
         for index, text in enumerate(texts):
             url, host = _parse(text, role)
             if url in workers:
                 raise StartupError(f"The worker {url} is listed twice.")
-            workers[url] = Listed(f"{role}-{index}", role, url, host)
+            workers[url] = ListedWorker(f"{role}-{index}", role, url, host)
     return list(workers.values())
 
 
@@ -95,67 +141,3 @@ def worker_session(settings: RouteSettings) -> aiohttp.ClientSession:
         headers={"Authorization": f"Bearer {key}"} if key else None,
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=ASK_SECONDS),
     )
-
-
-async def ask(
-    session: aiohttp.ClientSession, worker: Listed, path: str, seconds: float = ASK_SECONDS
-) -> bytes | None:
-    """None means that it has no such route. Raises `ConnectionError` if it is not up."""
-    timeout = aiohttp.ClientTimeout(total=seconds)
-    try:
-        async with session.get(worker.url + path, timeout=timeout, allow_redirects=False) as reply:
-            status, body = reply.status, await reply.read()
-    except aiohttp.ClientSSLError as error:
-        raise Unfit(f"Cannot make a TLS connection to {worker.url}: {error}") from error
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise ConnectionError from error
-    if status in (401, 403):
-        raise Unfit(f"{worker.url} refuses this router ({status}). Check --worker-key.")
-    if status >= 500:
-        raise ConnectionError
-    return body if status == 200 else None
-
-
-async def identify(session: aiohttp.ClientSession, worker: Listed) -> Found | None:
-    """None means that it is not up."""
-    try:
-        server_info = _object(await ask(session, worker, "/server_info"))
-        if "twinpool" in server_info:
-            return Found(Engine.TWINPOOL, _own_info(worker, server_info["twinpool"]))
-        listing = _object(await ask(session, worker, "/v1/models"))
-        models = msgspec.convert(listing.get("data"), list[dict[str, Any]])
-        owner = models[0].get("owned_by") if models else None
-        await ask(session, worker, "/health", HEALTH_SECONDS)  # they answer the rest while starting
-        if owner == "vllm":
-            return Found(Engine.VLLM, models=models)
-        if owner == "sglang":
-            server_info = server_info or _object(await ask(session, worker, "/get_server_info"))
-            return Found(
-                Engine.SGLANG, server_info=msgspec.convert(server_info, ServerInfo), models=models
-            )
-    except ConnectionError:
-        return None
-    except msgspec.ValidationError:
-        pass
-    raise Unfit(f"{worker.url} is not a Twinpool, SGLang or vLLM worker.")
-
-
-def _object(body: bytes | None) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(body or b"", type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return {}
-
-
-def _own_info(worker: Listed, info: Any) -> WorkerInfo:
-    if not isinstance(info, dict) or info.get("protocol") != PROTOCOL_VERSION:
-        raise Unfit(f"{worker.url} runs another version of Twinpool than this router.")
-    return msgspec.convert(info, WorkerInfo)
-
-
-def check_engine(worker: Listed, found: Found, engine: Engine) -> None:
-    if found.engine is not engine:
-        raise Unfit(
-            f"{worker.url} is a {found.engine} worker among {engine} workers. "
-            "KV moves only between workers of one engine."
-        )

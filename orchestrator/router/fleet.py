@@ -1,6 +1,7 @@
 """What the router knows of each rank, from its heartbeats."""
 
 import enum
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -173,6 +174,21 @@ class Fleet:
         self.prefixes.forget(rank)
         self._linked.clear()
         self._changed()
+
+    def move_to_end(self, *ranks: RankView) -> None:
+        """Puts ranks last in their pools, so that ranks which tie in placement take turns."""
+        for pool in self._pools.values():
+            pool.sort(key=ranks.__contains__)
+
+    def expect(self, beats: list[Heartbeat], now: float) -> None:
+        """Records these as all of a group's ranks, and as down until they are next heard from."""
+        for beat in beats:
+            self.hear(beat, now)
+        ranks = self.groups[beats[0].group].ranks
+        for rank in list(ranks.values()):
+            self.set_dead(rank, -math.inf)
+            if rank.dp_rank >= len(beats):
+                del ranks[rank.dp_rank], self._by_incarnation[rank.peer.incarnation]
 
     def forget(self, group: Group) -> None:
         """For a group that has been stopped for good, once its ranks are dead."""

@@ -1,19 +1,18 @@
-"""Runs the life cycle on real sockets and a real clock, as the `Pools` that dialects use."""
+"""Runs the life cycle on a channel and a real clock, as the `Pools` that dialects use."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from engine_core.inputs.tiles import tiles_in
 from orchestrator import tenants
-from orchestrator.launch.autoscaler import Pool, Scaler
 from orchestrator.observability.monitor import Monitor
-from orchestrator.per_turn import PerTurn
+from orchestrator.router.channel import RankChannel
 from orchestrator.router.contract import Listener, RequestHandle
 from orchestrator.router.fleet import Group, RankView, State
 from orchestrator.router.job import Job, check_encodable
@@ -25,21 +24,20 @@ from wire_protocol.commands import AnyCommand, FlushCache
 from wire_protocol.config.limits import MAX_OPEN_TILES
 from wire_protocol.dispatch import Leg
 from wire_protocol.errors import RequestError
-from wire_protocol.mailbox import Mailbox
 from wire_protocol.outputs import StepOutput
-from wire_protocol.ranks import HEARTBEAT_SECONDS, Claim, Heartbeat, Link, Role
+from wire_protocol.ranks import HEARTBEAT_SECONDS, Heartbeat, Link, Role
 from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 4096
-MAX_OPEN_PROMPT_TOKENS = 32 << 20  # about a gigabyte of lists
+MAX_OPEN_PROMPT_TOKENS = 32 << 20  # These take about a gigabyte, as lists.
 DRAIN_POLL_SECONDS = 0.05
 COMMAND_POLL_SECONDS = 0.005
 
 
 class _SurvivingBugs:
-    """A loop that ended would hang every request. Heartbeats mend what one event left undone."""
+    """Logs an exception, and carries on. Heartbeats mend what the failed event left undone."""
 
     def __enter__(self) -> None:
         pass
@@ -51,95 +49,107 @@ class _SurvivingBugs:
 
 
 class Router:
+    """Use it inside `async with`, which opens its channel and starts its clock."""
+
     def __init__(
         self,
+        channel: RankChannel,
         *,
-        host: str,
-        secret: bytes,
         disaggregate: str,
         targets: Targets,
         context_length: int,
         expected_ranks: int,
         monitor: Monitor | None = None,
-        port: int = 0,
         tenant_count: int = 1,
     ) -> None:
+        self.channel = channel
         self.monitor = monitor or Monitor()
         self.context_length = context_length
         self.on_context_length: Callable[[int], None] | None = None
         self.closing = False
-        self._host, self._port = host, port
-        self._secret = secret
-        self.expected_ranks = expected_ranks
+        mode = "always" if channel.roles_are_fixed else disaggregate
+        self.lifecycle = Lifecycle(mode, targets, channel.send, random.Random(), tenant_count)
+        self.fleet = self.lifecycle.fleet
+        self._expected_ranks = expected_ranks
         self._started = False
-        self._unsent = PerTurn(self._send_all)
-        self._lifecycle = Lifecycle(
-            disaggregate, targets, self._send, random.Random(), tenant_count
-        )
-        self._fleet = self._lifecycle.fleet
+        self._passing_through: Counter[str] = Counter()  # It counts open requests by tenant.
 
     async def __aenter__(self) -> Self:
-        self._mailbox = Mailbox(self._host, self._secret, self._on_hangup, self._port)
-        self.address = self._mailbox.address
-        self._loops = [
-            asyncio.create_task(self._mailbox.deliver(self._receive)),
-            asyncio.create_task(self._tick_for_ever()),
-        ]
-        for task in self._loops:
-            task.add_done_callback(_report_end)
+        self.channel.open(self._receive, self._on_hangup)
+        self._ticking = asyncio.create_task(self._tick_for_ever())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.closing = True
         self.end_requests()
-        for task in self._loops:
-            task.cancel()
-        await asyncio.wait(self._loops)
-        self._unsent.flush()
-        self._mailbox.close()
+        self._ticking.cancel()
+        await self.channel.close()
+
+    @property
+    def address(self) -> Address:
+        return self.channel.address
 
     @property
     def ready(self) -> bool:
-        return self._started and not self.closing and bool(self._fleet.pool(None, None))
+        roles = Role if self.channel.roles_are_fixed else [None]
+        return self._started and not self.closing and all(self.fleet.pool(r, None) for r in roles)
 
     @property
     def busy(self) -> bool:
-        return bool(self._lifecycle.jobs)
+        return bool(self.lifecycle.jobs or self._passing_through.total())
 
     @property
     def live_ranks(self) -> Counter[str]:
-        """How many each group has."""
-        return Counter(rank.group.id for rank in self._fleet if rank.alive)
+        """The number of live ranks in each group."""
+        return Counter(rank.group.id for rank in self.fleet if rank.alive)
 
     @property
     def problem(self) -> str | None:
         """Names a pair of ranks between which no transport works."""
-        for reader, source in self._pairs():
-            link = reader.beat.links.get(source.peer.incarnation)
+        for receiver, source in self._pairs():
+            link = receiver.beat.links.get(source.peer.incarnation)
             if link and link.problem:
-                return f"{reader.name} cannot read KV from {source.name}: {link.problem}"
+                return f"{receiver.name} cannot read KV from {source.name}: {link.problem}"
         return None
 
-    def end_requests(self) -> None:
-        for job in list(self._lifecycle.jobs):
-            self._lifecycle.fail(job, RequestError("the server is shutting down", status=503))
+    def expect_ranks(self, count: int) -> None:
+        """Sets how many ranks must be up, and able to hand off, before the first request."""
+        self._expected_ranks = count
+        self._started = self._started or (
+            self.live_ranks.total() >= count
+            and all(receiver.can_pull(source) for receiver, source in self._pairs())
+        )
+
+    def end_requests(self, reason: str = "the server is shutting down") -> None:
+        for job in list(self.lifecycle.jobs):
+            self.lifecycle.fail(job, RequestError(reason, status=503))
 
     def check(self, request: TokenizedGenerateReqInput) -> None:
-        self._check_room(request)
+        self._check_limits(request)
         check_encodable(request)
 
     def submit(
         self, request: TokenizedGenerateReqInput, listener: Listener, paired_leg: Leg | None = None
     ) -> RequestHandle:
-        targets = self._fleet.targets
+        targets = self.fleet.targets
         if not request.output_ids:  # A sequence that is under way is never turned away for load.
-            self._check_room(request)
+            self._check_limits(request)
         elif targets.timeout and time.time() - request.created_time > targets.timeout:
             raise targets.timeout_error()
-        return RouterHandle(self._lifecycle, self.monitor, request, listener, paired_leg)
+        return RouterHandle(self.lifecycle, self.monitor, request, listener, paired_leg)
+
+    @contextlib.contextmanager
+    def passing_through(self, tenant: str, count: int) -> Iterator[None]:
+        """Counts requests that go to another engine as JSON among the open ones, or raises."""
+        self._check_open(tenant, count)
+        self._passing_through[tenant] += count
+        try:
+            yield
+        finally:
+            self._passing_through[tenant] -= count
 
     def workers(self) -> list[dict[str, Any]]:
-        entries = [rank.describe() for rank in self._fleet]
+        entries = map(self.channel.describe, self.fleet)
         return sorted(entries, key=lambda entry: (entry["id"], entry["dp_rank"]))
 
     def rooms(self) -> list[dict[str, Any]]:
@@ -154,23 +164,23 @@ class Router:
                 "decode_worker": attempt.decode.group.id,
                 "decode_dp_rank": attempt.decode.dp_rank,
             }
-            for attempt in self._lifecycle.attempts.by_rid.values()
+            for attempt in self.lifecycle.attempts.by_rid.values()
             if len(attempt.ranks) > 1
             and (leg := attempt.dispatch.leg)
             and tenants.current().oversees(attempt.request.tenant)
         ]
 
     def profile(self) -> Profile:
-        return Profile.measured(self._fleet)
+        return Profile.measured(self.fleet)
 
     def links(self) -> list[Link]:
-        """Of the pairs that handoffs cross."""
+        """Returns the working links between the ranks that handoffs cross."""
         pairs = self._pairs()
         return [r.beat.links[source.peer.incarnation] for r, source in pairs if r.can_pull(source)]
 
     def frozen(self) -> list[Heartbeat]:
-        """The last word of each rank that has long been silent, for whatever started it."""
-        return [rank.beat for rank in self._fleet.frozen()]
+        """Returns the last heartbeat of each rank that has long been silent, to be restarted."""
+        return [rank.beat for rank in self.fleet.frozen()]
 
     def limit_context(self, tokens: int) -> None:
         if tokens < self.context_length:
@@ -180,7 +190,7 @@ class Router:
 
     async def command(self, command: AnyCommand, ranks: Iterable[RankView] | None = None) -> None:
         """Returns once `ranks`, or all, have obeyed. Raises a 503 that names those that do not."""
-        commands, issued = self._lifecycle.commands, time.monotonic()
+        commands, issued = self.lifecycle.commands, time.monotonic()
         commands.issue(command, ranks)
         while not commands.is_confirmed(command, time.monotonic() - issued):
             await asyncio.sleep(COMMAND_POLL_SECONDS)
@@ -188,120 +198,108 @@ class Router:
     async def flush_cache(self) -> None:
         await self.command(FlushCache())
 
-    def send_claim(self, bootstrap: Address, claim: Claim) -> None:
-        if not self.closing or self.busy:  # a router that is done lets its workers go
-            self._send(bootstrap, claim)
-
     def begin_drain(self, worker: str) -> bool:
-        """Returns whether the group is empty yet."""
+        """Gives a group no more work, and returns whether it is empty yet."""
         group = self._group(worker)
-        self._fleet.set_draining(group, True)
+        self.fleet.set_draining(group, True)
         return all(self._is_empty(rank) for rank in group.ranks.values())
 
     async def drain(self, worker: str) -> None:
         group = self._group(worker)
         self.begin_drain(worker)
         while group.draining:
-            self._lifecycle.evacuate(group, time.monotonic())
+            self.lifecycle.evacuate(group, time.monotonic())
             if all(self._is_empty(rank) for rank in group.ranks.values()):
                 return
             await asyncio.sleep(DRAIN_POLL_SECONDS)
         raise RequestError(f"{worker} was resumed before it was empty", status=409)
 
-    def scaler(self, pools: list[Pool], shrink_seconds: float) -> Scaler:
-        return Scaler(self._lifecycle, self.begin_drain, pools, shrink_seconds, time.monotonic())
-
     def resume(self, worker: str) -> None:
-        self._fleet.set_draining(self._group(worker), False)
+        self.fleet.set_draining(self._group(worker), False)
 
     def set_role(self, worker: str, role: Role) -> None:
         group = self._group(worker)
+        if self.channel.roles_are_fixed:
+            raise RequestError(f"{worker} is another engine's, and keeps its role", "role")
         group.role_is_fixed = True
-        self._fleet.set_role(group, role)
+        self.fleet.set_role(group, role)
 
-    def _check_room(self, request: TokenizedGenerateReqInput) -> None:
-        jobs, refuse = self._lifecycle.jobs, partial(self.monitor.refuse, tenant=request.tenant)
+    def _check_limits(self, request: TokenizedGenerateReqInput) -> None:
+        self._check_open(request.tenant, 1)
+        self.lifecycle.placer.check_pins(request)
+        jobs, tenant = self.lifecycle.jobs, request.tenant
+        if self._is_over(
+            tenant, MAX_OPEN_PROMPT_TOKENS, self.lifecycle.prompt_tokens, jobs.__getitem__
+        ):
+            raise self.monitor.refuse("too many prompt tokens are open already", 429, tenant)
+        if tiles_in(request) and self._is_over(
+            tenant, MAX_OPEN_TILES, sum(map(_tiles, jobs)), _tiles
+        ):
+            raise self.monitor.refuse("too many images are open already", 429, tenant)
+
+    def _check_open(self, tenant: str, count: int) -> None:
+        """Raises unless the tenant may open `count` more requests."""
         if self.closing:
-            raise refuse("the server is shutting down", 503)
+            raise self.monitor.refuse("the server is shutting down", 503, tenant)
         if not self._started:
-            raise refuse("the workers are still starting", 503)
-        self._lifecycle.placer.check_pins(request)
+            raise self.monitor.refuse("the workers are still starting", 503, tenant)
+        own = count + self._passing_through[tenant]
+        total = len(self.lifecycle.jobs) + self._passing_through.total() + count - own
+        if self._is_over(tenant, MAX_OPEN_REQUESTS, total, lambda _: 1, own):
+            raise self.monitor.refuse(f"{MAX_OPEN_REQUESTS} requests are open already", 429, tenant)
 
-        def is_full(limit: int, total: int, size: Callable[[Job], int]) -> bool:
-            def own() -> int:
-                return 1 + sum(size(job) for job in jobs if job.request.tenant == request.tenant)
+    def _is_over(
+        self, tenant: str, limit: int, total: int, size: Callable[[Job], int], added: int = 1
+    ) -> bool:
+        """Whether a tenant that holds `added` beside its jobs, and `total`, is past its share."""
 
-            return tenants.is_over(limit, total + 1, own, self._lifecycle.tenant_count)
+        def own() -> int:
+            return added + sum(size(j) for j in self.lifecycle.jobs if j.request.tenant == tenant)
 
-        if is_full(MAX_OPEN_REQUESTS, len(jobs), lambda _: 1):
-            raise refuse(f"{MAX_OPEN_REQUESTS} requests are open already", 429)
-        if is_full(MAX_OPEN_PROMPT_TOKENS, self._lifecycle.prompt_tokens, jobs.__getitem__):
-            raise refuse("too many prompt tokens are open already", 429)
-        if tiles_in(request) and is_full(MAX_OPEN_TILES, sum(map(_tiles, jobs)), _tiles):
-            raise refuse("too many images are open already", 429)
+        return tenants.is_over(limit, total + added, own, self.lifecycle.tenant_count)
 
     def _group(self, worker: str) -> Group:
-        if worker not in self._fleet.groups:
+        if worker not in self.fleet.groups:
             raise RequestError(f"there is no worker {worker[:100]!r}; see /workers", "id", 404)
-        return self._fleet.groups[worker]
+        return self.fleet.groups[worker]
 
     def _is_empty(self, rank: RankView) -> bool:
-        return rank.state != State.DRAINING and not self._lifecycle.attempts.on(rank)
+        has_load = rank.load.streams or rank.load.prompts or self.lifecycle.attempts.on(rank)
+        return not has_load and rank.state != State.DRAINING
 
     def _pairs(self) -> list[tuple[RankView, RankView]]:
-        """Each (reader, source) that handoffs will cross."""
-        if not self._lifecycle.placer.hands_off:
+        """Returns each (KV receiver, source) that handoffs will cross."""
+        if not self.lifecycle.placer.hands_off:
             return []
-        readers = [r for r in self._fleet if r.alive and r.group.role == Role.DECODE]
-        sources = [r for r in self._fleet if r.alive and r.group.role == Role.PREFILL]
-        return [(reader, source) for reader in readers for source in sources]
-
-    def _send(self, to: Address, message: Message) -> None:
-        self._unsent.add((to, message))
-
-    def _send_all(self, messages: list[tuple[Address, Message]]) -> None:
-        """Together they wake ZeroMQ's thread once, which costs more than a message does."""
-        for to, message in messages:
-            with _SurvivingBugs():
-                self._mailbox.send(to, message)
+        receivers = [r for r in self.fleet if r.alive and r.group.role == Role.DECODE]
+        sources = [r for r in self.fleet if r.alive and r.group.role == Role.PREFILL]
+        return [(receiver, source) for receiver in receivers for source in sources]
 
     def _receive(self, message: Message) -> None:
-        with _SurvivingBugs():
-            self._handle(message)
-
-    def _handle(self, message: Message) -> None:
         now = time.monotonic()
-        if isinstance(message, StepOutput):
-            self._lifecycle.on_output(message, now)
-        elif isinstance(message, Heartbeat):
-            self._lifecycle.on_heartbeat(message, now)
-            # A GPU's pool is sized by its rank.
-            self.limit_context(message.pages.total * message.page_tokens)
-            self._started = self._started or self._all_joined()
-
-    def _all_joined(self) -> bool:
-        return sum(rank.alive for rank in self._fleet) >= self.expected_ranks and all(
-            reader.can_pull(source) for reader, source in self._pairs()
-        )
+        with _SurvivingBugs():
+            if isinstance(message, StepOutput):
+                self.lifecycle.on_output(message, now)
+            elif isinstance(message, Heartbeat):
+                self.lifecycle.on_heartbeat(message, now)
+                # Only a rank on a GPU knows the size of its pool.
+                self.limit_context(message.pages.total * message.page_tokens)
+                self.expect_ranks(self._expected_ranks)
 
     def _on_hangup(self, address: Address) -> None:
-        for rank in self._fleet:
+        for rank in self.fleet:
             if rank.address == address and not self.closing:
                 with _SurvivingBugs():
-                    self._lifecycle.on_death(rank, time.monotonic())
+                    self.lifecycle.on_death(rank, time.monotonic())
 
     async def _tick_for_ever(self) -> None:
         while True:
             with _SurvivingBugs():
-                self._lifecycle.tick(time.monotonic())
-                self._mailbox.close_idle()
+                self.channel.tick(time.monotonic())
+            with _SurvivingBugs():
+                self.lifecycle.tick(time.monotonic())
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 def _tiles(job: Job) -> int:
     return len(tiles_in(job.request))
-
-
-def _report_end(loop: asyncio.Task[None]) -> None:
-    if not loop.cancelled():
-        log.error("the router has stopped working", exc_info=loop.exception())

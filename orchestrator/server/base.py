@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -18,11 +18,13 @@ from orchestrator.api.http.access import Access
 from orchestrator.api.http.listener import HttpListener
 from orchestrator.api.http.monitoring import observe
 from orchestrator.api.http.site import serving, set_up_logging, settle_collector
-from orchestrator.api.http_app import build_app, guarded_app
+from orchestrator.api.http_app import build_app
 from orchestrator.fronts.hub import Hub
 from orchestrator.launch.downloads import fetch
 from orchestrator.observability.monitor import Monitor
 from orchestrator.observability.startup import monitoring
+from orchestrator.router.channel import RankChannel
+from orchestrator.router.contract import Pools
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
 from orchestrator.server.progress import Progress
@@ -46,12 +48,12 @@ class Server(ABC, Generic[HttpSettings]):
         self._listener = listener
         self._access = Access.of(settings, listener.loopback_only)
         self._chat_template = settings.chat_template and read_template(settings.chat_template)
-        self._hf_overrides: dict[str, Any] | None = None  # that the model was read with
+        self._hf_overrides: dict[str, Any] | None = None  # The model was read with these.
         self._progress = Progress()
         self._monitor = Monitor()
         self._serving = False
         self._drain = asyncio.Event()
-        self._cleanup = contextlib.AsyncExitStack()  # runs last, where no signal interrupts it
+        self._cleanup = contextlib.AsyncExitStack()  # It runs last, safe from signals.
 
     def run(self) -> None:
         set_up_logging()
@@ -83,7 +85,7 @@ class Server(ABC, Generic[HttpSettings]):
                 self._progress.step("Stopping")
 
         numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # It is ignored under nohup.
             numbers.append(signal.SIGHUP)
         for number in numbers:
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
@@ -98,20 +100,17 @@ class Server(ABC, Generic[HttpSettings]):
         return folder, config
 
     def _service(
-        self, router: Router, folder: Path, config: ModelConfig, default_name: str
+        self, pools: Pools, folder: Path, config: ModelConfig, default_name: str
     ) -> Service:
         name, *aliases = self._settings.served_model_name or [default_name]
         hosts, template = self._settings.image_hosts, self._chat_template
-        service = Service(router, folder, config, name, hosts, aliases, template)
+        service = Service(pools, folder, config, name, hosts, aliases, template)
         if template:
             check_template(service.chat)
         return service
 
     def _has_chat(self, folder: Path) -> bool:
         return "default" in load_chat_templates(folder, self._chat_template)
-
-    def _bare_app(self) -> web.Application:
-        return guarded_app(self._access)
 
     def _app(self, service: Service) -> web.Application:
         app = build_app(service, self._access)
@@ -121,7 +120,16 @@ class Server(ABC, Generic[HttpSettings]):
     def _http(self, app: web.Application) -> contextlib.AbstractAsyncContextManager[None]:
         return serving(app, self._listener.sock, self._listener.tls)
 
-    async def _serve_until_told(self, model_name: str, *, chat: bool) -> None:
+    async def _wait_until_ready(self, router: Router, check: Callable[[], Awaitable[str]]) -> None:
+        """`check` says what the start is waiting for, or raises if the start has failed."""
+        while not router.ready:
+            if router.problem:
+                raise StartupError(router.problem)
+            self._progress.step(await check())
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _serve_until_told(self, router: Router, model_name: str, *, chat: bool) -> None:
+        """Serves until SIGTERM, and then gives running requests their time to finish."""
         settle_collector()
         self._serving = True
         self._progress.show_ready(
@@ -132,25 +140,25 @@ class Server(ABC, Generic[HttpSettings]):
             certificate=self._settings.tls_cert,
         )
         await self._drain.wait()
-        self._monitor.is_stopping = True
-
-    async def _finish_requests(self, busy: Callable[[], bool]) -> None:
+        self._monitor.is_stopping = router.closing = True
         seconds = self._settings.drain_timeout
         self._progress.say(f"Stopping: running requests have {seconds:g} s to finish")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while busy():
+                while self._is_busy(router):
                     await asyncio.sleep(POLL_SECONDS)
+
+    def _is_busy(self, router: Router) -> bool:
+        return router.busy
 
 
 class RouterServer(Server[RouterSettings]):
-    """The router before Twinpool's own ranks, whoever starts them."""
+    """A server that routes between pools, whoever starts their workers."""
 
-    def _router(self, host: str, secret: bytes, context_length: int, expected_ranks: int) -> Router:
+    def _router(self, channel: RankChannel, context_length: int, expected_ranks: int) -> Router:
         settings = self._settings
         return Router(
-            host=host,
-            secret=secret,
+            channel,
             disaggregate=settings.disaggregate,
             targets=Targets(settings.ttft_target, settings.gap_target, settings.request_timeout),
             context_length=context_length,
@@ -163,7 +171,7 @@ class RouterServer(Server[RouterSettings]):
     async def _dialects(
         self, router: Router, folder: Path, config: ModelConfig, default_name: str
     ) -> AsyncIterator[None]:
-        """Opens the router and every port. Bring up the ranks inside: leaving then serves."""
+        """Opens the router and every port. The body brings the ranks up, and its exit serves."""
         service = self._service(router, folder, config, default_name)
         frontend = self._settings.engine_wire and handshake_address(self._settings.engine_wire)
         hub = None
@@ -176,9 +184,8 @@ class RouterServer(Server[RouterSettings]):
             if hub:
                 await hub.until_up()
             async with engine_wire(service, frontend) if frontend else contextlib.nullcontext():
-                await self._serve_until_told(service.model_name, chat=self._has_chat(folder))
-                router.closing = True
-                await self._finish_requests(lambda: router.busy)
+                chat = self._has_chat(folder)
+                await self._serve_until_told(router, service.model_name, chat=chat)
 
     @contextlib.asynccontextmanager
     async def _grpc(self, service: Service) -> AsyncIterator[None]:

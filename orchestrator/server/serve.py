@@ -1,20 +1,21 @@
-"""`twinpool serve`: the router, with both pools on Ray. What `route` shares is in `server.py`."""
+"""`twinpool serve`: the router, with both pools on Ray."""
 
 import asyncio
 import logging
 import secrets
 import time
 
+from orchestrator.backends.twinpool.channel import MailboxChannel
 from orchestrator.backends.twinpool.membership import cluster_secret
+from orchestrator.launch.autoscaler import Scaler
 from orchestrator.launch.downloads import with_commits, with_local_models
 from orchestrator.launch.draft_model import read_draft
 from orchestrator.launch.ray.deployment import RETRY_SECONDS, Deployment
 from orchestrator.launch.ray.liveness import RayletLost, RayLost
 from orchestrator.router.policy.thresholds import SHRINK_SECONDS
 from orchestrator.router.router import Router
-from orchestrator.server.base import POLL_SECONDS, RouterServer
+from orchestrator.server.base import RouterServer
 from wire_protocol.config.settings import ClusterOptions, ServeSettings
-from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,8 @@ class RayServer(RouterServer[ServeSettings]):
         layout = deployment.layout
         chosen = settings.cluster_secret or secrets.token_hex(32)
         secret = cluster_secret(ClusterOptions(cluster_secret=chosen))
-        router = self._router(deployment.host, secret, layout.context_length, layout.ranks)
+        channel = MailboxChannel(deployment.host, secret)
+        router = self._router(channel, layout.context_length, layout.ranks)
         async with self._dialects(router, folder, config, settings.model):
             # On a shared cluster, each node fetches its own copy.
             options = await with_local_models(settings) if deployment.private else settings
@@ -43,7 +45,7 @@ class RayServer(RouterServer[ServeSettings]):
             progress.show_layout(layout)
             progress.step("Starting Ray" if deployment.private else "Asking Ray for workers")
             await deployment.start(options, router.address, secret)
-            await self._wait_until_ready(deployment, router)
+            await self._wait_until_ready(router, lambda: _check_start(deployment, router))
             progress.show_links(router.links())
             self._cleanup.callback(asyncio.create_task(self._scale(deployment, router)).cancel)
             watcher = asyncio.create_task(self._drain_without_ray(deployment, router))
@@ -64,7 +66,8 @@ class RayServer(RouterServer[ServeSettings]):
     async def _scale(self, deployment: Deployment, router: Router) -> None:
         """Runs with fixed pools too, to replace groups that are frozen or whose node is leaving."""
         delay = self._settings.scale_down_delay or SHRINK_SECONDS
-        scaler = router.scaler(deployment.bounds.pools, delay)
+        pools = deployment.bounds.pools
+        scaler = Scaler(router.lifecycle, router.begin_drain, pools, delay, time.monotonic())
         while not router.closing:
             try:
                 evicted = await deployment.evicted()
@@ -83,15 +86,10 @@ class RayServer(RouterServer[ServeSettings]):
                 self._progress.say(f"Asked Ray for {name}")
             await asyncio.sleep(SCALING_SECONDS)
 
-    async def _wait_until_ready(self, deployment: Deployment, router: Router) -> None:
-        ranks = deployment.layout.ranks
-        while not router.ready:
-            if router.problem:
-                raise StartupError(router.problem)
-            if missing := await deployment.check_start():
-                self._progress.step(f"Waiting for Ray to find {missing}")
-            elif (joined := len(router.workers())) < ranks:
-                self._progress.step(f"Loading the model: {joined} of {ranks} ranks are up")
-            else:
-                self._progress.step("Moving KV between the pools")
-            await asyncio.sleep(POLL_SECONDS)
+
+async def _check_start(deployment: Deployment, router: Router) -> str:
+    if missing := await deployment.check_start():
+        return f"Waiting for Ray to find {missing}"
+    if (joined := len(router.workers())) < (ranks := deployment.layout.ranks):
+        return f"Loading the model: {joined} of {ranks} ranks are up"
+    return "Moving KV between the pools"

@@ -18,27 +18,21 @@ from msgspec.structs import replace
 from orchestrator import tenants
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.errors import check_size, invalid
-from orchestrator.router.contract import RequestHandle, Route
-from orchestrator.standalone.pairing import Rooms
+from orchestrator.router.contract import Listener, RequestHandle, Route
+from orchestrator.standalone.channel import WorkerChannel
 from wire_protocol.config import limits
 from wire_protocol.dispatch import Leg, Phase
+from wire_protocol.ranks import Role
 from wire_protocol.request import BOOTSTRAP_FIELDS, Address, TokenizedGenerateReqInput
 from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 
 THIS_HOST = ("127.0.0.1", "::1", "localhost")
 
 
-@dataclass(frozen=True, slots=True)
-class BootstrapInfo:
-    room: int
-    bootstrap: Address
-
-
 @dataclass(slots=True)
 class LegHandle:
     handle: RequestHandle
-    bootstrap_info: BootstrapInfo
-    phase: Phase
+    leg: Leg
 
     @property
     def met(self) -> bool:
@@ -52,13 +46,13 @@ class LegHandle:
         self.handle.cancel()
 
     def route(self, choice: int) -> Route:
-        """Leaves out the other worker, which only the router knows."""
-        other = "prefill" if self.phase == Phase.DECODE else "decode"
+        """Returns the route without the other worker, which only the router knows."""
+        other = "prefill" if self.leg.phase == Phase.DECODE else "decode"
         return replace(
             self.handle.route(choice),
-            bootstrap_host=self.bootstrap_info.bootstrap.host,
-            bootstrap_port=self.bootstrap_info.bootstrap.port,
-            bootstrap_room=str(self.bootstrap_info.room),
+            bootstrap_host=self.leg.bootstrap.host,
+            bootstrap_port=self.leg.bootstrap.port,
+            bootstrap_room=str(self.leg.room),
             **{f"{other}_worker": None, f"{other}_dp_rank": None},
         )
 
@@ -67,8 +61,8 @@ class LegHandle:
 class _Call:
     """One HTTP request."""
 
-    bootstrap_infos: list[BootstrapInfo]
-    is_listed: bool  # else its one room is counted up from, a prompt at a time
+    legs: list[Leg]  # With none, the request runs whole.
+    is_listed: bool = False  # If not, prompt i uses the one room plus i.
     opened: list[int] = field(default_factory=list)
     handles: dict[int, LegHandle] = field(default_factory=dict)
 
@@ -77,11 +71,10 @@ _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
 class Legs:
-    def __init__(self, rooms: Rooms, phase: Phase, own: Address, peers: Collection[str]) -> None:
-        self._rooms = rooms
-        self._phase = phase
-        self._own = own
-        self._hosts = {_bare(host) for host in (*THIS_HOST, own.host, *peers)}
+    def __init__(self, channel: WorkerChannel, peers: Collection[str]) -> None:
+        self._channel, self._pairing = channel, channel.pairing
+        self._phase = Phase.PREFILL if channel.role is Role.PREFILL else Phase.DECODE
+        self._hosts = {_bare(host) for host in (*THIS_HOST, channel.address.host, *peers)}
 
     @contextlib.contextmanager
     def reading(self, body: Mapping[str, Any]) -> Iterator[None]:
@@ -89,60 +82,41 @@ class Legs:
         call = self._read(Fields({name: body.get(name) for name in BOOTSTRAP_FIELDS}))
         reset = _call.set(call)
         try:
-            for bootstrap_info in call.bootstrap_infos if call else ():
-                self._open(bootstrap_info)
+            for leg in call.legs:
+                self._open(call, leg)
             yield
         finally:
             _call.reset(reset)
-            for room in call.opened if call else ():
-                assert call
-                self._rooms.close(room, met=room in call.handles and call.handles[room].met)
+            for room in call.opened:
+                self._pairing.close(room, met=room in call.handles and call.handles[room].met)
 
-    def next_bootstrap_info(self) -> BootstrapInfo | None:
-        """For the next prompt of the request being handled. None means that it runs whole."""
-        if not (call := _call.get()):
-            return None
-        index = len(call.handles)
-        if index < len(call.bootstrap_infos):
-            return call.bootstrap_infos[
-                index
-            ]  # with n > 1, the prompt is read once, in the first room
-        if call.is_listed:
+    def submit(self, request: TokenizedGenerateReqInput, listener: Listener) -> RequestHandle:
+        """Submits the next prompt of the HTTP request, as a leg if that request has rooms."""
+        call, router = _call.get(), self._channel.router
+        if request.output_ids or not call or not call.legs:
+            return router.submit(request, listener)
+        index = len(call.handles)  # With n > 1, the prompt is prefilled once, in its first room.
+        if index < len(call.legs):
+            leg = call.legs[index]
+        elif call.is_listed:
             raise invalid("bootstrap_room", "needs one room for each prompt")
-        bootstrap_info = BootstrapInfo(
-            call.bootstrap_infos[0].room + index, call.bootstrap_infos[0].bootstrap
-        )
-        self._open(bootstrap_info)
-        return bootstrap_info
+        else:
+            leg = replace(call.legs[0], room=call.legs[0].room + index)
+            self._open(call, leg)
+        self._pairing.watch(leg.room, listener.on_error)
+        self._channel.greet(leg.bootstrap)
+        handle = router.submit(request, listener, replace(leg, pairing=_digest(request)))
+        call.handles[leg.room] = LegHandle(handle, leg)
+        return call.handles[leg.room]
 
-    def as_leg(self, request: TokenizedGenerateReqInput, bootstrap_info: BootstrapInfo) -> Leg:
-        agreed = (
-            request.input_ids,
-            request.input_digests,
-            request.cache_salt,
-            # A router may hold a different key for each worker, where each has only one.
-            request.tenant if tenants.current().among > 1 else "",
-            request.sampling_params.n,
-        )
-        pairing = hashlib.sha256(msgspec.msgpack.encode(agreed)).digest()
-        return Leg(self._phase, bootstrap_info.room, bootstrap_info.bootstrap, pairing)
+    def _open(self, call: _Call, leg: Leg) -> None:
+        bootstrap = leg.bootstrap if self._phase == Phase.DECODE else None
+        self._pairing.open(leg.room, time.monotonic(), bootstrap)
+        call.opened.append(leg.room)
 
-    def keep(self, handle: RequestHandle, bootstrap_info: BootstrapInfo) -> LegHandle:
-        call = _call.get()
-        assert call
-        call.handles[bootstrap_info.room] = LegHandle(handle, bootstrap_info, self._phase)
-        return call.handles[bootstrap_info.room]
-
-    def _open(self, bootstrap_info: BootstrapInfo) -> None:
-        call = _call.get()
-        assert call
-        bootstrap = bootstrap_info.bootstrap if self._phase == Phase.DECODE else None
-        self._rooms.open(bootstrap_info.room, time.monotonic(), bootstrap)
-        call.opened.append(bootstrap_info.room)
-
-    def _read(self, fields: Fields) -> _Call | None:
+    def _read(self, fields: Fields) -> _Call:
         if not any(name in fields for name in BOOTSTRAP_FIELDS):
-            return None
+            return _Call([])
         given = fields.require("bootstrap_room", int | list[int])
         rooms = given if isinstance(given, list) else [given]
         check_size("bootstrap_room", len(rooms), limits.MAX_BATCH_CHOICES, "rooms")
@@ -150,15 +124,15 @@ class Legs:
             raise invalid("bootstrap_room", "must be from 0 to 2^63 - 1")
         hosts = _column(fields, "bootstrap_host", str, len(rooms))
         ports = _column(fields, "bootstrap_port", int, len(rooms))
-        bootstrap_infos = [
-            BootstrapInfo(room, self._bootstrap(host, port))
+        legs = [
+            Leg(self._phase, room, self._bootstrap(host, port))
             for room, host, port in zip(rooms, hosts, ports, strict=True)
         ]
-        return _Call(bootstrap_infos, isinstance(given, list))
+        return _Call(legs, isinstance(given, list))
 
     def _bootstrap(self, host: str | None, port: int | None) -> Address:
         if self._phase == Phase.PREFILL:
-            return self._own  # whatever the router calls it
+            return self._channel.address  # The router may know it by another name.
         if host is None:
             raise invalid("bootstrap_host", "is required")
         if _bare(host) not in self._hosts:
@@ -167,6 +141,19 @@ class Legs:
         if port is not None and not 0 < port < 65536:
             raise invalid("bootstrap_port", "must be from 1 to 65535")
         return Address(_bare(host), port or DEFAULT_BOOTSTRAP_PORT)
+
+
+def _digest(request: TokenizedGenerateReqInput) -> bytes:
+    """Hashes what the two legs of a request must agree on."""
+    agreed = (
+        request.input_ids,
+        request.input_digests,
+        request.cache_salt,
+        # A router may hold a different key for each worker, where each has only one.
+        request.tenant if tenants.current().among > 1 else "",
+        request.sampling_params.n,
+    )
+    return hashlib.sha256(msgspec.msgpack.encode(agreed)).digest()
 
 
 def _column(fields: Fields, name: str, kind: Any, size: int) -> list[Any]:

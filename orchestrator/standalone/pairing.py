@@ -29,7 +29,7 @@ class _Room:
     on_error: Callable[[RequestError], None] | None = None
 
 
-class Rooms:
+class LegPairing:
     def __init__(self, send: Send, leg_timeout: float) -> None:
         self._send = send
         self._leg_timeout = leg_timeout

@@ -1,4 +1,4 @@
-"""What a worker's HTTP port has beside the dialects: the routes that routers discover it by."""
+"""The routes by which routers discover a worker, which its port serves beside the dialects."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +12,8 @@ from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.body import read_object
 from orchestrator.api.http.responses import json_response
 from orchestrator.backends.twinpool.membership import WorkerInfo
-from orchestrator.standalone.local_router import LocalRouter
+from orchestrator.standalone.channel import WorkerChannel
+from orchestrator.standalone.legs import Legs
 from wire_protocol.ranks import Heartbeat
 
 _GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions")
@@ -20,20 +21,20 @@ _GENERATING = ("/generate", "/v1/completions", "/v1/chat/completions")
 
 def add_worker_routes(
     app: web.Application,
-    local_router: LocalRouter,
+    channel: WorkerChannel,
+    legs: Legs,
     describe: Callable[[], WorkerInfo],
-    role: str,
     folder: Path,
 ) -> None:
     @web.middleware
     async def as_worker(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path == "/health":  # SGLang's routers send work to whatever passes this
+        if request.path == "/health":  # SGLang's routers send work to whatever passes this.
             return await admin.ready(request)
         if request.path == "/version":  # They take whatever answers this for vLLM.
             raise web.HTTPNotFound
         if request.method != "POST" or request.path not in _GENERATING:
             return await handler(request)
-        with local_router.legs.reading(await read_object(request)):
+        with legs.reading(await read_object(request)):
             return await handler(request)
 
     async def server_info(_: web.Request) -> web.Response:
@@ -42,7 +43,7 @@ def add_worker_routes(
             {
                 "model_path": str(folder),
                 "served_model_name": info.model_name,
-                "disaggregation_mode": role,
+                "disaggregation_mode": channel.role.value,
                 "disaggregation_bootstrap_port": info.bootstrap.port,
                 "dp_size": info.dp_size,
                 "context_length": info.context_length,
@@ -55,10 +56,10 @@ def add_worker_routes(
         return json_response(paths | {"is_generation": True})
 
     async def loads(_: web.Request) -> web.Response:
-        return json_response({"loads": [_load(beat) for beat in local_router.beats]})
+        return json_response({"loads": [_load(beat) for beat in channel.beats]})
 
     async def old_loads(_: web.Request) -> web.Response:
-        return json_response([_old_load(beat) for beat in local_router.beats])
+        return json_response([_old_load(beat) for beat in channel.beats])
 
     app.middlewares.append(as_worker)
     routes = [

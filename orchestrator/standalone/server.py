@@ -1,4 +1,4 @@
-"""Starts a worker's ranks and its ports, and stops them again."""
+"""`twinpool worker`: starts a worker's ranks and its ports, and stops them again."""
 
 import asyncio
 import ipaddress
@@ -21,8 +21,11 @@ from orchestrator.launch.hardware import detect_machine
 from orchestrator.launch.layout import Layout
 from orchestrator.launch.processes import RankProcess
 from orchestrator.launch.starts import rank_starts
-from orchestrator.server.base import POLL_SECONDS, Server
-from orchestrator.standalone.local_router import LocalRouter
+from orchestrator.router.policy.targets import Targets
+from orchestrator.router.router import Router
+from orchestrator.server.base import Server
+from orchestrator.standalone.channel import WorkerChannel
+from orchestrator.standalone.pools import WorkerPools
 from orchestrator.standalone.routes import add_worker_routes
 from orchestrator.standalone.share import parse_cores, plan_worker, takes_half
 from wire_protocol.config.settings import EngineOptions, WorkerSettings
@@ -33,7 +36,7 @@ from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 
 
 class WorkerServer(Server[WorkerSettings]):
-    _local_router: LocalRouter
+    _channel: WorkerChannel
     _folder: Path
 
     async def _serve(self) -> None:
@@ -51,28 +54,33 @@ class WorkerServer(Server[WorkerSettings]):
             draft = await read_draft(settings, self._folder, config)
             machine = detect_machine()
             layout = plan_worker(settings, config, machine, draft)
-            local_router = self._local_router = LocalRouter(
-                settings,
-                host=host,
-                bootstrap=bootstrap,
-                secret=self._secret,
+            channel = self._channel = WorkerChannel(settings, host, bootstrap, self._secret)
+            router = channel.router = Router(
+                channel,
+                disaggregate="never",
+                targets=Targets(timeout=settings.request_timeout),
                 context_length=layout.context_length,
+                expected_ranks=settings.dp_size,
                 monitor=self._monitor,
+                tenant_count=len(set(settings.api_key)),
             )
-            service = self._service(local_router, self._folder, config, settings.model)
+            pools = WorkerPools(settings, channel)
+            service = self._service(pools, self._folder, config, settings.model)
             self._model_name = service.model_name
             app = self._app(service)
-            add_worker_routes(app, local_router, self._describe, settings.role, self._folder)
-        async with self._http(app), local_router:
+            add_worker_routes(app, channel, pools.legs, self._describe, self._folder)
+        async with self._http(app), router:
             progress.say(f"Listening at {self._listener.url}")
             progress.say(f"Bootstrap at {bootstrap}")
             progress.show_layout(layout)
             if takes_half(settings, machine):
                 progress.say("This is half of the machine. Take all of it with --cores all")
             await self._start_ranks(await with_local_models(settings), layout)
-            await self._serve_until_told(self._model_name, chat=self._has_chat(self._folder))
-            local_router.closing = True
-            await self._finish_requests(lambda: local_router.busy)
+            chat = self._has_chat(self._folder)
+            await self._serve_until_told(router, self._model_name, chat=chat)
+
+    def _is_busy(self, router: Router) -> bool:
+        return not self._channel.may_leave if self._channel.is_claimed else router.busy
 
     def _hold_bootstrap_port(self, host: str) -> socket.socket:
         port = self._settings.bootstrap_port
@@ -89,36 +97,37 @@ class WorkerServer(Server[WorkerSettings]):
         return host
 
     async def _start_ranks(self, options: EngineOptions, layout: Layout) -> None:
-        (group,), local_router = layout.groups, self._local_router
+        (group,), channel, router = layout.groups, self._channel, self._channel.router
         ranks: list[RankProcess] = []
-        group = replace(group, id=group.role)  # until a router claims it, and names it
-        for settings in rank_starts(options, layout, group, local_router.bootstrap):
+        group = replace(group, id=group.role)  # A router that claims the group renames it.
+        for settings in rank_starts(options, layout, group, channel.address):
             ranks.append(RankProcess(settings, self._secret))
             self._cleanup.callback(ranks[-1].close)
-        while not local_router.ready:
+
+        async def check() -> str:
             for rank in ranks:
                 rank.check_start()
-            up = len(local_router.beats)
-            self._progress.step(f"Loading the model: {up} of {layout.ranks} ranks are up")
-            await asyncio.sleep(POLL_SECONDS)
+            return f"Loading the model: {len(channel.beats)} of {layout.ranks} ranks are up"
+
+        await self._wait_until_ready(router, check)
         for rank in ranks:
-            self._cleanup.callback(asyncio.create_task(rank.keep_alive(local_router.frozen)).cancel)
+            self._cleanup.callback(asyncio.create_task(rank.keep_alive(router.frozen)).cancel)
 
     def _describe(self) -> WorkerInfo:
-        local_router, model = self._local_router, self._settings.model
+        channel, model = self._channel, self._settings.model
         state = WorkerState.READY if self._serving else WorkerState.STARTING
         return WorkerInfo(
             protocol=PROTOCOL_VERSION,
-            incarnation=local_router.incarnation,
-            state=WorkerState.DRAINING if local_router.closing else state,
+            incarnation=channel.incarnation,
+            state=WorkerState.DRAINING if channel.router.closing else state,
             secret_tag=secret_tag(self._secret),
-            bootstrap=local_router.bootstrap,
-            router=local_router.claim.incarnation if local_router.is_claimed else None,
+            bootstrap=channel.address,
+            router=channel.claim.incarnation if channel.is_claimed else None,
             model=str(self._folder) if Path(model).expanduser().is_dir() else model,
             revision=self._settings.revision,
             hf_overrides=self._settings.hf_overrides,
             model_name=self._model_name,
-            fingerprint=next((beat.peer.fingerprint for beat in local_router.beats), None),
-            context_length=local_router.context_length,
-            dp_size=local_router.expected_ranks,
+            fingerprint=next((beat.peer.fingerprint for beat in channel.beats), None),
+            context_length=channel.router.context_length,
+            dp_size=self._settings.dp_size,
         )

@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from orchestrator.backends.twinpool.channel import MailboxChannel
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
 from wire_protocol.ranks import RankSettings, Role
@@ -74,8 +75,7 @@ async def cluster(
     pools = {role: settings | (pools or {}).get(role, {}) for role in Role}
     stop = threading.Event()
     router = Router(
-        host="127.0.0.1",
-        secret=SECRET,
+        MailboxChannel("127.0.0.1", SECRET),
         disaggregate=disaggregate,
         targets=Targets(),
         context_length=kv_cache_tokens,

@@ -1,16 +1,31 @@
 """Routes for probes and operators."""
 
+from typing import cast
+
 from aiohttp import web
 from msgspec.structs import replace
 
-from orchestrator.api.http.app_keys import SERVICE
+from orchestrator.api.http.app_keys import POOLS, SERVICE
+from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.body import read_fields
 from orchestrator.api.http.responses import json_response
+from orchestrator.router.contract import Pools
 from orchestrator.version import version
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
 
 probes, routes, admin_routes = web.RouteTableDef(), web.RouteTableDef(), web.RouteTableDef()
+
+
+def add_fleet_routes(app: web.Application, pools: Pools) -> None:
+    """Adds the routes that hold for any engine to an application that has no dialects."""
+    app[POOLS] = pools
+    tables = {Audience.PUBLIC: probes, Audience.TENANTS: routes, Audience.ADMIN: admin_routes}
+    for audience, table in tables.items():
+        defined = cast(list[web.RouteDef], table)
+        add_routes(
+            app, audience, (r for r in defined if r.handler not in (rooms, profile, flush_cache))
+        )
 
 
 @probes.get("/health")
@@ -20,7 +35,7 @@ async def health(http: web.Request) -> web.Response:
 
 @probes.get("/ready")
 async def ready(http: web.Request) -> web.Response:
-    if not http.app[SERVICE].pools.ready:
+    if not http.app[POOLS].ready:
         raise RequestError("The workers are not ready.", status=503)
     return json_response({"status": "ready"})
 
@@ -32,20 +47,20 @@ async def get_version(http: web.Request) -> web.Response:
 
 @routes.get("/workers")
 async def workers(http: web.Request) -> web.Response:
-    return json_response({"workers": http.app[SERVICE].pools.workers()})
+    return json_response({"workers": http.app[POOLS].workers()})
 
 
 @admin_routes.post("/workers/{id}/drain")
 async def drain(http: web.Request) -> web.Response:
     await _expect_no_fields(http)
-    await http.app[SERVICE].pools.drain(http.match_info["id"])
+    await http.app[POOLS].drain(http.match_info["id"])
     return _describe_group(http)
 
 
 @admin_routes.post("/workers/{id}/resume")
 async def resume(http: web.Request) -> web.Response:
     await _expect_no_fields(http)
-    http.app[SERVICE].pools.resume(http.match_info["id"])
+    http.app[POOLS].resume(http.match_info["id"])
     return _describe_group(http)
 
 
@@ -54,13 +69,13 @@ async def set_role(http: web.Request) -> web.Response:
     body = await read_fields(http)
     role = body.require("role", Role)
     body.finish()
-    http.app[SERVICE].pools.set_role(http.match_info["id"], role)
+    http.app[POOLS].set_role(http.match_info["id"], role)
     return _describe_group(http)
 
 
 @routes.get("/rooms")
 async def rooms(http: web.Request) -> web.Response:
-    return json_response({"rooms": http.app[SERVICE].pools.rooms()})
+    return json_response({"rooms": http.app[POOLS].rooms()})
 
 
 @routes.get("/profile")
@@ -71,7 +86,7 @@ async def profile(http: web.Request) -> web.Response:
 
 @admin_routes.post("/flush_cache")
 async def flush_cache(http: web.Request) -> web.Response:
-    await http.app[SERVICE].pools.flush_cache()
+    await http.app[POOLS].flush_cache()
     return json_response({"status": "flushed"})
 
 
@@ -81,5 +96,5 @@ async def _expect_no_fields(http: web.Request) -> None:
 
 
 def _describe_group(http: web.Request) -> web.Response:
-    ranks = http.app[SERVICE].pools.workers()
+    ranks = http.app[POOLS].workers()
     return json_response({"workers": [r for r in ranks if r["id"] == http.match_info["id"]]})

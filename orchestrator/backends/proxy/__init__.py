@@ -1,1 +1,1 @@
-"""Fronts stock SGLang or vLLM workers over HTTP, and leaves the dialects to them."""
+"""The parts that the backends of all engines with an HTTP server share."""

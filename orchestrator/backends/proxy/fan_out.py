@@ -1,4 +1,4 @@
-"""A handoff serves one sample. So a request for more is split here, and its answers are joined."""
+"""Splits a request into parts of one sample, as a handoff needs, and joins their answers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from orchestrator.backends.proxy.upstream import Json
 from wire_protocol.config import limits
 
 GENERATE, COMPLETIONS = "/generate", "/v1/completions"
-# How deep a prompt's lists go. One level more is a batch.
+# A lone prompt nests lists this deep. One level more makes it a batch.
 _PROMPT_DEPTHS = {"text": 0, "input_ids": 1, "input_embeds": 2}
 
 
@@ -22,12 +22,12 @@ class Part:
     samples: int = 1
 
     def index(self, own_index: int) -> int:
-        """Among the choices of the client's request."""
+        """Maps an index in this part's answer to one among the choices of the client's request."""
         return (self.first_prompt + own_index) * self.samples + self.sample
 
 
 def batch_size(path: str, body: Json) -> int | None:
-    """None for a lone prompt."""
+    """Returns the number of prompts in a batch, or None for a lone prompt."""
     depths = _PROMPT_DEPTHS if path == GENERATE else {}
     if path == COMPLETIONS:
         prompt = body.get("prompt")
@@ -82,7 +82,7 @@ def _as_sample(path: str, body: Json, sample: int) -> Json:
     else:
         body = alone(body, "seed") | ({"best_of": 1} if body.get("best_of") == body["n"] else {})
     for key in ("rid", "request_id"):
-        if body.get(key):  # an engine refuses two requests with one id
+        if body.get(key):  # An engine refuses two requests with one id.
             body[key] = _each(body[key], lambda rid: f"{rid}-{sample}")
     return body
 
@@ -92,7 +92,7 @@ def _each(given: Any, change: Any) -> Any:
 
 
 def join(path: str, answers: dict[Part, Any]) -> Any:
-    """The one answer to a request that does not stream."""
+    """Returns the one answer to a request that does not stream."""
     if len(answers) == 1:
         return next(iter(answers.values()))
     by_index = {
@@ -109,7 +109,7 @@ def join(path: str, answers: dict[Part, Any]) -> Any:
 
 
 def join_usage(usages: dict[Part, Json]) -> Json:
-    """Each prompt counts once, however many samples it has."""
+    """Sums the usages. Each prompt counts once, however many samples it has."""
     total: Json = {}
     for part, usage in usages.items():
         _add(total, {k: v for k, v in usage.items() if not (part.sample and "prompt" in k)})

@@ -1,193 +1,188 @@
-"""Runs a client's request on a pair of the other engine's workers."""
+"""Passes a client's request through a pair of another engine's workers, as JSON."""
 
 import asyncio
-import contextlib
 import time
+from collections.abc import Mapping
 from functools import partial
 
 import aiohttp
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from orchestrator import tenants
 from orchestrator.api.core.fields import Fields
-from orchestrator.api.errors import invalid
+from orchestrator.api.errors import spelled_as
+from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.body import read_body, read_object
-from orchestrator.api.http.responses import encode
+from orchestrator.api.http.responses import encode, json_response
 from orchestrator.api.http.routing_fields import take_rank
-from orchestrator.backends import sglang, vllm
-from orchestrator.backends.discovery import Engine
-from orchestrator.backends.proxy import tenancy
-from orchestrator.backends.proxy.fan_out import Part, batch_size, split
-from orchestrator.backends.proxy.fleet import Fleet, Prompt
-from orchestrator.backends.proxy.handoff import Handoff, Pins
-from orchestrator.backends.proxy.reply import ClientLeft, Reply
-from orchestrator.backends.proxy.upstream import Json, Unreachable, Upstream, together
-from orchestrator.observability import request_ids
-from orchestrator.observability.monitor import Monitor
-from orchestrator.observability.record import Outcome, RequestRecord
+from orchestrator.backends.proxy.channel import HttpWorker
+from orchestrator.backends.proxy.fan_out import COMPLETIONS, Part, batch_size, split
+from orchestrator.backends.proxy.handoff import HandoffProtocol, HttpHandoff
+from orchestrator.backends.proxy.reply import ClientLeft, JoinedReply
+from orchestrator.backends.proxy.upstream import Json, Refused, Unreachable, Upstream, together
+from orchestrator.observability.record import Outcome
 from orchestrator.router.contract import Route
-from orchestrator.router.policy.targets import Targets
-from orchestrator.router.router import MAX_OPEN_REQUESTS
+from orchestrator.router.pass_through import PassThrough, Pins, Reservation
+from orchestrator.router.router import Router
 from wire_protocol.errors import RequestError
-from wire_protocol.ranks import Role
 from wire_protocol.request import BOOTSTRAP_FIELDS
 
 MAX_ATTEMPTS = 3
 
-# A client's own values would choose which host a worker dials.
+# A client's own values for these would choose which host a worker dials.
 _PLACING = (
     *BOOTSTRAP_FIELDS,
     *("kv_transfer_params", "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"),
 )
-# What decides a prompt's KV, in the order that it does.
+# These fields decide a prompt's KV, in this order.
 _PROMPT_KEYS = ("model", "cache_salt", "tools", "messages", "prompt", "text", "input_ids")
-_FORWARDED_HEADERS = ("traceparent", "tracestate", "X-Correlation-Id")
 
 
 class Gateway:
     def __init__(
-        self, fleet: Fleet, session: aiohttp.ClientSession, monitor: Monitor, timeout: float | None
+        self,
+        protocol: HandoffProtocol,
+        router: Router,
+        workers: Mapping[str, HttpWorker],
+        session: aiohttp.ClientSession,
     ) -> None:
-        self.fleet = fleet
-        self.is_sglang = fleet.model.engine is Engine.SGLANG
-        self.closing = False
-        self.open_parts: dict[Part, str] = {}  # to the name of its tenant
+        self.router = router
+        self.open_parts: dict[Part, str] = {}  # Each maps to the name of its tenant.
+        self._protocol = protocol
+        self._workers = workers
         self._session = session
-        self._monitor = monitor
-        self._timeout = timeout
+        self._pass_through = PassThrough(router.lifecycle.placer)
 
-    def upstream(self, http: web.Request) -> Upstream:
-        headers = {name: http.headers[name] for name in _FORWARDED_HEADERS if name in http.headers}
-        headers = {name: value for name, value in headers.items() if value.isascii()}
-        return Upstream(
-            self._session, http.path, headers | {request_ids.HEADER: request_ids.log_name()}
-        )
+    def add_routes(self, app: web.Application, models: list[Json]) -> None:
+        async def list_models(_: web.Request) -> web.Response:
+            return json_response({"object": "list", "data": models})
 
-    def parts_of(self, tenant: tenants.Tenant) -> list[Part]:
-        return [part for part, owner in self.open_parts.items() if owner == tenant.name]
+        app.middlewares.append(_relay_refusals)
+        routes = [
+            web.get("/v1/models", list_models),
+            *(web.post(path, self.generate) for path in (COMPLETIONS, "/v1/chat/completions")),
+            *(web.post(path, self._ask_any_worker) for path in ("/tokenize", "/detokenize")),
+        ]
+        add_routes(app, Audience.TENANTS, routes)
 
     async def generate(self, http: web.Request) -> web.StreamResponse:
-        given = await read_object(http)
+        given, protocol, tenant = await read_object(http), self._protocol, tenants.current()
         Fields(given).take("stream", bool)
         pins = self._pins(Fields(given), http)
         body = {key: value for key, value in given.items() if key not in _PLACING}
-        if (tenant := tenants.current()).among > 1:
-            body = tenancy.as_tenant(body, tenant, self.is_sglang)
-        parts = split(http.path, body, len(await read_body(http)), by_prompt=not self.is_sglang)
+        if tenant.among > 1:
+            body.pop("priority", None)  # The engine would obey it across keys.
+            body |= protocol.tenant_fields(Fields(dict(body)), tenant.name)
+        size = len(await read_body(http))
+        parts = split(http.path, body, size, by_prompt=not protocol.hands_off_batches)
         choices = parts[0].samples * (batch_size(http.path, body) or 1)
-        if self._runs_whole(body):
+        if protocol.runs_whole(body):
             parts = [Part(body)]
-        if self.closing:
-            raise self._monitor.refuse("the server is shutting down", 503, tenants.current().name)
-        if tenants.is_over(
-            MAX_OPEN_REQUESTS,
-            len(self.open_parts) + len(parts),
-            lambda: len(self.parts_of(tenant)) + len(parts),
-            tenant.among,
-        ):
-            raise self._monitor.refuse(
-                f"{MAX_OPEN_REQUESTS} requests are open already", 429, tenant.name
-            )
 
-        record = self._monitor.open(choices=choices)
-        record.tenant = tenant.name
-        reply = Reply(http, parts, record)
-        self.open_parts |= dict.fromkeys(parts, tenant.name)
-        try:
-            return await self._answer(self.upstream(http), parts, pins, reply, record)
-        except ClientLeft:
-            return web.Response(status=408)  # which nobody reads
-        except Exception:
-            self._monitor.close(record, Outcome.FAILED)
-            raise
-        finally:
-            for part in parts:
-                del self.open_parts[part]
-            self._monitor.close(record, Outcome.CANCELLED)
+        monitor = self.router.monitor
+        with self.router.passing_through(tenant.name, len(parts)):
+            record = monitor.open(choices=choices)
+            record.tenant = tenant.name
+            self.open_parts |= dict.fromkeys(parts, tenant.name)
+            try:
+                return await self._answer(http, parts, pins, JoinedReply(http, parts, record))
+            except ClientLeft:
+                return web.Response(status=408)  # Nobody reads it.
+            except Exception:
+                monitor.close(record, Outcome.FAILED)
+                raise
+            finally:
+                for part in parts:
+                    del self.open_parts[part]
+                monitor.close(record, Outcome.CANCELLED)
+
+    async def broadcast(self, http: web.Request, body: Json) -> None:
+        """Posts `body` to the request's own path, on every worker that is up."""
+        async with together() as calls:
+            for worker in self._workers.values():
+                if worker.beats:
+                    calls.create_task(Upstream.of(self._session, http).send(worker, body))
+
+    async def _ask_any_worker(self, http: web.Request) -> web.Response:
+        body, upstream = await read_object(http), Upstream.of(self._session, http)
+        for rank in self.router.fleet.pool(None, None):
+            return json_response(await upstream.fetch(self._workers[rank.group.id], body))
+        raise RequestError("no worker is up to take this request", status=503)
 
     async def _answer(
-        self, upstream: Upstream, parts: list[Part], pins: Pins, reply: Reply, record: RequestRecord
+        self, http: web.Request, parts: list[Part], pins: Pins, reply: JoinedReply
     ) -> web.StreamResponse:
+        monitor, targets = self.router.monitor, self.router.fleet.targets
+        upstream = Upstream.of(self._session, http)
         try:
-            async with asyncio.timeout(self._timeout), together() as group:
+            async with asyncio.timeout(targets.timeout), together() as group:
                 for part in parts:
-                    group.create_task(self._run(upstream, part, pins, reply, record))
+                    group.create_task(self._run(upstream, part, pins, reply))
         except TimeoutError:
-            failure = Targets(timeout=self._timeout).timeout_error()
+            failure = targets.timeout_error()
         except RequestError as error:
             failure = error
         else:
-            self._monitor.metrics.output_tokens.inc(reply.untimed_tokens)
-            self._monitor.close(record, Outcome.COMPLETED)
+            monitor.metrics.output_tokens.inc(reply.untimed_tokens)
+            monitor.close(reply.record, Outcome.COMPLETED)
             return await reply.finish()
-        self._monitor.close(record, failure)
+        monitor.close(reply.record, failure)
         return await reply.fail(failure)
 
-    async def _run(
-        self, upstream: Upstream, part: Part, pins: Pins, reply: Reply, record: RequestRecord
-    ) -> None:
-        """A lost worker costs the client nothing, so long as it has seen none of this part."""
-        prompt = Prompt(encode([part.body.get(key) for key in _PROMPT_KEYS]))
+    async def _run(self, upstream: Upstream, part: Part, pins: Pins, reply: JoinedReply) -> None:
+        """Runs one part. A lost worker costs the client nothing if it has seen none of the part."""
+        prompt = encode([part.body.get(key) for key in _PROMPT_KEYS])
+        whole, record = self._protocol.runs_whole(part.body), reply.record
+        placed_by = pins if self._protocol.reports_dp_size else Pins()
         for attempt in range(1, MAX_ATTEMPTS + 1):
+            now = time.monotonic()
             try:
-                with contextlib.ExitStack() as leases:
-                    handoff = self._place(upstream, part, pins, prompt, reply, leases)
+                with self._pass_through.reserve(prompt, placed_by, whole, now) as ranks:
+                    record.dispatched = record.dispatched or now
+                    record.place(ranks.prefill.name, ranks.decode.name)
+                    handoff = self._handoff(upstream, part, pins, ranks, reply)
                     handoff.route.attempts = attempt
-                    record.dispatched = record.dispatched or time.monotonic()
-                    record.place(handoff.prefill.name, handoff.decode.name)
-                    await (sglang if self.is_sglang else vllm).hand_off(handoff)
+                    await self._protocol.hand_off(handoff)
                     return
             except Unreachable:
                 if attempt == MAX_ATTEMPTS or part in reply.begun:
                     raise
                 record.recoveries += 1
 
-    def _place(
-        self,
-        upstream: Upstream,
-        part: Part,
-        pins: Pins,
-        prompt: Prompt,
-        reply: Reply,
-        leases: contextlib.ExitStack,
-    ) -> Handoff:
-        ranks = pins if self.is_sglang else Pins()  # vLLM does not say how many ranks it has
-        prefill = decode = self.fleet.place_decode(prompt, ranks.decode)
-        leases.callback(decode.end)
-        if not self._runs_whole(part.body):
-            prefill = self.fleet.place_prefill(prompt, ranks.prefill)
-            leases.callback(prefill.end)
+    def _handoff(
+        self, upstream: Upstream, part: Part, pins: Pins, ranks: Reservation, reply: JoinedReply
+    ) -> HttpHandoff:
+        if self._protocol.reports_dp_size:
+            pins = Pins(ranks.prefill.dp_rank, ranks.decode.dp_rank)
+        prefill, decode = (self._workers[rank.group.id] for rank in (ranks.prefill, ranks.decode))
         route = Route(
-            prefill_worker=prefill.rank.worker.listed.id,
-            prefill_dp_rank=prefill.rank.dp_rank if self.is_sglang else pins.prefill,
-            decode_worker=decode.rank.worker.listed.id,
-            decode_dp_rank=decode.rank.dp_rank if self.is_sglang else pins.decode,
+            prefill_worker=prefill.listed.id,
+            prefill_dp_rank=pins.prefill,
+            decode_worker=decode.listed.id,
+            decode_dp_rank=pins.decode,
         )
 
         def on_prefilled(answer: Json) -> None:
-            prefill.end()
+            ranks.end_prefill()
             reply.on_prefilled(part, answer)
 
         receive = partial(reply.receive, part, route=route)
-        return Handoff(
-            upstream, part.body, pins, prefill.rank, decode.rank, route, on_prefilled, receive
-        )
-
-    def _runs_whole(self, body: Json) -> bool:
-        return not self.is_sglang and vllm.runs_whole(body)
+        return HttpHandoff(upstream, part.body, prefill, decode, pins, route, on_prefilled, receive)
 
     def _pins(self, body: Fields, http: web.Request) -> Pins:
         spelling: dict[str, str] = {}
         decode = take_rank(body, http, spelling)
-        prefill = body.take("disagg_prefill_dp_rank", int)
-        if not self.is_sglang:
-            return Pins(prefill, decode)
-        for name, pin, role in (
-            (spelling["data_parallel_rank"], decode, Role.DECODE),
-            ("disagg_prefill_dp_rank", prefill, Role.PREFILL),
-        ):
-            if pin is not None and not 0 <= pin < (size := self.fleet.dp_size(role)):
-                raise invalid(name, f"must be from 0 to {size - 1}, not {pin}")
-        if prefill is None and decode is not None:
-            prefill = decode % self.fleet.dp_size(Role.PREFILL)
-        return Pins(prefill, decode)
+        pins = Pins(body.take("disagg_prefill_dp_rank", int), decode)
+        if self._protocol.reports_dp_size:
+            with spelled_as(spelling):
+                self.router.lifecycle.placer.check_pins(pins.as_request())
+        return pins
+
+
+@web.middleware
+async def _relay_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refused as refused:
+        return json_response(refused.body, refused.status)

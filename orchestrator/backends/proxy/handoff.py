@@ -1,36 +1,62 @@
-"""One attempt at one part of a request, as each engine's protocol is given it."""
+"""What differs between engines in passing a request through a prefill and a decode worker."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
-from orchestrator.backends.proxy.fleet import Rank
+from orchestrator.api.core.fields import Fields
+from orchestrator.backends.proxy.channel import HttpWorker
 from orchestrator.backends.proxy.upstream import Json, Receive, Upstream
 from orchestrator.router.contract import Route
-
-
-class Pins(NamedTuple):
-    prefill: int | None = None
-    decode: int | None = None
+from orchestrator.router.pass_through import Pins
 
 
 @dataclass(frozen=True)
-class Handoff:
+class HttpHandoff:
+    """One attempt at one part of a client's request, which the router has placed."""
+
     upstream: Upstream
-    body: Json  # with nothing left that places it
-    pins: Pins
-    prefill: Rank
-    decode: Rank
+    body: Json  # The client's own placement fields have been removed.
+    prefill: HttpWorker
+    decode: HttpWorker
+    dp_ranks: Pins
     route: Route
-    on_prefilled: Callable[[Any], None]  # takes the prefill worker's answer
-    receive: Receive  # takes what the client is to get
+    on_prefilled: Callable[[Any], None]  # This takes the prefill worker's answer.
+    receive: Receive  # This takes each answer or event that the client is to get.
+
+
+class HandoffProtocol(ABC):
+    # If true, the router chooses the DP ranks. Otherwise it passes on the client's pins unchecked.
+    reports_dp_size: ClassVar[bool]
+    # If true, one handoff can serve a batch of prompts. It never serves more than one sample.
+    hands_off_batches: ClassVar[bool]
+
+    @abstractmethod
+    async def hand_off(self, handoff: HttpHandoff) -> None:
+        """Runs both legs to their end. If it raises or is cancelled, it leaves no call open."""
+
+    @abstractmethod
+    def tenant_fields(self, body: Fields, tenant: str) -> Json:
+        """Returns the body's cache salts and request ids, each `prefixed` with the tenant's name.
+
+        The engine sees only the router's key, so nothing else keeps tenants apart there.
+        """
+
+    def runs_whole(self, body: Json) -> bool:
+        """Whether the request cannot be handed off, so that a decode worker runs both phases."""
+        return False
+
+
+def prefixed(tenant: str, given: str | list[str] | None) -> Any:
+    if isinstance(given, list):
+        return [f"{tenant}-{each}" for each in given]
+    return f"{tenant}-{given or ''}"
 
 
 def unstreamed(body: Json) -> Json:
-    """Then the status of the prefill leg tells whether it worked, and its answer can be read."""
-    return {key: value for key, value in body.items() if key != "stream_options"} | {
-        "stream": False
-    }
+    """Turns streaming off, so that the status of a prefill leg tells whether it worked."""
+    return {key: body[key] for key in body if key != "stream_options"} | {"stream": False}
 
 
 def scores_echo(body: Json) -> bool:

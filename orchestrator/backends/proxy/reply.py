@@ -17,13 +17,13 @@ from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 
 
-class Reply:
+class JoinedReply:
     """A stream's headers wait for its first event, so that an early failure has its own status."""
 
     def __init__(self, http: web.Request, parts: list[Part], record: RequestRecord) -> None:
-        self.begun: set[Part] = set()  # which the client has seen some of
+        self.begun: set[Part] = set()  # The client has seen some of each of these.
         self._http = http
-        self._record = record
+        self.record = record
         self._is_split = len(parts) > 1
         self._answers: dict[Part, Any] = dict.fromkeys(parts)
         self._usages: dict[Part, Json] = {}
@@ -36,8 +36,8 @@ class Reply:
 
     def on_prefilled(self, part: Part, answer: Any) -> None:
         if part.sample == 0:
-            self._record.prompt_tokens += count(answer, "prompt_tokens")
-            self._record.cached_tokens += count(answer, "cached_tokens")
+            self.record.prompt_tokens += count(answer, "prompt_tokens")
+            self.record.cached_tokens += count(answer, "cached_tokens")
         if self._stream is None:
             self._note_first_token()
 
@@ -49,9 +49,9 @@ class Reply:
             self._note_first_token()
             self._answers[part] = answer
             return
-        times = self._record.token_times
+        times = self.record.token_times
         for index in (part.index(own) for own, _ in numbered(answer)):
-            if index < len(times):  # an engine may know of batches that this does not
+            if index < len(times):  # An engine may know of batch forms that the router does not.
                 times[index].append(time.monotonic())
         if not self._is_split or self._renumber(part, answer):
             self.begun.add(part)
@@ -59,7 +59,7 @@ class Reply:
 
     @property
     def untimed_tokens(self) -> int:
-        """Those after the first of an answer that came whole."""
+        """The number of tokens after the first in an unstreamed answer."""
         made = sum(
             count(answer, "completion_tokens") for answer in self._answers.values() if answer
         )
@@ -83,7 +83,7 @@ class Reply:
         return self._stream
 
     def _note_first_token(self) -> None:
-        if not (times := self._record.token_times[0]):
+        if not (times := self.record.token_times[0]):
             times.append(time.monotonic())
 
     def _renumber(self, part: Part, answer: Json) -> bool:
@@ -108,7 +108,7 @@ class Reply:
         try:
             async with self._turn:
                 if not self._stream.prepared:
-                    socket.set_write_buffer_limits(2 * limits.MAX_UNREAD_BYTES)  # so no write waits
+                    socket.set_write_buffer_limits(2 * limits.MAX_UNREAD_BYTES)  # No write waits.
                     await self._stream.prepare(self._http)
                 await self._stream.write(data)
         except ConnectionError as error:
@@ -116,4 +116,4 @@ class Reply:
 
 
 class ClientLeft(Exception):
-    """Or it stopped reading. Unlike aiohttp's own error, this is never taken for the worker's."""
+    """The client hung up or stopped reading. aiohttp's error could be mistaken for a worker's."""

@@ -1,4 +1,4 @@
-"""The little that the gateway reads of an answer, in OpenAI's shape or that of `/generate`."""
+"""Reads the few fields that the gateway needs of an answer, in OpenAI's shape or SGLang's."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ from orchestrator.backends.proxy.upstream import Json
 
 
 def results(answer: Any) -> list[Json]:
-    """One for each choice in an answer or an event."""
+    """Returns one object for each choice in an answer or an event."""
     if isinstance(answer, list):
         return answer
     return [answer] if "meta_info" in answer else answer.get("choices") or []
@@ -18,24 +18,13 @@ def numbered(answer: Any) -> Iterator[tuple[int, Json]]:
 
 
 def details(result: Json) -> Json:
-    """The object that has a result's `finish_reason`."""
+    """Returns the object that has a result's `finish_reason`."""
     meta: Json = result.get("meta_info", result)
     return meta
 
 
-def abort_reason(answer: Any) -> Json | None:
-    """SGLang can abort a request and still answer 200."""
-    for result in results(answer):
-        reason = details(result).get("finish_reason")
-        if isinstance(reason, dict) and reason.get("type") == "abort":
-            return reason
-        if reason == "abort":
-            return {"type": "abort"}
-    return None
-
-
 def count(answer: Any, key: str) -> int:
-    """Of `prompt_tokens`, `cached_tokens` or `completion_tokens`. 0 if it does not say."""
+    """Returns `prompt_tokens`, `cached_tokens` or `completion_tokens`, or 0 if none is given."""
     if isinstance(answer, dict) and (usage := answer.get("usage")):
         return usage.get(key) or (usage.get("prompt_tokens_details") or {}).get(key) or 0
     return sum(details(result).get(key) or 0 for result in results(answer))

@@ -1,4 +1,4 @@
-"""One HTTP call to a worker."""
+"""Makes HTTP calls to another engine's workers."""
 
 import asyncio
 import contextlib
@@ -7,19 +7,23 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp import web
 
 from orchestrator.api.http.responses import encode
-from orchestrator.backends.proxy.fleet import Worker
+from orchestrator.backends.proxy.channel import HttpWorker
+from orchestrator.observability import request_ids
 from wire_protocol.errors import RequestError
 
 Json = dict[str, Any]
 Receive = Callable[[Any], Awaitable[None]]
 
+_FORWARDED_HEADERS = ("traceparent", "tracestate", "X-Correlation-Id")
+
 
 class Refused(RequestError):
     """A worker's own error, which the client gets as it was written."""
 
-    def __init__(self, worker: Worker, body: Any, status: Any) -> None:
+    def __init__(self, worker: HttpWorker, body: Any, status: Any) -> None:
         status = status if isinstance(status, int) and 400 <= status < 600 else 502
         # This message is logged, so it leaves out the worker's, which may quote the prompt.
         super().__init__(f"{worker.listed.id} answered with an error", status=status)
@@ -27,13 +31,13 @@ class Refused(RequestError):
 
 
 class Unreachable(RequestError):
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: HttpWorker) -> None:
         super().__init__(f"the connection to {worker.listed.id} was lost", status=502)
 
 
 @contextlib.asynccontextmanager
 async def together() -> AsyncIterator[asyncio.TaskGroup]:
-    """Tasks whose first failure cancels the others, and is raised as itself."""
+    """Yields a task group whose first failure is raised as itself, and not in a group."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -51,15 +55,22 @@ class Upstream:
         self._session = session
         self._headers = {"Content-Type": "application/json", **headers}
 
+    @classmethod
+    def of(cls, session: aiohttp.ClientSession, http: web.Request) -> "Upstream":
+        """Calls the same path as a client's request, with its id and its tracing headers."""
+        given = {name: http.headers.get(name) for name in _FORWARDED_HEADERS}
+        headers = {name: value for name, value in given.items() if value and value.isascii()}
+        return cls(session, http.path, headers | {request_ids.HEADER: request_ids.log_name()})
+
     def with_headers(self, headers: Mapping[str, str]) -> "Upstream":
         return Upstream(self._session, self.path, {**self._headers, **headers})
 
-    async def fetch(self, worker: Worker, body: Json) -> Any:
-        """The answer to a request that does not stream."""
+    async def fetch(self, worker: HttpWorker, body: Json) -> Any:
+        """Returns the answer to a request that does not stream."""
         async with self._post(worker, body) as response:
             return _checked(worker, await response.read())
 
-    async def relay(self, worker: Worker, body: Json, receive: Receive) -> None:
+    async def relay(self, worker: HttpWorker, body: Json, receive: Receive) -> None:
         """Hands `receive` each event of a stream, or else the one answer."""
         if not body.get("stream"):
             return await receive(await self.fetch(worker, body))
@@ -76,17 +87,17 @@ class Upstream:
                     await receive(_checked(worker, data))
         raise RequestError(f"{worker.listed.id} cut its stream short", status=502)
 
-    async def send(self, worker: Worker, body: Json) -> None:
-        """For a route whose answer need not be JSON."""
+    async def send(self, worker: HttpWorker, body: Json) -> None:
+        """Posts to a route whose answer need not be JSON."""
         async with self._post(worker, body):
             pass
 
     @contextlib.asynccontextmanager
-    async def _post(self, worker: Worker, body: Json) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _post(self, worker: HttpWorker, body: Json) -> AsyncIterator[aiohttp.ClientResponse]:
         url, wait = worker.listed.url + self.path, asyncio.timeout(None)
         try:
             async with wait:
-                worker.waits.add(wait)
+                worker.calls.add(wait)
                 async with self._session.post(
                     url, data=encode(body), headers=self._headers, allow_redirects=False
                 ) as response:
@@ -98,10 +109,10 @@ class Upstream:
                 worker.set_down()
             raise Unreachable(worker) from error
         finally:
-            worker.waits.discard(wait)
+            worker.calls.discard(wait)
 
 
-def _refusal(worker: Worker, status: int, data: bytes) -> RequestError:
+def _refusal(worker: HttpWorker, status: int, data: bytes) -> RequestError:
     if status in (401, 403):
         return RequestError(f"{worker.listed.id} refuses the router's --worker-key", status=502)
     try:
@@ -110,8 +121,8 @@ def _refusal(worker: Worker, status: int, data: bytes) -> RequestError:
         return Refused(worker, {"error": {"message": data[:1000].decode(errors="replace")}}, status)
 
 
-def _checked(worker: Worker, data: bytes | bytearray) -> Any:
-    """Once a stream has begun, its status can no longer tell of an error."""
+def _checked(worker: HttpWorker, data: bytes | bytearray) -> Any:
+    """Decodes an answer, and raises any error in it, which a stream's status could not show."""
     try:
         answer = msgspec.json.decode(data, type=Json | list[Json])
     except (msgspec.DecodeError, UnicodeDecodeError):

@@ -32,8 +32,8 @@ def test_the_prefix_cache_and_open_requests_are_each_tenants_own(tmp_path, monke
         monkeypatch.setattr(router, "MAX_OPEN_REQUESTS", 2)
         two = body | {"input_ids": [[5], [6]]}
         with monkeypatch.context() as paused:
-            paused.setattr(endpoint.pools._lifecycle.admission, "admits", lambda *_: False)
-            paused.setattr(endpoint.pools._lifecycle.admission, "releases", lambda *_: False)
+            paused.setattr(endpoint.pools.lifecycle.admission, "admits", lambda *_: False)
+            paused.setattr(endpoint.pools.lifecycle.admission, "releases", lambda *_: False)
             waiting = endpoint.send("/generate", two, A)
             eventually(lambda: len(endpoint.pools.monitor.open_records) == 2)
             assert endpoint.call("/generate", body, A).status == 429

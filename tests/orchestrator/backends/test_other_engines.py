@@ -8,9 +8,13 @@ import types
 import aiohttp
 import pytest
 
-from orchestrator.backends.discovery import Engine, Found, Listed
-from orchestrator.backends.proxy import fleet
+from orchestrator.backends.base import ListedWorker
+from orchestrator.backends.proxy import backend as http_backend
+from orchestrator.backends.proxy.channel import HttpWorkerInfo
 from orchestrator.backends.proxy.upstream import Unreachable, Upstream
+from orchestrator.backends.vllm import VllmBackend
+from orchestrator.router.policy.targets import Targets
+from orchestrator.router.router import Router
 from tests.support.loops import background_loop
 from tests.support.mock_engines import KEY, MockSglang, MockVllm
 from tests.support.server import wait_until
@@ -24,6 +28,7 @@ from tests.support.standalone import (
     wait_ready,
 )
 from wire_protocol.config.limits import MAX_N
+from wire_protocol.config.settings import RouteSettings
 from wire_protocol.ranks import Role
 
 COMPLETIONS = "/v1/completions"
@@ -231,20 +236,46 @@ def test_workers_may_drain_die_and_return(vllm):
     assert len({route_of(router)["decode_worker"] for _ in range(2)}) == 2
 
 
+def test_a_late_worker_is_listed_and_its_ranks_follow_its_size(loop, sglang):
+    with MockSglang(loop, "decode", sglang.decode[0].shared, dp_size=3) as late:
+        late.stop()
+        with route(sglang.prefill, [*sglang.decode, late], *KEYS) as router:
+
+            def states():
+                return [rank["state"] for rank in router.workers() if rank["id"] == "decode-1"]
+
+            wait_ready(router)
+            assert states() == ["starting"]
+            router.post("/workers/decode-1/drain", {})
+            late.start()
+            wait_until(lambda: states() == ["drained"] * 3)
+            late.stop()
+            wait_until(lambda: states() == ["dead"] * 3)
+            late.dp_size = 2
+            late.start()
+            router.post("/workers/decode-1/resume", {})
+            wait_until(lambda: states() == ["ready"] * 2)
+            assert router.request("/workers/decode-1/role", {"role": "prefill"})[0] == 400
+
+
 def test_a_frozen_worker_loses_its_requests(monkeypatch):
-    monkeypatch.setattr(fleet, "CHECK_SECONDS", 0.05)
-    monkeypatch.setattr(fleet, "HEALTH_SECONDS", 0.05)
+    monkeypatch.setattr(http_backend, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(http_backend, "HEALTH_SECONDS", 0.05)
 
     async def call(port):
-        listed = Listed("decode-0", Role.DECODE, f"http://127.0.0.1:{port}", "127.0.0.1")
-        workers = fleet.Fleet([listed], {listed: Found(Engine.VLLM, models=[{"id": "mock"}])})
-        (worker,) = workers.workers
+        url, info = f"http://127.0.0.1:{port}", HttpWorkerInfo([{"id": "mock"}])
+        listed = ListedWorker("decode-0", Role.DECODE, url, "127.0.0.1")
         async with aiohttp.ClientSession() as session:
-            watching = asyncio.create_task(workers.watch(session, worker))
-            with pytest.raises(Unreachable):
-                await Upstream(session, COMPLETIONS, {}).fetch(worker, {})
-            watching.cancel()
-        assert worker.state == "dead"
+            backend = VllmBackend(RouteSettings(prefill=[url], decode=[url]), session)
+            channel = backend.connect([listed], {listed: info}).channel
+            sizes = {"context_length": 1, "expected_ranks": 1}
+            async with Router(channel, disaggregate="auto", targets=Targets(), **sizes) as router:
+                backend.update(router, listed, info)
+                watching = asyncio.create_task(backend.watch(listed))
+                with pytest.raises(Unreachable):
+                    await Upstream(session, COMPLETIONS, {}).fetch(channel.workers[listed.id], {})
+                await watching
+                assert [rank["state"] for rank in router.workers()] == ["dead"]
 
     with socket.create_server(("127.0.0.1", 0)) as mute:
         asyncio.run(call(mute.getsockname()[1]))

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from orchestrator.api.http.listener import listen
+from orchestrator.backends.twinpool.channel import MailboxChannel
 from orchestrator.fronts import hub
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
@@ -21,7 +22,9 @@ def fronts(monkeypatch):
         monkeypatch.setattr(hub, name, seconds)
     settings = RouterOptions(port=0, routers=2)
     listener, sizes = listen(settings), {"context_length": 16, "expected_ranks": 2}
-    router = Router(host="127.0.0.1", secret=b"s", disaggregate="auto", targets=Targets(), **sizes)
+    router = Router(
+        MailboxChannel("127.0.0.1", b"s"), disaggregate="auto", targets=Targets(), **sizes
+    )
     service = scripted_service()
 
     async def make_hub():

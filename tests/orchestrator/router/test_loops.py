@@ -3,6 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from orchestrator.backends.twinpool.channel import MailboxChannel
 from orchestrator.router.lifecycle import Lifecycle
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
@@ -16,7 +17,9 @@ from wire_protocol.outputs import StepOutput
 
 def make_router():
     sizes = {"context_length": 16, "expected_ranks": 2}
-    return Router(host="127.0.0.1", secret=SECRET, disaggregate="auto", targets=Targets(), **sizes)
+    return Router(
+        MailboxChannel("127.0.0.1", SECRET), disaggregate="auto", targets=Targets(), **sizes
+    )
 
 
 def test_a_bug_is_logged_and_ends_neither_of_the_routers_loops(monkeypatch, caplog):
@@ -52,7 +55,7 @@ def test_a_broken_link_is_named_and_keeps_the_router_from_being_ready():
 
 def test_a_flush_that_a_live_rank_does_not_confirm_is_refused(monkeypatch):
     monkeypatch.setattr("orchestrator.router.commands.CONFIRM_SECONDS", 0)
-    monkeypatch.setattr(Router, "_send", lambda *_: None)
+    monkeypatch.setattr(MailboxChannel, "send", lambda *_: None)
     router = make_router()
     router._receive(next(iter(start().lifecycle.fleet)).beat)
     with pytest.raises(RequestError, match="prefill-0 rank 0 did not confirm") as refusal:

@@ -125,13 +125,13 @@ def test_what_cannot_shift_is_refused(live, fields, named):
 
 
 def test_a_shift_does_not_restart_the_timeout(live, monkeypatch):
-    monkeypatch.setattr(live.pools._fleet, "targets", Targets(timeout=0.3))
+    monkeypatch.setattr(live.pools.fleet, "targets", Targets(timeout=0.3))
     sampling = {"tokens_keep": 8, "ignore_eos": True, "max_new_tokens": 100_000}
     assert live.call("/generate", {"input_ids": PROMPT, "sampling_params": sampling}).status == 504
 
 
 def test_a_shift_within_the_timeout_goes_on(live, monkeypatch):
-    monkeypatch.setattr(live.pools._fleet, "targets", Targets(timeout=3600))
+    monkeypatch.setattr(live.pools.fleet, "targets", Targets(timeout=3600))
     sampling = {"tokens_keep": 8, "ignore_eos": True, "max_new_tokens": CONTEXT}
     answer = live.post("/generate", {"input_ids": PROMPT, "sampling_params": sampling})
     assert len(answer["output_ids"]) == CONTEXT and len(live.submitted) > 1

@@ -16,7 +16,7 @@ def test_one_failed_call_to_ray_does_not_end_scaling(monkeypatch):
     monkeypatch.setattr(serve, "RETRY_SECONDS", 0)
     monkeypatch.setattr(serve, "SCALING_SECONDS", 0)
     router, changes = Mock(closing=False), Changes(start=["decode-1"])
-    router.scaler().decide.return_value = changes
+    monkeypatch.setattr(serve, "Scaler", lambda *_: Mock(decide=lambda *_: changes))
     deployment = AsyncMock()
     deployment.evicted.side_effect = [ConnectionError, []]
     deployment.apply.side_effect = lambda _: setattr(router, "closing", True)

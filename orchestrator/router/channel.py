@@ -1,0 +1,42 @@
+"""The router's connection to its ranks. Each backend has one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.router.fleet import RankView
+from wire_protocol.request import Address, Message
+
+Receive = Callable[[Message], None]
+OnHangup = Callable[[Address], None]
+
+
+class RankChannel(ABC):
+    """Carries Twinpool's messages, or translates them for another engine. Any may be lost.
+
+    The router knows a rank only by what comes through here: a `Heartbeat` on about every tick,
+    and a `StepOutput` with its tokens and cache events. All calls are on the router's event loop.
+    """
+
+    address: Address  # Ranks in other processes send their messages here, once it is open.
+    # If true, a rank runs only the phase of its role, so both pools must be up.
+    roles_are_fixed = False
+
+    @abstractmethod
+    def open(self, receive: Receive, on_hangup: OnHangup) -> None:
+        """Starts delivering messages, and the address of each rank that is known to be gone."""
+
+    @abstractmethod
+    def send(self, to: Address, message: Message) -> None:
+        """Sends to the rank whose heartbeats give this address. It never blocks or calls back."""
+
+    @abstractmethod
+    def tick(self, now: float) -> None:
+        """Does any periodic work. The router calls this every `HEARTBEAT_SECONDS`."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    def describe(self, rank: RankView) -> dict[str, Any]:
+        """Returns the rank's entry in `/workers`."""
+        return rank.describe()
