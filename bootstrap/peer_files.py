@@ -11,7 +11,7 @@ def path_for_peers(fd: int) -> str:
 
 
 def map_peer_file(path: str) -> mmap.mmap:
-    """On another host the same path can name anything, so the caller must check what it holds."""
+    """Maps a peer's file. On another host the path can name anything, so check the contents."""
     found = Path(path).stat()
     if not stat.S_ISREG(found.st_mode) or not found.st_size:  # opening a pipe would block
         raise OSError("the peer is not on this host")

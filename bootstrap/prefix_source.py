@@ -1,4 +1,4 @@
-"""Lets a peer pull a cached prefix. It keeps no state, so a vanished reader can pin nothing."""
+"""Lets a peer pull a cached prefix. It keeps no state, so a vanished receiver pins nothing."""
 
 from engine_core.kv_cache.page_pool import PagePool
 from wire_protocol.rooms import AskFetchCommit, CommitRefused, FetchCommit, FetchPrefix, Offer

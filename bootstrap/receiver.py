@@ -6,27 +6,14 @@ from typing import Protocol
 
 from engine_core.batch import Sequence
 from engine_core.kv_cache.page_pool import PagePool
+from wire_protocol import rooms
 from wire_protocol.dispatch import Leg, RemotePrefix
+from wire_protocol.outputs import HandoffReport
 from wire_protocol.ranks import SILENCE_SECONDS
 from wire_protocol.request import Peer, Send
-from wire_protocol.rooms import (
-    AskCommit,
-    AskFetchCommit,
-    Commit,
-    CommitRefused,
-    FetchCommit,
-    FetchPrefix,
-    FindRoom,
-    Offer,
-    RoomFound,
-    RoomMessage,
-    Watch,
-)
-
-Answer = RoomFound | Offer | Commit | FetchCommit | CommitRefused
 
 QUIET_SECONDS = 0.5  # a room without news for this long is asked about
-QUESTIONS_PER_SECOND = 256  # beyond this, each room is asked about less often
+QUESTIONS_PER_SECOND = 256  # with many rooms, that wait grows to rooms / QUESTIONS_PER_SECOND
 
 
 @dataclass(slots=True, frozen=True)
@@ -40,38 +27,30 @@ class Copy:
     started: float
 
 
-@dataclass(slots=True, frozen=True)
-class Arrival:
-    commit: Commit
-    transport: str | None
-    transferred_tokens: int
-    handoff_ms: float
-
-
 class Owner(Protocol):
-    """The rank that a receiver pulls for."""
+    """Hears how each handoff goes."""
 
     def on_offered(self, sequence: Sequence) -> None:
         """The source holds its pages. Reserve ours, then call `Receiver.pull`."""
 
-    def on_arrived(self, sequence: Sequence, arrival: Arrival) -> None: ...
+    def on_arrived(
+        self, sequence: Sequence, commit: rooms.Commit, handoff: HandoffReport
+    ) -> None: ...
 
     def on_lost(self, sequence: Sequence) -> None: ...
 
-    def on_unreachable(self, peer: Peer) -> None: ...
-
 
 @dataclass(slots=True)
-class _Room:
+class _ReceiverRoom:
     number: int
     sequence: Sequence
-    tokens: int  # leading ones whose KV is wanted
-    leg: Leg | None  # None for a remote prefix, whose holder is known
+    tokens: int  # the leading tokens whose KV is wanted
+    leg: Leg | None  # None for a remote prefix, whose source is known
     heard: float
-    unanswered_since: float | None = None
-    holder: Peer | None = None
-    offer: Offer | None = None
+    source: Peer | None = None
     filled: int | None = None  # leading pages that have their KV; None until they are reserved
+    unanswered_since: float | None = None
+    offer: rooms.Offer | None = None
     copying: bool = False
     transport: str | None = None
     asked_commit: float | None = None
@@ -81,34 +60,33 @@ class Receiver:
     """Pulled pages stay private to their sequence until the commit makes them count."""
 
     def __init__(
-        self, me: Peer, pages: PagePool, owner: Owner, send: Send, copy: Callable[[Copy], None]
+        self,
+        me: Peer,
+        pages: PagePool,
+        owner: Owner,
+        send: Send,
+        copy: Callable[[Copy], None],
+        distrust: Callable[[Peer], None],
     ) -> None:
         self._me = me
         self._pages = pages
         self._owner = owner
         self._send = send
         self._copy = copy
-        self._rooms: dict[int, _Room] = {}
-        self._room_of: dict[Sequence, _Room] = {}
+        self._distrust = distrust
+        self._rooms: dict[int, _ReceiverRoom] = {}
+        self._room_of: dict[Sequence, _ReceiverRoom] = {}
 
     def open(self, sequence: Sequence, leg: Leg, now: float) -> None:
-        self._enter(_Room(leg.room, sequence, len(sequence.tokens), leg, heard=now), now)
+        self._enter(_ReceiverRoom(leg.room, sequence, len(sequence.tokens), leg, heard=now), now)
 
-    def borrow(self, sequence: Sequence, remote_prefix: RemotePrefix, now: float) -> None:
+    def fetch_prefix(self, sequence: Sequence, prefix: RemotePrefix, now: float) -> None:
         """Pauses an admitted prompt while its prefix is pulled. If that fails, it is computed."""
         filled = sequence.computed // self._pages.page_tokens
-        if filled < remote_prefix.pages <= (len(sequence.tokens) - 1) // self._pages.page_tokens:
+        if filled < prefix.pages <= (len(sequence.tokens) - 1) // self._pages.page_tokens:
             sequence.paused = True
-            tokens = remote_prefix.pages * self._pages.page_tokens
-            room = _Room(
-                remote_prefix.room,
-                sequence,
-                tokens,
-                None,
-                now,
-                holder=remote_prefix.source,
-                filled=filled,
-            )
+            tokens = prefix.pages * self._pages.page_tokens
+            room = _ReceiverRoom(prefix.room, sequence, tokens, None, now, prefix.source, filled)
             self._enter(room, now)
 
     def close(self, sequence: Sequence) -> None:
@@ -120,30 +98,30 @@ class Receiver:
         room.filled = sequence.computed // self._pages.page_tokens
         self._advance(room, now)
 
-    def receive(self, message: Answer, now: float) -> None:
+    def receive(self, message: rooms.Answer, now: float) -> None:
         if not (room := self._rooms.get(message.room)):
             return
         room.heard, room.unanswered_since = now, None
         match message:
-            case RoomFound() if not room.holder:
-                room.holder = message.holder
+            case rooms.RoomFound() if not room.source:
+                room.source = message.source
                 self._ask(room, now)
-            case Offer() if message.pages:
+            case rooms.Offer() if message.pages:
                 self._on_offer(room, message, now)
-            case Commit() if not room.leg or message.pairing != room.leg.pairing:
+            case rooms.Commit() if not room.leg or message.pairing != room.leg.pairing:
                 self._give_up(room)  # this is another prompt's KV
-            case Commit() | FetchCommit() if room.asked_commit is not None:
+            case rooms.Commit() | rooms.FetchCommit() if room.asked_commit is not None:
                 self._on_commit(room, message, now - room.asked_commit)
-            case CommitRefused() if not room.copying:
+            case rooms.CommitRefused() if not room.copying:
                 self._give_up(room)
 
     def on_copied(self, copy: Copy, transport: str | None, now: float) -> None:
-        """The transport has stopped writing. `transport` is None if the copy failed."""
+        """Call this once the transport has stopped writing. `transport` is None if it failed."""
         self._pages.release(copy.targets)
         if not (room := self._rooms.get(copy.room)):
             return
         if transport is None:
-            self._owner.on_unreachable(copy.peer)
+            self._distrust(copy.peer)
             self._give_up(room)
             return
         assert room.filled is not None
@@ -157,81 +135,84 @@ class Receiver:
             since, is_remote_prefix = room.unanswered_since, room.leg is None
             if is_remote_prefix and room.copying:
                 continue  # its pages must not be computed into while the transport may write them
-            if since is not None and now - since > (
-                QUIET_SECONDS if is_remote_prefix else SILENCE_SECONDS
-            ):
-                if room.holder and not is_remote_prefix:  # a lender may just be slow
-                    self._owner.on_unreachable(room.holder)
+            patience = QUIET_SECONDS if is_remote_prefix else SILENCE_SECONDS
+            if since is not None and now - since > patience:
+                if room.source and not is_remote_prefix:  # a prefix's source may just be slow
+                    self._distrust(room.source)
                 self._give_up(room)
             elif now - room.heard > quiet:
                 self._ask(room, now)
 
-    def _enter(self, room: _Room, now: float) -> None:
+    def _enter(self, room: _ReceiverRoom, now: float) -> None:
         assert room.number not in self._rooms, "rooms are never reused"
         self._rooms[room.number] = self._room_of[room.sequence] = room
         self._ask(room, now)
 
-    def _on_offer(self, room: _Room, offer: Offer, now: float) -> None:
+    def _on_offer(self, room: _ReceiverRoom, offer: rooms.Offer, now: float) -> None:
         previous = room.offer
         if previous and (offer.ready <= previous.ready or not room.leg):
             return
         room.offer = offer
         wanted = self._pages.pages_for(room.tokens)
         least = 0 if room.leg else wanted  # a remote prefix is ready all at once
-        if not room.holder or not least <= offer.ready <= len(offer.pages) == wanted:
+        if not room.source or not least <= offer.ready <= len(offer.pages) == wanted:
             self._give_up(room)
         elif previous or room.filled is not None:
             self._advance(room, now)
         else:
             self._owner.on_offered(room.sequence)
 
-    def _on_commit(self, room: _Room, commit: Commit | FetchCommit, waited: float) -> None:
+    def _on_commit(
+        self, room: _ReceiverRoom, commit: rooms.Commit | rooms.FetchCommit, waited_seconds: float
+    ) -> None:
         sequence = room.sequence
         moved = room.tokens - sequence.computed
         self._pages.advance(sequence, room.tokens)
         self.close(sequence)
-        if isinstance(commit, FetchCommit):
+        if isinstance(commit, rooms.FetchCommit):
             sequence.paused = False
         else:
             # Each term is on one clock. The question's trip is in both, so this errs high.
-            handoff_ms = commit.waited_ms + waited * 1000
-            self._owner.on_arrived(sequence, Arrival(commit, room.transport, moved, handoff_ms))
+            handoff_ms = commit.waited_ms + waited_seconds * 1000
+            handoff = HandoffReport(sequence.rid, room.transport, moved, handoff_ms)
+            self._owner.on_arrived(sequence, commit, handoff)
 
-    def _give_up(self, room: _Room) -> None:
+    def _give_up(self, room: _ReceiverRoom) -> None:
         self.close(room.sequence)
         if room.leg is None:
             room.sequence.paused = False
         else:
             self._owner.on_lost(room.sequence)
 
-    def _advance(self, room: _Room, now: float) -> None:
+    def _advance(self, room: _ReceiverRoom, now: float) -> None:
         if room.filled is None or room.copying or room.asked_commit is not None:
             return
-        assert room.offer and room.holder
+        assert room.offer and room.source
         if room.filled < room.offer.ready:
             wanted = slice(room.filled, room.offer.ready)
             targets = room.sequence.pages[wanted]
             self._pages.hold(targets)  # even an abort must not free them under the transport
             room.copying = True
-            self._copy(Copy(room.number, room.holder, room.offer.pages[wanted], targets, now))
+            self._copy(Copy(room.number, room.source, room.offer.pages[wanted], targets, now))
         elif room.offer.ready == len(room.offer.pages):
             room.asked_commit = now
             self._ask(room, now)
 
-    def _ask(self, room: _Room, now: float) -> None:
+    def _ask(self, room: _ReceiverRoom, now: float) -> None:
         if room.unanswered_since is None:
             room.unanswered_since = now
-        to = room.holder.address if room.holder else room.leg and room.leg.bootstrap
+        to = room.source.address if room.source else room.leg and room.leg.bootstrap
         assert to
         self._send(to, self._question(room))
 
-    def _question(self, room: _Room) -> RoomMessage:
+    def _question(self, room: _ReceiverRoom) -> rooms.RoomMessage:
         number, me, offer = room.number, self._me.address, room.offer
-        if not room.holder:
-            return FindRoom(number, me)
+        if not room.source:
+            return rooms.FindRoom(number, me)
         if room.leg:
-            return Watch(number, me) if room.asked_commit is None else AskCommit(number, me)
+            question = rooms.Watch if room.asked_commit is None else rooms.AskCommit
+            return question(number, me)
         if offer:
-            return AskFetchCommit(number, me, offer.pages, offer.generation)
+            return rooms.AskFetchCommit(number, me, offer.pages, offer.generation)
         keys = self._pages.keys(room.sequence)
-        return FetchPrefix(number, me, keys[: self._pages.pages_for(room.tokens)])
+        return rooms.FetchPrefix(number, me, keys[: self._pages.pages_for(room.tokens)])

@@ -1,4 +1,4 @@
-"""The rendezvous: tells a receiver which rank holds a room, whichever of them comes first."""
+"""Tells a receiver which rank is the source of a room, whichever of the two asks first."""
 
 from wire_protocol.ranks import SILENCE_SECONDS
 from wire_protocol.request import Address, Peer, Send
@@ -10,20 +10,20 @@ class BootstrapService:
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._holders: dict[int, tuple[Peer, float]] = {}
-        self._readers: dict[int, tuple[Address, float]] = {}
+        self._sources: dict[int, tuple[Peer, float]] = {}
+        self._receivers: dict[int, tuple[Address, float]] = {}
 
     def receive(self, message: OpenRoom | FindRoom, now: float) -> None:
         room = message.room
         if isinstance(message, OpenRoom):
-            self._holders[room] = message.holder, now
+            self._sources[room] = message.source, now
         else:
-            self._readers[room] = message.reader, now
-        if room in self._holders and room in self._readers:
-            (holder, _), (reader, _) = self._holders.pop(room), self._readers.pop(room)
-            self._send(reader, RoomFound(room, holder))
+            self._receivers[room] = message.receiver, now
+        if room in self._sources and room in self._receivers:
+            (source, _), (receiver, _) = self._sources.pop(room), self._receivers.pop(room)
+            self._send(receiver, RoomFound(room, source))
 
     def tick(self, now: float) -> None:
         cutoff = now - SILENCE_SECONDS
-        self._holders = {room: held for room, held in self._holders.items() if held[1] > cutoff}
-        self._readers = {room: read for room, read in self._readers.items() if read[1] > cutoff}
+        self._sources = {room: seen for room, seen in self._sources.items() if seen[1] > cutoff}
+        self._receivers = {room: seen for room, seen in self._receivers.items() if seen[1] > cutoff}

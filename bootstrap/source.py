@@ -1,4 +1,4 @@
-"""The source's half of the room protocol: announce pages, then vouch for them."""
+"""The source's half of the room protocol: it offers pages, then commits to them."""
 
 from dataclasses import dataclass
 
@@ -19,10 +19,10 @@ class _Outcome:
 
 
 @dataclass(slots=True)
-class _Room:
+class _SourceRoom:
     sequence: Sequence
     leg: Leg
-    reader: Address | None = None
+    receiver: Address | None = None
     outcome: _Outcome | None = None
 
 
@@ -33,17 +33,17 @@ class Source:
         self._page_tokens = page_tokens
         self._me = me
         self._send = send
-        self._rooms: dict[int, _Room] = {}
-        self._room_of: dict[Sequence, _Room] = {}
+        self._rooms: dict[int, _SourceRoom] = {}
+        self._room_of: dict[Sequence, _SourceRoom] = {}
 
     @property
     def finished(self) -> list[Sequence]:
-        """Prompts that only wait to be read, oldest first."""
+        """The prefilled prompts that wait to be pulled, oldest first."""
         return [room.sequence for room in self._rooms.values() if room.outcome]
 
     def open(self, sequence: Sequence, leg: Leg) -> None:
         assert leg.room not in self._rooms, "rooms are never reused"
-        self._rooms[leg.room] = self._room_of[sequence] = _Room(sequence, leg)
+        self._rooms[leg.room] = self._room_of[sequence] = _SourceRoom(sequence, leg)
         self._send(leg.bootstrap, OpenRoom(leg.room, self._me))
 
     def close(self, sequence: Sequence) -> None:
@@ -52,9 +52,9 @@ class Source:
 
     def announce(self, sequence: Sequence) -> None:
         room = self._room_of[sequence]
-        if room.reader:
+        if room.receiver:
             ready = len(sequence.pages) if room.outcome else sequence.computed // self._page_tokens
-            self._send(room.reader, Offer(room.leg.room, list(sequence.pages), ready))
+            self._send(room.receiver, Offer(room.leg.room, list(sequence.pages), ready))
 
     def finish(
         self, sequence: Sequence, prompt: PromptReport, first_tokens: list[TokenReport], now: float
@@ -64,30 +64,30 @@ class Source:
 
     def on_watch(self, message: Watch) -> None:
         if room := self._rooms.get(message.room):
-            room.reader = message.reader
+            room.receiver = message.receiver
             self.announce(room.sequence)
 
-    def on_ask_commit(self, message: AskCommit, now: float) -> tuple[Sequence, Commit] | None:
-        """Returns the sequence that was handed over, which this rank can now drop."""
+    def on_ask_commit(self, message: AskCommit, now: float) -> Commit | None:
+        """Returns the commit if one was sent, after which this rank can drop the prompt."""
         room = self._rooms.get(message.room)
         if not room or not (outcome := room.outcome):
-            self._send(message.reader, CommitRefused(message.room))
+            self._send(message.receiver, CommitRefused(message.room))
             return None
         waited_ms = (now - outcome.time) * 1000
         pairing = room.leg.pairing
         commit = Commit(message.room, outcome.prompt, outcome.first_tokens, waited_ms, pairing)
-        self._send(message.reader, commit)
-        return room.sequence, commit
+        self._send(message.receiver, commit)
+        return commit
 
     def unclaimed(self, now: float) -> list[Sequence]:
-        """Finished prompts whose receivers have never shown up."""
+        """Returns the prefilled prompts whose receivers have not shown up in time."""
         return [
             room.sequence
             for room in self._rooms.values()
-            if not room.reader and room.outcome and now - room.outcome.time > UNCLAIMED_SECONDS
+            if not room.receiver and room.outcome and now - room.outcome.time > UNCLAIMED_SECONDS
         ]
 
     def tick(self) -> None:
         for number, room in self._rooms.items():
-            if not room.reader:
+            if not room.receiver:
                 self._send(room.leg.bootstrap, OpenRoom(number, self._me))

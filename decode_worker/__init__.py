@@ -1,1 +1,1 @@
-"""The decode phase: admission of handoffs, forks and pre-emption."""
+"""The decode phase: scheduling, the receiver's half of a handoff, and speculative decoding."""

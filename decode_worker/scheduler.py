@@ -30,12 +30,12 @@ class DecodeScheduler:
 
     @property
     def seats(self) -> int:
-        """How many more streams a step could hold. A request's choices can make it negative."""
+        """The number of further streams that a step could hold. Forks can make it negative."""
         return self._max_num_seqs - self.running
 
     @property
     def spare_pages(self) -> int:
-        """What newcomers must leave, so that they do not pre-empt a sequence at once."""
+        """The pages that admission leaves free, so that no stream is pre-empted at once."""
         return self.running
 
     def expect(self, sequence: Sequence) -> None:
@@ -69,7 +69,8 @@ class DecodeScheduler:
     def fill(self, batch: Batch, may_preempt: bool) -> list[Sequence] | None:
         """Adds a row for each running sequence, up to the limit.
 
-        Returns those pre-empted, with their pages released, or None if it would have had to.
+        Returns the sequences that it pre-empted, with their pages released. Returns None if it
+        needs to pre-empt and may not.
         """
         preempted, page_tokens = [], self._pages.page_tokens
         waiting = sorted(self._running, key=_EXPENDABILITY, reverse=True)
@@ -93,6 +94,6 @@ class DecodeScheduler:
 
 
 def tokens_left(sequence: Sequence, position: int) -> int:
-    """How many tokens its limit allows after the one at `position`."""
+    """Returns how many tokens `max_new_tokens` allows after the one at `position`."""
     limit = sequence.request.sampling_params.max_new_tokens or 0
     return sequence.prompt_length + limit - 1 - position

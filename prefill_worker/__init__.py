@@ -1,1 +1,1 @@
-"""The prefill phase: admission, queue order and chunking."""
+"""The prefill phase: admission, queue order, chunking, and the source's half of a handoff."""

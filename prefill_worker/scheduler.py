@@ -14,14 +14,14 @@ from engine_core.kv_cache.page_pool import PagePool
 from wire_protocol.costs import Costs
 from wire_protocol.outputs import PromptReport, Token
 
-# As shares of a full chunk:
+# These two are fractions of `Costs.chunk_tokens`.
 LEAST_CHUNK = 1 / 32  # what prompts get even when streams fill the step
 WORTHWHILE_CHUNK = 1 / 4  # a step with this much is not padded out, if that delays a first token
-FILLED_STEP = 20  # times its fixed cost, beyond which a longer step saves little
+FILLED_STEP = 20  # a step gains little from more than FILLED_STEP * costs.step / costs.token tokens
 
 
 @dataclass(slots=True)
-class _Progress:
+class _PromptProgress:
     cached_tokens: int | None = None
     scored: list[Token] = field(default_factory=list)
     hidden: list[list[float]] = field(default_factory=list)
@@ -41,7 +41,7 @@ class PrefillScheduler:
         step_tokens: int = 0,
         max_num_batched_tokens: int | None = None,
     ) -> None:
-        """By default a step may grow from one chunk to `step_tokens`, as far as its costs repay.
+        """By default, a step may grow from one chunk to `step_tokens`, as far as that saves time.
 
         `fetch_prefix` is given each newly admitted prompt, and says whether it has a remote prefix.
         """
@@ -52,7 +52,7 @@ class PrefillScheduler:
         self._queue: SortedKeyList[Sequence, tuple[int, float]] = SortedKeyList(
             key=attrgetter("due")
         )
-        self._admitted: dict[Sequence, _Progress] = {}
+        self._admitted: dict[Sequence, _PromptProgress] = {}
 
     @property
     def running(self) -> int:
@@ -65,7 +65,7 @@ class PrefillScheduler:
     def add(self, sequence: Sequence) -> None:
         """Queues a prompt. One that comes with its pages needs no admission."""
         if sequence.pages:
-            self._admitted[sequence] = _Progress()
+            self._admitted[sequence] = _PromptProgress()
         self._queue.add(sequence)
 
     def discard(self, sequence: Sequence) -> None:
@@ -82,7 +82,7 @@ class PrefillScheduler:
     ) -> None:
         """Adds prompt tokens to `batch`, and about `seconds` of work at most.
 
-        New prompts must leave `spare` pages, and are admitted only while fewer than `seats` are.
+        A prompt is admitted only if it leaves `spare` pages free, and fewer than `seats` run.
         """
         most, least = self._most_tokens(costs, batch), max(1, int(costs.chunk_tokens * LEAST_CHUNK))
         added = finished = 0
@@ -105,10 +105,10 @@ class PrefillScheduler:
             if sequence.paused or start == len(sequence.tokens):
                 continue
             seconds -= costs.context * start + costs.draw
-            each = costs.token + costs.pair * start
+            token_seconds = costs.token + costs.pair * start
             size = min(len(sequence.tokens) - start, most - added)
-            if size * each > seconds:
-                size = min(size, max(int(seconds / each), least - added))
+            if size * token_seconds > seconds:
+                size = min(size, max(int(seconds / token_seconds), least - added))
                 seconds = 0
             if size <= 0:
                 break
@@ -118,7 +118,7 @@ class PrefillScheduler:
                     break
                 size, seconds = tiles[1].start - start if tiles[1:] else size, 0
             batch.spans.append(Span(sequence, start, start + size, _draws(sequence, start + size)))
-            added, seconds = added + size, seconds - size * each
+            added, seconds = added + size, seconds - size * token_seconds
             finished += batch.spans[-1].draws > 0
 
     def owns(self, sequence: Sequence) -> bool:
@@ -148,9 +148,9 @@ class PrefillScheduler:
         limit = reuse_limit(sequence.request, len(sequence.tokens), sequence.generated)
         if not self._pages.admit(sequence, limit, spare):
             return False
-        if not self._fetch_prefix(sequence):  # which would pull into the same page
+        if not self._fetch_prefix(sequence):  # a fetch would write into the tail's page
             self._pages.reuse_tail(sequence, limit)
-        self._admitted[sequence] = _Progress()
+        self._admitted[sequence] = _PromptProgress()
         return True
 
 

@@ -1,4 +1,4 @@
-"""How long a rank takes to do things, as it has measured. Predictions start from this."""
+"""A rank's measured step costs, from which the router and the schedulers predict times."""
 
 from typing import NamedTuple
 
@@ -27,10 +27,10 @@ class Costs(msgspec.Struct, frozen=True):
     context: float
     copy: float
     chunk_tokens: int  # the smallest prompt chunk that runs at near full efficiency
-    borrowing: float = 0.5  # what a borrowed core adds, as a share of one of its own
+    borrowing: float = 0.5  # the speed that a borrowed core adds, as a fraction of an own core's
 
     def speedup(self, width: float) -> float:
-        """Of a step that has `width` times the rank's own cores."""
+        """Returns how much faster a step runs on `width` times the rank's own cores."""
         return 1 + self.borrowing * (width - 1)
 
     def of(self, work: Work) -> float:
@@ -43,16 +43,16 @@ class Costs(msgspec.Struct, frozen=True):
         )
 
     def streams(self, count: int, context: int) -> float:
-        """What decoding adds to a step, for `count` streams with `context` tokens in all."""
+        """Returns the seconds that `count` streams, with `context` tokens in all, add to a step."""
         return (self.token + self.draw) * count + self.context * context
 
     def prompt(self, start: int, end: int) -> float:
-        """What the positions from `start` to `end` add to the steps that compute them."""
+        """Returns the seconds that prompt positions `start` to `end` add to their steps."""
         tokens, middle = end - start, (start + end) / 2
         chunks = max(1.0, tokens / self.chunk_tokens)
         return tokens * (self.token + self.pair * middle) + chunks * self.context * middle
 
     def lone_prompt(self, start: int, end: int) -> float:
-        """The time to the first token on an idle rank."""
+        """Returns the seconds to the first token on an idle rank."""
         steps = max(1.0, (end - start) / self.chunk_tokens)
         return steps * self.step + self.prompt(start, end) + self.draw

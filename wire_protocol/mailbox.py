@@ -1,4 +1,4 @@
-"""One-way messages between processes that share the cluster secret."""
+"""Carries one-way messages between processes that share the cluster secret."""
 
 import asyncio
 import hashlib
@@ -14,45 +14,26 @@ import zmq.asyncio
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
-from wire_protocol import rooms
 from wire_protocol.commands import CommandCall
 from wire_protocol.dispatch import Dispatch
 from wire_protocol.outputs import StepOutput
 from wire_protocol.ranks import Abort, Claim, Heartbeat, Hello, PeerList
 from wire_protocol.request import Address, Message
+from wire_protocol.rooms import AnyRoomMessage
 
 log = logging.getLogger(__name__)
 
-AnyMessage = (
-    Dispatch
-    | Abort
-    | CommandCall
-    | PeerList
-    | Claim
-    | Hello
-    | Heartbeat
-    | StepOutput
-    | rooms.OpenRoom
-    | rooms.FindRoom
-    | rooms.RoomFound
-    | rooms.Watch
-    | rooms.Offer
-    | rooms.AskCommit
-    | rooms.Commit
-    | rooms.FetchPrefix
-    | rooms.AskFetchCommit
-    | rooms.FetchCommit
-    | rooms.CommitRefused
-)
+ToRank = Dispatch | Abort | CommandCall | PeerList | Claim
+AnyMessage = ToRank | Heartbeat | StepOutput | Hello | AnyRoomMessage
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(AnyMessage).decode
 
 QUEUED_MESSAGES = 50_000  # for each destination; more are dropped
 IDLE_SECONDS = 30.0  # an outlet unused for this long is closed
-TURN_SECONDS = 0.01  # spent on queued messages before the loop's other work gets a turn
+TURN_SECONDS = 0.01  # the longest that queued messages may keep the loop from other work
 
-# Plain numbers, as each use of an enum's flag costs a microsecond.
+# These are plain numbers, as each use of an enum's flag costs a microsecond.
 _DONTWAIT, _POLLIN = int(zmq.DONTWAIT), int(zmq.POLLIN)
 _BLOCKING: Any = zmq.Socket  # a call that cannot wait needs no future
 
@@ -76,14 +57,14 @@ class _Outlet:
 
 
 class Mailbox:
-    """Port 0 is a free one. Sending never blocks, and delivery is not promised."""
+    """A process's ZeroMQ sockets. Sending never blocks, and delivery is not promised."""
 
     def __init__(
         self,
         host: str,
         secret: bytes,
         on_hangup: Callable[[Address], None] | None = None,
-        port: int = 0,
+        port: int = 0,  # 0 picks a free one
     ) -> None:
         self._key = _ClusterKey(secret)
         self._on_hangup = on_hangup
@@ -92,15 +73,15 @@ class Mailbox:
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.IPV6, ":" in host)
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        # The asyncio one stops watching its file turns after closing it, and so deafens whichever
-        # socket has that number by then.
+        # The asyncio authenticator unregisters its file descriptor several turns after closing it,
+        # which silences whichever socket has been given that number by then.
         self._authenticator = ThreadAuthenticator(self._context)
         self._authenticator.configure_curve_callback(credentials_provider=self._key)
         self._authenticator.start()
         self._inlet: Any = self._context.socket(zmq.PULL, socket_class=_BLOCKING)
         self._inlet.curve_secretkey = self._key.private
         self._inlet.curve_server = True
-        self._signal = self._inlet.fileno()  # readable as messages begin to wait, not while they do
+        self._signal = self._inlet.fileno()  # edge-triggered: readable only as messages arrive
         self._inlet.bind(f"tcp://{Address(host, port)}")
         endpoint = self._inlet.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = Address(host, int(endpoint.rpartition(":")[2]))
@@ -108,7 +89,7 @@ class Mailbox:
     async def deliver(self, receive: Callable[[Any], None]) -> None:
         """Hands each incoming message to `receive`, until cancelled.
 
-        Those that have queued up go in one turn of the loop, so that what they cause can be merged.
+        Queued messages are handled in one turn of the loop, so that their effects can be batched.
         """
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._signal, arrived.set)
@@ -121,13 +102,13 @@ class Mailbox:
                 loop.remove_reader(self._signal)
 
     def _empty_into(self, receive: Callable[[Any], None]) -> bool:
-        """False if time ran out first."""
+        """Hands over the queued messages. Returns False if its turn ended first."""
         deadline = time.monotonic() + TURN_SECONDS
         while self._inlet.get(zmq.EVENTS) & _POLLIN:
             try:
                 message = decode(self._inlet.recv(_DONTWAIT))
             except zmq.Again:
-                pass  # ZeroMQ said that one was waiting, as it may after this process has stalled
+                pass  # ZeroMQ may report a message falsely after this process has stalled
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 log.warning("dropped a malformed message: %s", error)
             else:

@@ -27,14 +27,14 @@ class Event(msgspec.Struct, array_like=True, tag=True):
 
 
 class ChunkReport(Event):
-    computed: int
+    computed: int  # leading prompt tokens that now have KV
 
 
 class PromptReport(Event):
-    """Precedes the first tokens."""
+    """The prompt has been prefilled. This comes before its first tokens."""
 
     cached_tokens: int
-    # Positions from `logprob_start_len` on. The first has no logprob. Empty when that is -1.
+    # The positions from `logprob_start_len` on, unless that is -1. The first has no logprob.
     scored: list[Token] = []
     hidden: list[list[float]] = []  # one final hidden state for each prompt position
 

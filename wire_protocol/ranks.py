@@ -40,7 +40,7 @@ class RankSettings(msgspec.Struct, frozen=True, kw_only=True):
     router: Address  # hears every heartbeat, even while another router has claimed the rank
     host: str = "127.0.0.1"  # where to listen, and what to advertise
     device: str = "cpu"
-    cores: tuple[int, ...] = ()  # to pin to; none means that the affinity is left alone
+    cores: tuple[int, ...] = ()  # the CPUs to pin to; with none, the affinity is left alone
     threads: int | None = None  # None means one for each of those cores
     kv_cache_tokens: int | None  # None fills what the model leaves of `gpu_share`
     transport: str = "auto"
@@ -69,7 +69,7 @@ class PageCounts(msgspec.Struct, array_like=True, frozen=True):
 
 
 class DraftCounts(msgspec.Struct, array_like=True, frozen=True):
-    """Tokens since the rank started."""
+    """Draft tokens since the rank started. The names are keys of `/workers`."""
 
     guessed: int = 0
     accepted: int = 0
@@ -86,7 +86,7 @@ class Link(msgspec.Struct, array_like=True, frozen=True):
 class Heartbeat(Message):
     group: str
     dp_rank: int
-    role: Role  # the one that it started with
+    role: Role  # the role that the rank started with, or was claimed for
     pid: int
     started: float  # tells a restarted rank from its predecessor
     peer: Peer
@@ -96,17 +96,17 @@ class Heartbeat(Message):
     costs: Costs
     running: int
     waiting: int
-    step_seconds: float  # that the step in progress has taken so far
+    step_seconds: float  # how long the step in progress has taken so far
     peer_list: int  # serial of the last peer list, so all that was sent before it has arrived
     rids: list[str]  # every request that the rank holds
-    links: dict[str, Link]  # by the incarnation that was read from
-    links_version: int = 0  # counts their changes
-    omits_links: bool = False  # the router has said that it holds this version
+    links: dict[str, Link]  # by the incarnation of the source
+    links_version: int = 0  # counts the changes to `links`
+    omits_links: bool = False  # `links` is left empty, as the router holds this version
     drafts: DraftCounts = DraftCounts()
-    cache_serial: int = 0  # of the last cache events sent, so that the loss of those shows too
-    load_seconds: float = 0.0  # that its start took, as a restart will
-    acks: list[int] = []  # ids of the `CommandCall`s that it has just obeyed, or heard again
-    leader_pid: int = 0  # of the process whose end restarts it, with all that step together
+    cache_serial: int = 0  # of the last cache events sent, so that their loss is noticed
+    load_seconds: float = 0.0  # how long the rank took to start, which predicts a restart
+    acks: list[int] = []  # the ids of the `CommandCall`s heard since the last heartbeat, all obeyed
+    leader_pid: int = 0  # ending this process restarts the rank and all that step with it
 
 
 class PeerList(Message):
@@ -121,17 +121,17 @@ class PeerList(Message):
 
 
 class Claim(Message):
-    """A router to a `twinpool worker`, and the worker to its ranks: serve this router, as this."""
+    """Tells a `twinpool worker`, and then its ranks, which router to serve and in which role."""
 
     incarnation: str  # the router's
     router: Address
     group: str
     role: Role
-    may_leave: bool = False  # the worker has asked to, and the router has emptied it
+    may_leave: bool = False  # the worker has asked to leave, and the router has emptied it
 
 
 class Hello(Message):
-    """Between workers that another router pairs, as it sends no peer lists."""
+    """Tells a worker of another's ranks, when a router that sends no peer lists pairs them."""
 
     worker: Address
     peers: list[Peer]

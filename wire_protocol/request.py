@@ -1,4 +1,4 @@
-"""The one request that every dialect becomes and every worker receives.
+"""The request that every dialect makes and every worker receives.
 
 `WireRequest` and the structs inside it are the TokenSpeed engine wire's, field for field, and are
 all that a frontend's frames are read as. Twinpool's own fields are in subclasses, which only its

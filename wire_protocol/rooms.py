@@ -1,4 +1,4 @@
-"""The messages of a handoff. Each may be lost or repeated: the asking side asks again."""
+"""The messages of a handoff. Any may be lost or repeated, so the side that asks asks again."""
 
 from wire_protocol.outputs import PromptReport, TokenReport
 from wire_protocol.request import Address, Message, Peer
@@ -10,38 +10,36 @@ class RoomMessage(Message):
     room: int
 
 
+class Question(RoomMessage):
+    receiver: Address  # where to send the answer
+
+
 class OpenRoom(RoomMessage):
-    """Source to bootstrap service."""
+    """The source tells the bootstrap service that it holds this room."""
 
-    holder: Peer
+    source: Peer
 
 
-class FindRoom(RoomMessage):
-    """Receiver to bootstrap service, which answers once the room is open."""
-
-    reader: Address
+class FindRoom(Question):
+    """The receiver asks the bootstrap service for the source. The answer waits for `OpenRoom`."""
 
 
 class RoomFound(RoomMessage):
-    holder: Peer
+    source: Peer
 
 
-class Watch(RoomMessage):
-    """Receiver to source, which answers with an offer now and another after each chunk."""
-
-    reader: Address
+class Watch(Question):
+    """The receiver asks the source for an offer now, and for another after each chunk."""
 
 
 class Offer(RoomMessage):
     pages: list[int]  # empty until the source has admitted the prompt
     ready: int  # leading pages that will not be written again
-    generation: int = 0  # of a lender's page table
+    generation: int = 0  # of the source's page pool, for a remote prefix
 
 
-class AskCommit(RoomMessage):
-    """Receiver to source, once every copy has ended."""
-
-    reader: Address
+class AskCommit(Question):
+    """The receiver asks the source for the commit, once every copy has ended."""
 
 
 class Commit(RoomMessage):
@@ -50,18 +48,16 @@ class Commit(RoomMessage):
     prompt: PromptReport
     first_tokens: list[TokenReport]
     waited_ms: float  # since the end of prefill
-    pairing: bytes | None = None  # the source's, which must be the receiver's too
+    pairing: bytes | None = None  # the source's `Leg.pairing`, which must equal the receiver's
 
 
-class FetchPrefix(RoomMessage):
-    """Receiver to a peer that has these pages cached, which answers with an offer."""
+class FetchPrefix(Question):
+    """The receiver asks a peer that has these pages cached for an offer of them."""
 
-    reader: Address
     keys: list[bytes]
 
 
-class AskFetchCommit(RoomMessage):
-    reader: Address
+class AskFetchCommit(Question):
     pages: list[int]
     generation: int
 
@@ -72,3 +68,7 @@ class FetchCommit(RoomMessage):
 
 class CommitRefused(RoomMessage):
     """The source let go of the pages, so what was read from them is worthless."""
+
+
+Answer = RoomFound | Offer | Commit | FetchCommit | CommitRefused
+AnyRoomMessage = OpenRoom | FindRoom | Watch | AskCommit | FetchPrefix | AskFetchCommit | Answer

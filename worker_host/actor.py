@@ -4,16 +4,15 @@ import os
 import sys
 import threading
 import time
-import traceback
 from concurrent.futures import Future
 
 import msgspec
 import ray
 
-from wire_protocol.errors import StartupError
 from wire_protocol.ranks import RankSettings
+from worker_host.process import run_until_failure
 
-# Lets the router read why the rank failed, and paces the restarts of one that keeps failing.
+# The wait lets the router read why the rank failed, and paces a rank that keeps failing.
 LINGER_SECONDS = 1.0
 
 
@@ -36,16 +35,10 @@ class RankActor:
 
     def _run(self, settings: RankSettings, secret: bytes) -> None:
         try:
-            from worker_host.host import run_rank
-
-            run_rank(settings, secret, threading.Event())
-        except StartupError as error:
+            reason = run_until_failure(settings, secret)
             if not self._watched:
-                print(error, file=sys.stderr, flush=True)
-            self._failure.set_result(str(error))
-        except Exception as error:
-            traceback.print_exc()
-            self._failure.set_result(f"{type(error).__name__}: {error}")
+                print(reason, file=sys.stderr, flush=True)
+            self._failure.set_result(reason)
         finally:
             time.sleep(LINGER_SECONDS)
             os._exit(1)

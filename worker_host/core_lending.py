@@ -35,7 +35,7 @@ class CoreLending:
 
     def meet(self, peer: Peer) -> None:
         if self.flag_path and peer.busy_flag:
-            with contextlib.suppress(OSError):  # then it is on another host
+            with contextlib.suppress(OSError):  # the peer is on another host
                 flag = map_peer_file(peer.busy_flag)
                 if flag[_BUSY + 1 : 64] == peer.incarnation.encode():
                     self._neighbours[peer.incarnation] = _Neighbour(peer.cores, flag)
@@ -47,7 +47,7 @@ class CoreLending:
         self._flag[_BUSY] = busy
 
     def cores_for_step(self) -> tuple[int, ...]:
-        """Its own, and its part of the idle ones: every busy rank deals them out the same way."""
+        """Returns the rank's own cores and its share of idle ones. All ranks divide them alike."""
         taken, idle, place, busy = set(self.own), set[int](), 0, 1
         for incarnation, neighbour in self._neighbours.items():
             if neighbour.flag[_BUSY]:

@@ -7,7 +7,7 @@ YOUNG_OBJECTS = 4_000
 
 
 def freeze_heap() -> None:
-    """Call it once the model has loaded. What exists then is never scanned again."""
+    """Exempts all existing objects from collection. Call this once the model has loaded."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)

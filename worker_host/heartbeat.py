@@ -1,4 +1,4 @@
-"""A rank's place in the cluster: its heartbeat, its router, and the peers that it can read."""
+"""Builds a rank's heartbeat, and tracks its router and the peers whose KV it can pull."""
 
 import math
 from collections import deque
@@ -10,7 +10,7 @@ from wire_protocol.costs import Costs
 from wire_protocol.ranks import Claim, Heartbeat, Link, PeerList, RankSettings
 from wire_protocol.request import Address, Peer
 
-ORPHAN_SECONDS = 10.0  # without a word from the router, its requests are dropped
+ORPHAN_SECONDS = 10.0  # a rank drops its requests once its router is silent for this long
 REMEMBERED_COMMANDS = 1024  # far more than can be issued while a repeat is in flight
 
 
@@ -55,7 +55,7 @@ class HeartbeatSender:
 
     @property
     def listeners(self) -> list[Address]:
-        """Those that hear its heartbeat: its router, and whatever started it."""
+        """The addresses that get the heartbeat: the rank's router, and whatever started it."""
         return list(dict.fromkeys((self.claim.router, self._identity.settings.router)))
 
     def on_claim(self, claim: Claim) -> None:
@@ -91,7 +91,7 @@ class HeartbeatSender:
         self._links_version += 1
 
     def distrust(self, peer: Peer) -> None:
-        """The router avoids this link until a new probe proves it."""
+        """Marks a link as failed, so that the router avoids it until a new probe succeeds."""
         self._links[peer.incarnation] = Link(None, "a handoff failed")
         self._links_version += 1
 
@@ -105,7 +105,7 @@ class HeartbeatSender:
         rids: list[str],
     ) -> Heartbeat:
         identity, settings = self._identity, self._identity.settings
-        omits_links = self._links_heard == self._links_version  # there is one for every other rank
+        omits_links = self._links_heard == self._links_version  # they grow with the cluster
         acks, self._acks = self._acks, []
         return Heartbeat(
             group=self.claim.group,

@@ -26,7 +26,7 @@ from worker_host.core_lending import CoreLending
 from worker_host.distributed.tp_processes import TpProcesses
 from worker_host.heap import freeze_heap
 from worker_host.heartbeat import Identity, Probe, Unlink
-from worker_host.rank import Rank, Send
+from worker_host.rank import Rank, SendMessage
 
 if TYPE_CHECKING:
     from worker_host.distributed.tp_group import RankLinks, SocketTpGroup
@@ -37,36 +37,36 @@ T = TypeVar("T")
 COPY_THREADS = 8
 COPIES_PER_PEER = 2  # at a time, so that a frozen peer cannot take every thread
 ANSWER_SECONDS = 60.0  # for the router's first message, once the model has loaded
-GROUP_STEP_SECONDS = 60.0  # on GPUs, where a collective inside a graph has no deadline of its own
+GROUP_STEP_SECONDS = 60.0  # a limit for GPUs, where a collective in a graph has no deadline
 
 
 def run_rank(settings: RankSettings, secret: bytes, stop: threading.Event) -> None:
     """Loads the model and serves until `stop` is set. After an error, end the process."""
     began, compute = time.monotonic(), ThreadPoolExecutor(1, "compute")
     leader_pid = os.getppid() if settings.tp_sockets.rendezvous else os.getpid()
-    with TpProcesses(settings, secret) as siblings:
-        settings = siblings.own_settings
+    with TpProcesses(settings, secret) as processes:
+        settings = processes.own_settings
         if settings.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, settings.cores)
-        # After pinning, so that their threads inherit the cores.
+        # These are imported after pinning, so that their threads inherit the cores.
         from worker_host.distributed import tp_group
         from worker_host.loading import load_engine
         from worker_host.stepper import Stepper
 
         threads = settings.threads or len(settings.cores) or 1
-        engine = siblings.wait_for(compute.submit(load_engine, settings))
+        engine = processes.wait_for(compute.submit(load_engine, settings))
         if settings.tp_sockets.tp_rank:
             freeze_heap()
             compute.submit(tp_group.follow, engine, settings, secret, threads).result()
             return
         group = tp_group.SocketTpGroup(settings.tp_sockets, engine.process_groups.shard)
-        stepper = siblings.wait_for(compute.submit(Stepper, engine, group, settings, threads))
+        stepper = processes.wait_for(compute.submit(Stepper, engine, group, settings, threads))
         links = tp_group.RankLinks(engine, settings, secret)
 
         async def serve() -> None:
             host = RankHost(settings, secret, stepper, compute, links, group, began, leader_pid)
             freeze_heap()
-            await host.run(stop, siblings.check)
+            await host.run(stop, processes.check)
 
         uvloop.run(serve())
         compute.shutdown()  # not after an error, when it may be stuck in a collective
@@ -186,7 +186,7 @@ class RankHost:
     def _act(self) -> None:
         for action in self._rank.take_actions(time.monotonic()):
             match action:
-                case Send():
+                case SendMessage():
                     self._mailbox.send(action.to, action.message)
                 case Copy():
                     self._tasks.create_task(self._copy(action))

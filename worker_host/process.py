@@ -1,4 +1,4 @@
-"""One rank as a plain child process: `python -m worker_host.process`.
+"""Runs one rank as a plain child process: `python -m worker_host.process`.
 
 Its standard input brings the settings and the secret, which a command line would show to every
 user. The kernel closes that pipe however the parent ends, and then this process ends too. Its
@@ -16,6 +16,20 @@ from wire_protocol.errors import StartupError
 from wire_protocol.ranks import RankSettings
 
 
+def run_until_failure(settings: RankSettings, secret: bytes) -> str:
+    """Runs a rank, and returns why it failed. The caller must then end the process."""
+    try:
+        from worker_host.host import run_rank
+
+        run_rank(settings, secret, threading.Event())
+    except StartupError as error:
+        return str(error)
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
 def _end_with_parent() -> None:
     sys.stdin.buffer.read()
     os._exit(0)
@@ -28,14 +42,7 @@ def main() -> None:
     settings, secret = msgspec.json.decode(line, type=tuple[RankSettings, bytes])
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        from worker_host.host import run_rank
-
-        run_rank(settings, secret, threading.Event())
-    except StartupError as error:
-        os.write(reasons, str(error).encode()[:4096])
-    except Exception as error:
-        traceback.print_exc()
-        os.write(reasons, f"{type(error).__name__}: {error}".encode()[:4096])
+        os.write(reasons, run_until_failure(settings, secret).encode()[:4096])
     finally:
         os._exit(1)
 

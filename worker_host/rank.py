@@ -1,22 +1,21 @@
-"""Every decision of one rank. Messages and the time go in, and actions come out."""
+"""Makes every decision of one rank. Messages and the time go in, and actions come out."""
 
-import logging
 import math
-from collections import OrderedDict, deque
-from dataclasses import dataclass, field
-
-from msgspec.structs import replace
+from collections import deque
+from dataclasses import dataclass
 
 from bootstrap import prefix_source
-from bootstrap.receiver import Answer, Arrival, Copy, Receiver
+from bootstrap.receiver import Copy, Receiver
 from bootstrap.service import BootstrapService
 from bootstrap.source import Source
+from decode_worker.handoff import DecodeHandoffs
 from decode_worker.scheduler import DecodeScheduler
 from decode_worker.speculation.drafting import Drafting
 from engine_core.batch import Batch, Sequence, Span, SpanResult
 from engine_core.inputs.tiles import has_tile
 from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel, work_of
+from prefill_worker.handoff import PrefillHandoffs
 from prefill_worker.scheduler import PrefillScheduler
 from wire_protocol import rooms
 from wire_protocol.commands import AnyCommand, CommandCall, FlushCache
@@ -28,8 +27,6 @@ from wire_protocol.outputs import (
     ChunkReport,
     Failed,
     Finish,
-    HandoffReport,
-    PromptReport,
     Released,
     StepOutput,
     Token,
@@ -38,33 +35,19 @@ from wire_protocol.outputs import (
 from wire_protocol.ranks import Abort, Claim, Link, PeerList
 from wire_protocol.request import Address, Message, Peer
 from worker_host.heartbeat import HeartbeatSender, Identity, Probe, Unlink
-from worker_host.intake import flaw
-from worker_host.reports import token_report
+from worker_host.requests import RequestTable
 
-log = logging.getLogger(__name__)
-
-TOMBSTONES = 65_536
-# A step is stuck, not just long, once it is this far past its predicted time.
+# A step is stuck once it has taken STUCK_SECONDS + STUCK_SLOWDOWN * its predicted time.
 STUCK_SECONDS, STUCK_SLOWDOWN = 120.0, 20
 
 
 @dataclass(slots=True, frozen=True)
-class Send:
+class SendMessage:
     to: Address
     message: Message
 
 
-Action = Send | Copy | Probe | Unlink
-
-
-@dataclass(slots=True)
-class _Work:
-    """One request: its prompt until the first tokens exist, then a sequence for each choice."""
-
-    dispatch: Dispatch
-    prompt: Sequence | None
-    choices: dict[int, Sequence] = field(default_factory=dict)
-    stopped: set[int] = field(default_factory=set)
+Action = SendMessage | Copy | Probe | Unlink
 
 
 @dataclass(slots=True)
@@ -72,7 +55,7 @@ class _Step:
     batch: Batch
     began: float
     width: float
-    held: list[int]  # pages that it may touch, but that no sequence holds for it
+    held: list[int]  # pages that the step may touch, but that no sequence holds any more
 
 
 class Rank:
@@ -93,16 +76,18 @@ class Rank:
         self._eos = eos
         self._actions: list[Action] = []
         self._events: list[AnyEvent] = []
+        report = self._events.append
         self._prefill = PrefillScheduler(
-            self.pages, self._fetch_prefix, step_tokens, settings.max_num_batched_tokens
+            pages, self._fetch_prefix, step_tokens, settings.max_num_batched_tokens
         )
-        self._decode = DecodeScheduler(self.pages, settings.max_num_seqs)
-        self._drafting = drafting or Drafting(pages, most_tokens=0)
+        self._decode = DecodeScheduler(pages, settings.max_num_seqs)
+        self._drafting = drafting or Drafting(pages, max_tokens=0)
         self._bootstrap = BootstrapService(self._send)
         self._source = Source(me, pages.page_tokens, self._send)
-        self._receiver = Receiver(me, self.pages, self, self._send, self._act)
-        self._work: dict[str, _Work] = {}
-        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._requests = requests = RequestTable(self._decode, report, self._drop)
+        self._handoffs = PrefillHandoffs(self._source, report, requests.end)
+        owner = DecodeHandoffs(self._decode, report, requests.fork, requests.end)
+        self._receiver = Receiver(me, pages, owner, self._send, self._act, self._heartbeat.distrust)
         self._steps: deque[_Step] = deque()  # in flight, the oldest first
         self._planned_at = 0.0
         self._reported_held = 0
@@ -121,14 +106,14 @@ class Rank:
             case Dispatch():
                 self._add(message, now)
             case Abort():
-                self._abort(message.rid, message.choice)
+                self._requests.abort(message.rid, message.choice)
             case PeerList():
                 self._heartbeat.on_peer_list(message, now)
                 if message.wants_whole_cache:
                     self.pages.retell_cache()
                     self._owes_whole_cache = True
             case Claim() if message != self._heartbeat.claim:
-                self._end_all()
+                self._requests.end_all()
                 self._heartbeat.on_claim(message)
                 self.tick(now)  # a router ignores a rank until it has heard its heartbeat
             case CommandCall():
@@ -140,20 +125,17 @@ class Rank:
             case rooms.Watch():
                 self._source.on_watch(message)
             case rooms.AskCommit():
-                if handed_over := self._source.on_ask_commit(message, now):
-                    self._on_handed_over(*handed_over)
+                self._handoffs.on_ask_commit(message, now)
             case rooms.FetchPrefix() | rooms.AskFetchCommit():
-                self._send(message.reader, prefix_source.answer(self.pages, message))
-            case _ if isinstance(message, Answer):
+                self._send(message.receiver, prefix_source.answer(self.pages, message))
+            case _ if isinstance(message, rooms.Answer):
                 self._receiver.receive(message, now)
 
     def tick(self, now: float) -> None:
         if self._heartbeat.is_orphaned(now):
-            self._end_all()
+            self._requests.end_all()
         self._bootstrap.tick(now)
-        for sequence in self._source.unclaimed(now):
-            self._give_back(sequence, Cause.HANDOFF_FAILED)
-        self._source.tick()
+        self._handoffs.tick(now)
         self._receiver.tick(now)
         waiting = self._prefill.waiting + self._decode.waiting
         self._cost_model.refit()
@@ -163,7 +145,7 @@ class Rank:
         ):
             raise RankError(f"A step has been stuck for {stepped:.0f} s.")
         beat = self._heartbeat.heartbeat(
-            self.pages, costs, self.running, waiting, stepped, [*self._work]
+            self.pages, costs, self.running, waiting, stepped, [*self._requests.by_rid]
         )
         beat.drafts = self._drafting.counts
         beat.cache_serial = self._cache_serial
@@ -181,24 +163,25 @@ class Rank:
         self._heartbeat.on_probed(peer, link)
 
     def take_actions(self, now: float) -> list[Action]:
-        """Call this after any other method, and carry out what it returns, in order."""
+        """Returns what the host must now do, in order. Call this after any other method."""
         self._admit_handoffs(now)
         actions, self._actions = self._actions, []
         held, changes = self.pages.total - self.pages.available, self.pages.take_cache_changes()
         if self._events or changes or self._owes_whole_cache or held < self._reported_held:
-            output = StepOutput(self._me.incarnation, self._events, held, changes)
+            output = StepOutput(self._me.incarnation, self._events.copy(), held, changes)
             if changes or self._owes_whole_cache:
                 output.cache_serial = self._cache_serial = self._cache_serial + 1
                 output.cache_is_whole, self._owes_whole_cache = self._owes_whole_cache, False
-            actions.insert(0, Send(self._heartbeat.claim.router, output))
-            self._events, self._reported_held = [], held
+            actions.insert(0, SendMessage(self._heartbeat.claim.router, output))
+            self._events.clear()
+            self._reported_held = held
         return actions
 
     def begin_step(self, now: float, width: float = 1.0, coasting: float = 0.0) -> Batch | None:
-        """The next batch, if there is any work, for `width` times the rank's own cores.
+        """Returns the next batch, if there is any work, for `width` times the rank's own cores.
 
-        It may be planned while one step is in flight. If it would need that step's tokens or
-        pages, there is none. The planner adds `coasting` seconds of decoding to it.
+        A batch may be planned while one step is in flight, unless it needs that step's tokens or
+        pages. `coasting` is the seconds of decoding that `twinpool plan` will add to the step.
         """
         ahead, batch = self.is_stepping, Batch()
         if ahead and self._drafting.needs_tokens(self._decode.running):
@@ -207,7 +190,7 @@ class Rank:
             return None
         for sequence in preempted:
             self._events.append(Released(sequence.rid, sequence.choice, Cause.PREEMPTED))
-            self._abort(sequence.rid, sequence.choice)
+            self._requests.abort(sequence.rid, sequence.choice)
         self._planned_at, costs, spare = now, self._cost_model.costs, self._decode.spare_pages
         budget = self._heartbeat.step_budget * costs.speedup(width) - coasting
         if self._prefill.running or self._prefill.waiting:
@@ -215,7 +198,7 @@ class Rank:
             # Handoffs come first: their streams have begun, and their sources hold pages.
             seats = 0 if self._decode.waiting else self._decode.seats
             self._prefill.fill(batch, costs, left, spare, seats)
-        # A prompt's token fills a step as well as a guess does, and is never wasted.
+        # A prompt's token fills a step as well as a draft token does, and is never wasted.
         if not self._prefill.running and not self._decode.waiting:
             self._drafting.add(batch, costs, budget, spare)
         batch.copies = self.pages.take_copies()
@@ -227,7 +210,7 @@ class Rank:
         return batch
 
     def end_step(self, batch: Batch, results: list[SpanResult], now: float) -> None:
-        """Steps end in the order in which they began."""
+        """Applies a step's results. Steps end in the order in which they began."""
         step = self._steps[0]
         assert batch is step.batch
         if batch.spans and not any(map(_is_unusual, batch.spans, results)):
@@ -238,7 +221,7 @@ class Rank:
                 self._end_span(span, result, now)
         self.pages.release(self._steps.popleft().held)
         if self._steps:
-            self._steps[0].began = now  # until now, it was waiting for the device
+            self._steps[0].began = now  # until now, that step was waiting for the device
 
     def _end_span(self, span: Span, result: SpanResult, now: float) -> None:
         sequence = span.sequence
@@ -246,7 +229,7 @@ class Rank:
             sequence.paused = True
         elif error := result.error:
             self._events.append(Failed(sequence.rid, error.message, error.field, error.status))
-            self._end(sequence.rid)
+            self._requests.end(sequence.rid)
         elif self._prefill.owns(sequence):
             self.pages.advance(sequence, span.end)
             self._on_chunk(span, result, now)
@@ -259,49 +242,20 @@ class Rank:
             following.awaits_token = False
             following.cancelled |= not result.drawn
 
-    def on_offered(self, sequence: Sequence) -> None:
-        self._decode.expect(sequence)
-
-    def on_arrived(self, sequence: Sequence, arrival: Arrival) -> None:
-        # The first tokens go to the router again, in case the source's own report never arrives.
-        self._events += [
-            HandoffReport(
-                sequence.rid, arrival.transport, arrival.transferred_tokens, arrival.handoff_ms
-            ),
-            # Under another router, each leg has an id of its own.
-            replace(arrival.commit.prompt, rid=sequence.rid),
-            *(replace(first, rid=sequence.rid) for first in arrival.commit.first_tokens),
-        ]
-        self._fork(sequence, arrival.commit.first_tokens)
-
-    def on_lost(self, sequence: Sequence) -> None:
-        log.warning("request %s could not pull its KV", sequence.rid)
-        self._give_back(sequence, Cause.HANDOFF_FAILED)
-
-    def on_unreachable(self, peer: Peer) -> None:
-        self._heartbeat.distrust(peer)
-
     def _obey(self, command: AnyCommand) -> None:
         match command:
             case FlushCache():
                 self.pages.flush()
 
     def _fetch_prefix(self, sequence: Sequence) -> bool:
-        if remote_prefix := self._work[sequence.rid].dispatch.remote_prefix:
-            self._receiver.borrow(sequence, remote_prefix, self._planned_at)
+        if remote_prefix := self._requests.by_rid[sequence.rid].dispatch.remote_prefix:
+            self._receiver.fetch_prefix(sequence, remote_prefix, self._planned_at)
         return remote_prefix is not None
 
     def _add(self, dispatch: Dispatch, now: float) -> None:
-        request, leg = dispatch.request, dispatch.leg
-        rid, prompt = str(request.rid), request.input_ids or []
-        if rid in self._work or rid in self._ended:
+        pool_tokens, leg = self.pages.total * self.pages.page_tokens, dispatch.leg
+        if not (sequence := self._requests.add(dispatch, pool_tokens, now)):
             return
-        if reason := flaw(dispatch, self.pages.total * self.pages.page_tokens):
-            self._events.append(Failed(rid, f"a worker refused this request: {reason}", None, 500))
-            return
-        sequence = Sequence(request, prompt + request.output_ids, len(prompt))
-        sequence.deadline = now + dispatch.due_in_seconds
-        self._work[rid] = _Work(dispatch, sequence)
         if leg and leg.phase == Phase.DECODE:
             self._receiver.open(sequence, leg, now)
             return
@@ -312,75 +266,58 @@ class Rank:
             self._source.open(sequence, leg)
 
     def _adopt(self, sequence: Sequence, rid: str, choice: int) -> None:
-        old = self._work[rid].choices.get(choice) if rid in self._work else None
+        """Gives a prompt the KV of the stream that it replaces, if that is still here."""
+        held = self._requests.by_rid.get(rid)
+        old = held.choices.get(choice) if held else None
         known = len(sequence.tokens) - 1
         if not old or old.computed < known or old.tokens[:known] != sequence.tokens[:known]:
             return
         self.pages.share(old, sequence, known)
-        self._abort(rid, choice)
+        self._requests.abort(rid, choice)
         if not self.pages.grow(sequence, known):
             self.pages.release(sequence.pages)
             sequence.pages, sequence.computed = [], 0
 
     def _on_chunk(self, span: Span, result: SpanResult, now: float) -> None:
         sequence = span.sequence
-        leg = self._work[sequence.rid].dispatch.leg
+        leg = self._requests.by_rid[sequence.rid].dispatch.leg
         report = self._prefill.advance(span, result)
         if report is None:
             self._events.append(ChunkReport(sequence.rid, span.end))
-            if has_tile(span):  # or an image, being overdue, would hold up every later prompt
+            if has_tile(span):  # or an overdue image would hold up every later prompt
                 self._prefill.postpone(sequence, now)
             if leg:
                 self._source.announce(sequence)
             return
         drawn: list[Token | None] = [*result.drawn] or [None] * sequence.request.sampling_params.n
-        first_tokens = [token_report(sequence, i, t, self._eos) for i, t in enumerate(drawn)]
-        if leg and leg.pairing:
-            self._offer_alone(sequence, report, first_tokens, now)
-            return
-        self._events += [report, *first_tokens]
-        if leg and not all(first.finish for first in first_tokens):
-            self._source.finish(sequence, report, first_tokens, now)
+        first_tokens = [self._token_report(sequence, i, t) for i, t in enumerate(drawn)]
+        if leg:
+            self._handoffs.on_prefilled(sequence, leg, report, first_tokens, now)
         else:
-            self._fork(sequence, first_tokens)
-
-    def _offer_alone(
-        self, prompt: Sequence, report: PromptReport, first_tokens: list[TokenReport], now: float
-    ) -> None:
-        """Under another router, decode gives the whole answer, even one that has already ended.
-
-        That router joins both legs' prompt logprobs, so this leg shows none. It ends at the commit.
-        """
-        self._source.finish(prompt, report, first_tokens, now)
-        self._events.append(PromptReport(report.rid, report.cached_tokens))
-
-    def _on_handed_over(self, prompt: Sequence, commit: rooms.Commit) -> None:
-        if commit.pairing:
-            self._events.append(HandoffReport(prompt.rid, None, 0, commit.waited_ms))
-            for first in commit.first_tokens:
-                self._events.append(replace(first, finish=first.finish or Finish.LENGTH))
-        self._end(prompt.rid)
+            self._events += [report, *first_tokens]
+            self._requests.fork(sequence, first_tokens)
 
     def _on_tokens(self, sequence: Sequence, tokens: list[Token]) -> None:
         for token in tokens:
             self.pages.advance(sequence, len(sequence.tokens))
-            report = token_report(sequence, sequence.choice, token, self._eos)
+            report = self._token_report(sequence, sequence.choice, token)
             self._events.append(report)
             sequence.tokens.append(token.id)
             if report.finish:
                 self.pages.keep_tail(sequence)
-                self._abort(report.rid, sequence.choice)
+                self._requests.abort(report.rid, sequence.choice)
                 return
 
-    def _fork(self, prompt: Sequence, first_tokens: list[TokenReport]) -> None:
-        work = self._work[prompt.rid]
-        for first in {first.choice: first for first in first_tokens}.values():
-            if first.token and not first.finish and first.choice not in work.stopped:
-                work.choices[first.choice] = self._decode.fork(prompt, first.choice, first.token.id)
-        work.prompt = None
-        self._drop(prompt)
-        if not work.choices:
-            self._end(prompt.rid)
+    def _token_report(self, sequence: Sequence, choice: int, token: Token | None) -> TokenReport:
+        """Decides whether a token ends its choice. Call this before the token is appended."""
+        params, position = sequence.request.sampling_params, sequence.generated
+        finish = None
+        is_eos = token and token.id in self._eos and not params.ignore_eos
+        if is_eos or (token and token.id in (params.stop_token_ids or ())):
+            finish = Finish.STOP
+        elif position + 1 >= (params.max_new_tokens or 0):
+            finish = Finish.LENGTH
+        return TokenReport(sequence.rid, choice, position, token, finish)
 
     def _admit_handoffs(self, now: float) -> None:
         while self._decode.waiting:
@@ -388,35 +325,8 @@ class Rank:
                 self._receiver.pull(sequence, now)
             # If only our own offers fill the pool, their receivers may be waiting on us in turn.
             stuck = self._decode.waiting and not self.running
-            if not stuck or not (offers := self._source.finished):
+            if not stuck or not self._handoffs.revoke_youngest():
                 return
-            self._give_back(offers[-1], Cause.REVOKED)
-
-    def _give_back(self, prompt: Sequence, cause: Cause) -> None:
-        self._events.append(Released(prompt.rid, None, cause))
-        self._end(prompt.rid)
-
-    def _abort(self, rid: str, choice: int | None) -> None:
-        if choice is None:
-            self._end(rid)
-        elif work := self._work.get(rid):
-            work.stopped.add(choice)
-            if sequence := work.choices.pop(choice, None):
-                self._drop(sequence)
-            if not work.prompt and not work.choices:
-                self._end(rid)
-
-    def _end_all(self) -> None:
-        for rid in list(self._work):
-            self._end(rid)
-
-    def _end(self, rid: str) -> None:
-        self._ended[rid] = None  # an ADD that comes late, or twice, must not start it again
-        if len(self._ended) > TOMBSTONES:
-            self._ended.popitem(last=False)
-        if work := self._work.pop(rid, None):
-            for sequence in [work.prompt] if work.prompt else work.choices.values():
-                self._drop(sequence)
 
     def _drop(self, sequence: Sequence) -> None:
         self._prefill.discard(sequence)
@@ -433,13 +343,13 @@ class Rank:
             self.pages.release(sequence.pages)
 
     def _send(self, to: Address, message: Message) -> None:
-        self._act(Send(to, message))
+        self._act(SendMessage(to, message))
 
     def _act(self, action: Action) -> None:
         self._actions.append(action)
 
 
 def _is_unusual(span: Span, result: SpanResult) -> bool:
-    """Whether the cost model would be misled by the time of its step."""
+    """Whether the time of this span's step would mislead the cost model."""
     has_images = span.sequence.request.multimodal_inputs and has_tile(span)
     return bool(span.ask or result.retry_after or has_images)

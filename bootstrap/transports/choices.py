@@ -1,4 +1,4 @@
-"""Which transports a pool has, fastest first."""
+"""Opens the transports that can reach a pool, fastest first."""
 
 import importlib.util
 import logging
@@ -22,7 +22,7 @@ def open_transports(pool: KvPool, host: str, secret: bytes, choice: str) -> dict
         makers["shm"] = lambda: SharedMemory(pool)
     else:
         makers["cuda-ipc"] = lambda: _cuda_ipc(pool)
-    # Between CPUs it is slower than our TCP unless there is RDMA, so there it must be asked for.
+    # Between CPUs, NIXL is slower than our TCP without RDMA, so there it must be asked for.
     if choice == "nixl" or ("cuda-ipc" in makers and importlib.util.find_spec("nixl")):
         makers["nixl"] = lambda: Nixl(pool, host)
     makers["tcp"] = lambda: Tcp(pool, host, secret)

@@ -1,4 +1,4 @@
-"""What a transport is."""
+"""The interface that every transport implements."""
 
 from typing import Protocol
 
@@ -14,7 +14,7 @@ class Reader(Protocol):
 
 
 class Transport(Protocol):
-    """Making one raises `OSError` if it cannot work here."""
+    """Exposes one shard's pool to peers. The constructor raises `OSError` if it cannot work."""
 
     endpoint: str  # where a peer finds this shard's pool
 

@@ -37,20 +37,20 @@ class _Slice:
 
 
 @dataclass(frozen=True, slots=True)
-class _Route:
+class _ShardRoute:
     slice: _Slice
     reader: Reader
     link: Link
 
 
 def slowest(links: Iterable[Link]) -> Link:
-    """A failure, if there is one."""
+    """Returns the slowest link. A failed one counts as slower than any."""
     order = (None, *reversed(FASTEST_FIRST))
     return min(links, key=lambda link: (order.index(link.transport), link.bandwidth))
 
 
 class Links:
-    """One shard's. `probe`, `copy` and `forget` block, and may be called from several threads."""
+    """One shard's links to its peers. `probe`, `copy` and `forget` block, and are thread-safe."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Links:
         self.endpoints = tuple((name, transport.endpoint) for name, transport in transports.items())
         self._write(pool.pages * pool.page_bytes, self._probe_bytes(probe_seed, self._heads))
         self._landing = threading.Lock()
-        self._routes: dict[str, list[_Route]] = {}
+        self._routes: dict[str, list[_ShardRoute]] = {}
         self._connecting: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def probe(self, peer: Peer) -> Link:
@@ -81,7 +81,7 @@ class Links:
             return Link(None, str(error))
 
     def copy(self, peer: Peer, sources: list[int], targets: list[int]) -> Link:
-        """Its transport is None if the pages did not all arrive."""
+        """Pulls pages, and returns the link used. Its transport is None unless all arrived."""
         for _ in range(COPY_TRIES):
             routes = None
             try:
@@ -109,7 +109,7 @@ class Links:
         for transport in self._transports.values():
             transport.close()
 
-    def _routes_to(self, peer: Peer) -> list[_Route]:
+    def _routes_to(self, peer: Peer) -> list[_ShardRoute]:
         with self._connecting[peer.incarnation], ExitStack() as undo:
             if routes := self._routes.get(peer.incarnation, []):
                 return routes
@@ -132,7 +132,7 @@ class Links:
         runs = [(shard, list(heads)) for shard, heads in groupby(self._heads, holder)]
         return [_Slice(shard, range(run[0], run[-1] + 1), held[shard]) for shard, run in runs]
 
-    def _connect(self, peer: Peer, piece: _Slice) -> _Route:
+    def _connect(self, peer: Peer, piece: _Slice) -> _ShardRoute:
         problems = []
         endpoints = dict(peer.endpoints[piece.shard])
         for name, transport in self._transports.items():
@@ -152,11 +152,11 @@ class Links:
                 log.warning("%s, as nothing faster works (%s)", found, "; ".join(problems))
             else:
                 log.info(found)
-            return _Route(piece, reader, Link(name, bandwidth=bandwidth))
+            return _ShardRoute(piece, reader, Link(name, bandwidth=bandwidth))
         raise OSError("; ".join(problems))
 
     def _read_probe(self, reader: Reader, peer: Peer, piece: _Slice) -> float:
-        """Returns the bandwidth."""
+        """Checks that the peer's probe page arrives intact, and returns the bytes per second."""
         landing, expected = self._pool.pages + 1, self._probe_bytes(peer.probe_seed, piece.heads)
         offset, size = self._offset(landing, piece.heads, self._heads), len(expected)
         pages = max(1, min(TIMED_PAGES, TIMED_BYTES // size))

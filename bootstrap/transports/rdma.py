@@ -20,7 +20,7 @@ from wire_protocol.ranks import SILENCE_SECONDS
 
 POLL_SECONDS = 0.0001  # while a read is under way
 PROGRESS_SECONDS = 0.001  # NIXL's own progress thread would take a whole core
-SLOWEST_BANDWIDTH = 20e6  # bytes a second, below which a read is given up
+MIN_BYTES_PER_SECOND = 20e6  # a slower read is given up
 RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
@@ -58,7 +58,7 @@ class Nixl:
 
     @contextmanager
     def agent(self) -> Iterator[Any]:
-        """For one thread at a time."""
+        """Yields the NIXL agent, to one thread at a time."""
         with self._lock, _as_os_error():
             self._pool.adopt_thread()
             yield self._agent
@@ -71,7 +71,7 @@ class Nixl:
         self._progress.join()
 
     def _make_progress(self) -> None:
-        """Without RDMA, a peer's read is served only while we call in."""
+        """Polls the agent, since without RDMA it serves a peer's read only while it is called."""
         while not self._closed.wait(PROGRESS_SECONDS):
             with suppress(OSError), self.agent() as agent:
                 agent.get_new_notifs()
@@ -87,7 +87,9 @@ class _Reader:
 
     def read(self, sources: list[int], targets: list[int], size: int) -> None:
         with self._turn:
-            deadline = time.monotonic() + SILENCE_SECONDS + len(sources) * size / SLOWEST_BANDWIDTH
+            deadline = (
+                time.monotonic() + SILENCE_SECONDS + len(sources) * size / MIN_BYTES_PER_SECOND
+            )
             with self._nixl.agent() as agent:
                 ours = _pieces(agent, self._nixl.own, targets, size)
                 theirs = _pieces(agent, self._endpoint, sources, size)
@@ -109,7 +111,7 @@ class _Reader:
             agent.remove_remote_agent(self._name)
 
     def _cancelled(self, handle: Any) -> bool:
-        """NIXL refuses to release a read that it cannot stop, and then we must wait on."""
+        """Tries to cancel a read. NIXL refuses if it cannot stop it, and then we must wait."""
         with suppress(OSError), self._nixl.agent() as agent:
             agent.release_xfer_handle(handle)
             agent.remove_remote_agent(self._name)  # so that no late answer has a way in
@@ -118,7 +120,7 @@ class _Reader:
 
 
 def network_devices(host: str) -> list[str]:
-    """The interface that has the address `host`, and the RDMA ports. UCX would listen on all."""
+    """Returns the interface of `host`, and the RDMA ports. Unless told, UCX listens on all."""
     with suppress(ValueError):
         if ipaddress.ip_address(host).is_loopback:
             return ["lo"]
@@ -138,5 +140,5 @@ def _pieces(agent: Any, endpoint: _Endpoint, offsets: list[int], size: int) -> A
 def _as_os_error() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # NIXL's have no common base
+    except Exception as error:  # NIXL's errors have no common base
         raise OSError(f"{type(error).__name__}: {error}") from error

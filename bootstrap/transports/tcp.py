@@ -1,7 +1,7 @@
-"""TCP: the reader lists pieces of pages, and the source sends them and then their checksum.
+"""TCP: the receiver lists pieces of pages, and the source sends them and then their checksum.
 
-The kernel sends host memory without copying it, and fills it in place. A GPU's goes through pinned
-buffers at each end, and over several connections, since each keeps a core busy.
+The kernel sends host memory without copying it, and fills it in place. GPU memory goes through
+pinned buffers at each end, and over several connections, since each keeps a core busy.
 """
 
 import contextlib
@@ -69,7 +69,7 @@ class Tcp:
     def _serve(self, link: socket.socket) -> None:
         with link, contextlib.suppress(OSError):
             _authenticate(link, self._secret, dialled=False)
-            _set_timeout(link, socket.SO_RCVTIMEO, 0)  # a reader may be idle for any time
+            _set_timeout(link, socket.SO_RCVTIMEO, 0)  # a receiver may be idle for any time
             while True:
                 count, size = _HEADER.unpack(_receive(link, _HEADER.size))
                 if count > _MAX_PIECES or not 0 < size <= self._pool.page_bytes:
@@ -106,7 +106,7 @@ class _Reader:
                 if count <= 1:
                     self._fetch(self._links[0], sources, targets, size)
                     return
-                # The way out waits for every share, so none can write after another has failed.
+                # Leaving the block waits for every share, so none writes after `read` has raised.
                 with ThreadPoolExecutor(count, "kv-read") as threads:
                     shares = [
                         threads.submit(

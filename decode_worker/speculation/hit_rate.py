@@ -1,23 +1,23 @@
-"""How often one kind of guess has been right lately."""
+"""Estimates how often one kind of draft token has been accepted lately."""
 
-PRIOR_WEIGHT = 4.0  # in guesses
-MEMORY = 0.97  # the weight that a guess keeps with each later token
+PRIOR_WEIGHT = 4.0  # the prior counts as this many trials
+MEMORY = 0.97  # the weight that a trial keeps with each later token
 
 
 class HitRate:
-    """It starts at `prior`, and drifts back there while no guess is made."""
+    """chance = (hits + PRIOR_WEIGHT * prior) / (trials + PRIOR_WEIGHT). Both counts decay."""
 
-    __slots__ = ("_guesses", "_hits", "_prior")
+    __slots__ = ("_hits", "_prior", "_trials")
 
     def __init__(self, prior: float) -> None:
         self._prior = prior
-        self._hits = self._guesses = 0.0
+        self._hits = self._trials = 0.0
 
     @property
     def chance(self) -> float:
-        return (self._hits + PRIOR_WEIGHT * self._prior) / (self._guesses + PRIOR_WEIGHT)
+        return (self._hits + PRIOR_WEIGHT * self._prior) / (self._trials + PRIOR_WEIGHT)
 
-    def record(self, hits: int, guesses: int, tokens: int) -> None:
+    def record(self, hits: int, trials: int, tokens: int) -> None:
         kept = MEMORY**tokens
         self._hits = kept * self._hits + hits
-        self._guesses = kept * self._guesses + guesses
+        self._trials = kept * self._trials + trials

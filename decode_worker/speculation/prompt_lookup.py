@@ -1,14 +1,14 @@
-"""Guesses that a sequence goes on as it did where its last tokens occurred before."""
+"""Proposes the tokens that followed an earlier occurrence of a sequence's last tokens."""
 
 from decode_worker.speculation.hit_rate import HitRate
 
-LONGEST_MATCH = 32  # a longer one is no better evidence
-EVEN_MATCH = 4  # the length at which a guess is first taken to be right half the time
-REPLAYED_TOKENS = 32  # at most, of those that came while nobody asked for a guess
+LONGEST_MATCH = 32  # in tokens; a longer match is no better evidence
+EVEN_MATCH = 4  # a match of n tokens starts with a hit rate of n / (n + EVEN_MATCH)
+REPLAYED_TOKENS = 32  # the most that are scored of those that came since the last proposal
 
 
 class PromptLookup:
-    """Scores its own guess at every token, so it learns when it is right without being tried."""
+    """Scores its own proposal at every token, so it learns its hit rate without being used."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that `str.rfind` does the searching
@@ -17,14 +17,14 @@ class PromptLookup:
         lengths = range(LONGEST_MATCH.bit_length() + 1)
         self._rates = [HitRate(_prior(3 * 2**bits / 4)) for bits in lengths]
 
-    def guess(self, tokens: list[int], count: int) -> tuple[list[int], list[float]]:
-        """Up to `count` tokens, and the chance of each if those before it are right."""
+    def propose(self, tokens: list[int], count: int) -> tuple[list[int], list[float]]:
+        """Returns up to `count` tokens, and the chance of each if those before it are right."""
         self._catch_up(tokens)
         if not self._matched:
             return [], []
         run = tokens[self._source : self._source + count]
-        guessed = (run * count)[:count]  # a run that reaches the end is a loop
-        return guessed, [self._rate(self._matched + ahead).chance for ahead in range(count)]
+        draft = (run * count)[:count]  # a run that reaches the end is a loop
+        return draft, [self._rate(self._matched + ahead).chance for ahead in range(count)]
 
     def _rate(self, matched: int) -> HitRate:
         return self._rates[min(matched, LONGEST_MATCH).bit_length()]
@@ -37,14 +37,14 @@ class PromptLookup:
         for token in tokens[len(self._text) :]:
             self._text += chr(token)
             hit = self._matched > 0 and tokens[self._source] == token
-            self._rate(self._matched).record(hit, guesses=1, tokens=1)
+            self._rate(self._matched).record(hit, trials=1, tokens=1)
             if hit:
                 self._source, self._matched = self._source + 1, self._matched + 1
             else:
                 self._search()
 
     def _search(self) -> None:
-        """Finds the longest run that equals the last tokens, and the latest such."""
+        """Finds the longest run that equals the last tokens, and of those the latest."""
         text, end, self._matched = self._text, len(self._text) - 1, 0
         while self._matched < LONGEST_MATCH:
             wanted = text[-self._matched - 1 :]

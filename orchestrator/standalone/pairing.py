@@ -63,10 +63,10 @@ class LegPairing:
         elif isinstance(message, OpenRoom):
             self._service.receive(message, now)
         elif number in self._ended:
-            self._send(message.reader, CommitRefused(number))
+            self._send(message.receiver, CommitRefused(number))
         else:
-            self._rooms.setdefault(number, _Room(now)).other = message.reader
-            self._send(message.reader, Offer(number, [], 0))  # nothing yet, but keep waiting
+            self._rooms.setdefault(number, _Room(now)).other = message.receiver
+            self._send(message.receiver, Offer(number, [], 0))  # nothing yet, but keep waiting
             self._service.receive(message, now)
 
     def tick(self, now: float) -> None:

@@ -309,7 +309,8 @@ class FaultyWorld(World):
 
     def settled(self):
         return not self.lifecycle.jobs and not any(
-            node.rank.pages.counts().held or node.rank._work for node in self.nodes.values()
+            node.rank.pages.counts().held or node.rank._requests.by_rid
+            for node in self.nodes.values()
         )
 
     def commands_are_done(self):

@@ -1,4 +1,4 @@
-"""What to tell someone who gives an option that a command does not have."""
+"""Hints for a user who gives an option that a command does not have."""
 
 from collections.abc import Callable, Collection
 
@@ -101,9 +101,9 @@ FOREIGN_FLAGS = {
     "--otlp-traces-endpoint --enable-trace": "Set `OTEL_EXPORTER_OTLP_ENDPOINT`",
 }
 
-# This one removes a guard, so it is never offered as a guess.
-_NEVER_GUESSED = ("no_auth",)
-# With fewer letters, a slip usually spells another word, as `cors` does for `cores`.
+# This option removes a guard, so it is never suggested for a typo.
+_NEVER_SUGGESTED = ("no_auth",)
+# With fewer letters, a typo usually spells another word, as `cors` does for `cores`.
 _LEAST_LETTERS = 5
 
 
@@ -115,7 +115,7 @@ _HINTS = {as_option(name): hint for names, hint in FOREIGN_FLAGS.items() for nam
 
 
 def hint_for(name: str, options: Collection[str], spell: Callable[[str], str]) -> str:
-    """`options` are those of the command, and `spell` writes one as the user would have to."""
+    """Returns advice on `name`. `spell` writes one of the command's `options` as a user would."""
     given = as_option(name).partition(".")[0]  # vLLM takes the keys of a JSON flag after a dot
     spellings = [*options, *(alias for alias, option in ALIASES.items() if option in options)]
     for option in spellings:
@@ -127,7 +127,7 @@ def hint_for(name: str, options: Collection[str], spell: Callable[[str], str]) -
     if commands := [command for command, kind in COMMANDS.items() if meant in options_of(kind)]:
         return f"It is an option of twinpool {' and '.join(commands)}."
     for option in spellings:
-        if option not in _NEVER_GUESSED and _is_slip(given, option):
+        if option not in _NEVER_SUGGESTED and _is_typo(given, option):
             return f"Did you mean {spell(option)}?"
     return "See --help."
 
@@ -136,7 +136,7 @@ def _letters(option: str) -> str:
     return option.replace("_", "")
 
 
-def _is_slip(given: str, option: str) -> bool:
+def _is_typo(given: str, option: str) -> bool:
     """Whether one letter is wrong, missing or extra, or two have changed places."""
     # One letter is all that tells `tp` from `dp`, or either from another kind of parallelism.
     if any(len(word) <= 2 and word not in given.split("_") for word in option.split("_")):

@@ -6,7 +6,7 @@ MAX_ARRIVING_BYTES = 256 << 20  # of all the bodies that one process is still re
 REQUEST_SILENCE_SECONDS = 20.0
 LEAST_BODY_BYTES_PER_SECOND = 16 << 10
 KEEP_ALIVE_SECONDS = 75.0  # longer than the 60 s for which common proxies reuse a connection
-# Counted as opening brackets. Each costs about a hundred bytes once parsed.
+# Containers are counted by their opening brackets. Each costs about a hundred bytes once parsed.
 MAX_JSON_CONTAINERS = 500_000
 MAX_JSON_KEYS = 250_000  # counted as colons
 MAX_JSON_QUOTES = 1_000_000
@@ -28,10 +28,10 @@ MAX_STOP_CHARS = 256
 MAX_TOP_LOGPROBS = 128
 MAX_SHIFTED_TOKENS = 1 << 17  # new tokens with `tokens_keep`, unless the context is longer
 MAX_LISTED_TOKENS = 4096  # in `logit_bias`, `stop_token_ids` or `token_ids_logprob`
-# Of the prompts in one reply. A few bytes can ask for these, and each choice repeats them.
+# These bound the prompts of one reply. A few bytes can ask for them, and each choice repeats them.
 MAX_PROMPT_LOGPROBS = 1 << 22
 MAX_PROMPT_HIDDEN_VALUES = 1 << 25
-# Of the output of one reply. They are counted as they come, since most answers end early.
+# These bound the output of one reply. They are counted as it comes, since most answers end early.
 MAX_OUTPUT_LOGPROBS = 1 << 19  # alternatives, which take 700 bytes each while a body is built
 MAX_STREAMED_LOGPROBS = 1 << 22
 MAX_OUTPUT_HIDDEN_VALUES = 1 << 25
@@ -43,8 +43,8 @@ MAX_UNREAD_BYTES = 8 << 20  # of another engine's events
 MAX_UNREAD_SECONDS = 120.0
 
 MAX_SESSIONS = 4096
-MAX_SESSION_TURNS = 1024  # requests in one
-MAX_SESSION_TOKENS = 32 << 20  # in all of them
+MAX_SESSION_TURNS = 1024  # requests in one session
+MAX_SESSION_TOKENS = 32 << 20  # in all sessions together
 SESSION_IDLE_SECONDS = 1800.0
 
 MAX_GRPC_BYTES = 8 << 20

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from msgspec import Meta
@@ -23,7 +23,7 @@ ALIASES = {
 }
 # An empty one of these, or a variable that nothing expanded, would leave the server unguarded.
 SECRETS = ("api_key", "admin_key", "worker_key", "cluster_secret")
-# One value of these may hold commas and spaces, so only a line break parts a string of them.
+# One value of these may hold commas and spaces, so only a line break separates values.
 ONE_A_LINE = ("api_key", "served_model_name")
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+/?", re.IGNORECASE)
@@ -49,7 +49,7 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class HttpOptions(Options):
-    """Of every command that listens."""
+    """The options of every command that listens."""
 
     host: Annotated[Text, _doc("Where to listen. Beyond loopback, set --api-key or --no-auth.")] = (
         "127.0.0.1"
@@ -99,7 +99,7 @@ class HttpOptions(Options):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class RouterOptions(HttpOptions):
-    """Of the router that drives Twinpool's own ranks."""
+    """The options of the router that drives Twinpool's own ranks."""
 
     routers: Annotated[
         int, Meta(ge=1, le=64), _doc("Processes that share the HTTP port, for when one is too few.")
@@ -134,7 +134,7 @@ class RouterOptions(HttpOptions):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ModelOptions(Options):
-    """Of whatever reads the model's config."""
+    """The options of every command that reads the model's config."""
 
     revision: Annotated[
         Text | None, _doc("A branch, tag or commit of a model on the hub. By default, main.")
@@ -146,7 +146,7 @@ class ModelOptions(Options):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class EngineOptions(ModelOptions):
-    """Of whatever starts ranks."""
+    """The options of every command that starts ranks."""
 
     model: Annotated[Text, _doc("A name on the Hugging Face hub, or a folder.")]
     dp_size: Annotated[Count, _doc("Attention-DP ranks in each group.")] = 1
@@ -186,10 +186,10 @@ class EngineOptions(ModelOptions):
     ] = None
     draft_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=32)],
-        _doc("The most guessed tokens that a step checks for a stream; 0 turns that off."),
+        _doc("The most draft tokens that a step verifies for a stream; 0 turns that off."),
     ] = DRAFT_TOKENS
     draft_model: Annotated[
-        Text | None, _doc("A small model with the same vocabulary, to guess tokens with.")
+        Text | None, _doc("A small model with the same vocabulary, to propose draft tokens.")
     ] = None
     draft_revision: Annotated[Text | None, _doc("--revision for the draft model.")] = None
 
@@ -203,7 +203,7 @@ class EngineOptions(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ClusterOptions(Options):
-    """Of processes that are started apart, and have to find and trust each other."""
+    """The options of processes that are started apart, and have to find and trust each other."""
 
     cluster_secret: Annotated[
         Text | None,
@@ -269,13 +269,8 @@ class ServeSettings(RouterOptions, EngineOptions):
                 raise StartupError(
                     "--disaggregate always needs a prefill pool, and --prefill 0 leaves none."
                 )
-            for option in (
-                "prefill_dp_size",
-                "prefill_tp_size",
-                "prefill_cpus",
-                "prefill_memory_gib",
-            ):
-                if getattr(self, option) and not self.max_prefill:
+            for name in ("dp_size", "tp_size", "cpus", "memory_gib"):
+                if getattr(self, option := f"prefill_{name}") and not self.max_prefill:
                     raise StartupError(f"{flag(option)} has no pool to apply to under --prefill 0.")
         if self.scale_down_delay and not (self.max_prefill or self.max_decode):
             raise StartupError("--scale-down-delay needs --max-prefill or --max-decode.")
@@ -348,13 +343,18 @@ def is_required(option: Option) -> bool:
     return option.default is dataclasses.MISSING
 
 
+def json_type(option: Option) -> str | None:
+    """Returns the JSON Schema type of an option's values, such as "array" or "integer"."""
+    schema = msgspec.json.schema(option.type)
+    return cast(str | None, schema.get("anyOf", [schema])[0].get("type"))
+
+
 def is_repeatable(option: Option) -> bool:
-    return bool(msgspec.json.schema(option.type).get("type") == "array")
+    return json_type(option) == "array"
 
 
 def takes_json(option: Option) -> bool:
-    schema = msgspec.json.schema(option.type)
-    return bool(schema.get("anyOf", [schema])[0].get("type") == "object")
+    return json_type(option) == "object"
 
 
 def flag(option: str) -> str:

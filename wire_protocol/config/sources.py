@@ -26,6 +26,7 @@ from wire_protocol.config.settings import (
     flag,
     is_repeatable,
     is_required,
+    json_type,
     options_of,
     takes_json,
 )
@@ -96,8 +97,7 @@ def _read_text(option: Option, text: str) -> Any:
         return [line.strip() for line in text.split("\n") if line.strip()] or [""]
     if is_repeatable(option):
         return text.replace(",", " ").split() or [""]
-    schema = msgspec.json.schema(option.type)
-    kind = schema.get("anyOf", [schema])[0].get("type")
+    kind = json_type(option)
     if kind == "boolean":
         return _BOOLEANS.get(text.lower(), text)
     if kind in ("integer", "number"):
@@ -107,7 +107,7 @@ def _read_text(option: Option, text: str) -> Any:
 
 
 def _read_json(value: Any, source: str) -> Any:
-    """A file's mapping goes through JSON too, since TOML has values that no config.json could."""
+    """Parses JSON. A file's mapping goes through it too, as TOML has values that JSON lacks."""
     try:
         return msgspec.json.decode(value if isinstance(value, str) else json.dumps(value))
     except (TypeError, msgspec.DecodeError) as error:
@@ -141,7 +141,7 @@ def _from_flags(flags: Mapping[str, Any]) -> Iterator[Given]:
 
 
 def _from_environment(environment: Mapping[str, str], options: Container[str]) -> Iterator[Given]:
-    """One environment may serve several commands, so each passes over the others' variables."""
+    """Reads variables, and skips other commands', as one environment may serve several."""
     known = {name for kind in COMMANDS.values() for name in options_of(kind)}
     for variable, value in environment.items():
         # Kubernetes sets TWINPOOL_PORT=tcp://... in every pod beside a Service of that name.
@@ -204,7 +204,7 @@ def _yaml_entries(text: str) -> list[tuple[str, Any]]:
         raise ValueError("it must map options to values")
 
     def as_json(node: yaml.Node) -> Any:
-        """Within a mapping no option says the type. JSON's reading is first, as 1e6 is a number."""
+        """Reads a value that has no declared type. JSON's rules go first, so 1e6 is a number."""
         if isinstance(node, yaml.MappingNode):
             return {str(key.value): as_json(value) for key, value in node.value}
         if isinstance(node, yaml.SequenceNode):

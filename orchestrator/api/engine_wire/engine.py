@@ -15,7 +15,7 @@ from orchestrator.api.core.expiring import ExpiringStore
 from orchestrator.api.core.generation import Choice, Generation
 from orchestrator.api.core.service import Service
 from orchestrator.api.engine_wire import inputs
-from orchestrator.api.engine_wire.outputs import ENGINE_INDEX, BatchTokenIDOutSlim, Progress
+from orchestrator.api.engine_wire.outputs import ENGINE_INDEX, BatchTokenIDOutSlim, RowWriter
 from orchestrator.api.errors import invalid
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import HEARTBEAT_SECONDS
@@ -28,20 +28,20 @@ REMEMBERED_IDS = 1024
 encode = msgspec.msgpack.Encoder().encode
 
 
-class _Request(Progress):
+class _WireSink(RowWriter):
     """The `Sink` of one ADD."""
 
-    def __init__(self, rid: str, on_news: Callable[["_Request", bool], None]) -> None:
+    def __init__(self, rid: str, on_update: Callable[["_WireSink", bool], None]) -> None:
         super().__init__(rid)
         self.preparing: asyncio.Task[None] | None = None
-        self._on_news = on_news
+        self._on_update = on_update
 
     def on_output(self, generation: Generation, choice: Choice) -> None:
-        self._on_news(self, choice.ending is not None)
+        self._on_update(self, choice.ending is not None)
 
     def on_error(self, error: RequestError) -> None:
         self.error = error
-        self._on_news(self, True)
+        self._on_update(self, True)
 
     def cancel(self) -> None:
         if self.generation:
@@ -50,12 +50,12 @@ class _Request(Progress):
             self.preparing.cancel()
 
 
-class Engine:
+class WireEngine:
     def __init__(self, service: Service, send: Callable[[bytes], None]) -> None:
         self._service = service
         self._send = send
-        self._open: dict[str, _Request] = {}
-        self._news: dict[_Request, None] = {}
+        self._open: dict[str, _WireSink] = {}
+        self._updates: dict[_WireSink, None] = {}
         self._early_aborts: ExpiringStore[bool] = ExpiringStore(
             "aborts", REMEMBERED_IDS, EARLY_ABORT_SECONDS
         )
@@ -85,13 +85,13 @@ class Engine:
             log.warning("dropped a message from the frontend: %a", str(error))
 
     def send_batch(self) -> None:
-        """With no news it carries only the load."""
+        """Sends a row for each request with an update. With none, the batch has only the load."""
         running = sum(bool(request.tokens) for request in self._open.values())
         batch = BatchTokenIDOutSlim(num_running=running, num_waiting=len(self._open) - running)
         batch.kv_active_pages, batch.kv_total_pages = self._count_pages()
-        for request in self._news:
+        for request in self._updates:
             request.report(batch)
-        self._news.clear()
+        self._updates.clear()
         self._send(encode(batch))
 
     def close(self) -> None:
@@ -100,7 +100,7 @@ class Engine:
         for flush in self._flushes:
             flush.cancel()
         self._open.clear()
-        self._news.clear()
+        self._updates.clear()
 
     def _add(self, add: inputs.Add) -> None:
         if earlier := self._open.get(add.rid):
@@ -108,13 +108,13 @@ class Engine:
             earlier.cancel()
             earlier.on_error(invalid("rid", "belongs to a request that is still running"))
             return
-        request = self._open[add.rid] = _Request(add.rid, self._on_news)
+        request = self._open[add.rid] = _WireSink(add.rid, self._on_update)
         if self._early_aborts.pop(add.rid):
             request.on_error(invalid("rid", "was aborted before its request arrived"))
         else:
             request.preparing = asyncio.create_task(self._start(request, add))
 
-    async def _start(self, request: _Request, add: inputs.Add) -> None:
+    async def _start(self, request: _WireSink, add: inputs.Add) -> None:
         try:
             prepared = await self._service.prepare(add.request())
             (request.generation,) = self._service.start([prepared], request)
@@ -127,7 +127,7 @@ class Engine:
     def _abort(self, rid: str) -> None:
         if request := self._open.pop(rid, None):
             request.cancel()
-            self._news.pop(request, None)
+            self._updates.pop(request, None)
             self._ended.append(rid)
         elif rid not in self._ended:
             with contextlib.suppress(RequestError):  # the store is full
@@ -146,7 +146,7 @@ class Engine:
                 raise inputs.Unreadable("its control operation is unknown")
 
     def _flush(self, reply: Callable[[str], list[Any]]) -> None:
-        """Other frames are served while the ranks confirm it."""
+        """Starts a flush. Other frames are served while the ranks confirm it."""
 
         async def flush() -> None:
             problem = ""
@@ -159,21 +159,21 @@ class Engine:
         self._flushes.add(task := asyncio.create_task(flush()))
         task.add_done_callback(self._flushes.discard)
 
-    def _on_news(self, request: _Request, is_last: bool) -> None:
-        """A step's tokens all arrive in one turn of the loop, so the next turn sends them."""
+    def _on_update(self, request: _WireSink, is_last: bool) -> None:
+        """Queues a row. A step's tokens arrive in one turn of the loop, so the next sends them."""
         if is_last:
             self._open.pop(request.rid, None)
             self._ended.append(request.rid)
-        if not self._news:
-            asyncio.get_running_loop().call_soon(self._send_news)
-        self._news[request] = None
+        if not self._updates:
+            asyncio.get_running_loop().call_soon(self._send_updates)
+        self._updates[request] = None
 
-    def _send_news(self) -> None:
-        if self._news:
+    def _send_updates(self) -> None:
+        if self._updates:
             self.send_batch()
 
     def _count_pages(self) -> tuple[int, int]:
-        """Held and total. A walk over every rank is too much for each step."""
+        """Returns held and total pages. They are cached, as counting visits every rank."""
         if (now := time.monotonic()) >= self._pages_due:
             self._pages, self._pages_due = count_pages(self._service), now + HEARTBEAT_SECONDS
         return self._pages

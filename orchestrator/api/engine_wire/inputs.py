@@ -73,7 +73,7 @@ class Add:
         self.rid: str = decode(self._undecoded.rid, str)
 
     def request(self) -> TokenizedGenerateReqInput:
-        """What `Service.prepare` takes. Raises `RequestError`."""
+        """Returns the request for `Service.prepare`, or raises `RequestError`."""
         try:
             sampling = decode(self._undecoded.sampling_params, _SAMPLING.undecoded)
         except Unreadable:

@@ -14,7 +14,7 @@ import zmq.asyncio
 
 from engine_core.batch import PAGE_TOKENS
 from orchestrator.api.core.service import Service
-from orchestrator.api.engine_wire.engine import Engine, count_pages, encode
+from orchestrator.api.engine_wire.engine import WireEngine, count_pages, encode
 from orchestrator.api.engine_wire.inputs import Unreadable, decode
 from orchestrator.api.engine_wire.outputs import (
     ENGINE_DEAD,
@@ -27,13 +27,13 @@ from wire_protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-CONNECT_SECONDS = 10.0  # to the sockets that a frontend has just named
+CONNECT_SECONDS = 10.0  # the time allowed to reach the sockets that a frontend has just named
 RETRY_SECONDS = 0.5
 # `smg` gives up on an engine that has requests and stays silent, as it may behind a long queue.
 KEEP_ALIVE_SECONDS = 20.0
-TCP_PROBE_SECONDS = 20  # of quiet, before TCP asks whether the frontend's host is still there
+TCP_PROBE_SECONDS = 20  # after this much quiet, TCP checks that the frontend's host is there
 LINGER_MILLISECONDS = 500
-UNREAD_BATCHES = 100_000  # after which the frontend counts as gone
+UNREAD_BATCHES = 100_000  # a frontend that leaves this many unread counts as gone
 
 _SMG_PREFIX = "smg+ipc://"
 _ENDPOINT = r"\A(tcp://[^\s/;*]+:\d{1,5}|ipc://.{1,107})\Z"
@@ -52,7 +52,7 @@ class _Init(msgspec.Struct):
 
 
 def handshake_address(option: str) -> str:
-    """`smg` listens on a port that it derives from its worker's URL, by a 64-bit FNV-1a hash."""
+    """Resolves `--engine-wire`. `smg`'s port is 20000 + FNV-1a-64(its worker's path) % 10000."""
     if option.startswith(_SMG_PREFIX):
         digest = 0xCBF29CE484222325
         for byte in option.removeprefix(_SMG_PREFIX).encode():
@@ -66,7 +66,7 @@ def handshake_address(option: str) -> str:
 
 @contextlib.asynccontextmanager
 async def engine_wire(service: Service, address: str) -> AsyncIterator[None]:
-    """Enter it once the pools are ready. Leaving it tells the frontend that the engine is dead."""
+    """Serves a frontend, once the pools are ready. On exit, tells it that the engine is dead."""
     task = asyncio.create_task(_stay_joined(service, address))
     try:
         yield
@@ -77,7 +77,7 @@ async def engine_wire(service: Service, address: str) -> AsyncIterator[None]:
 
 async def _stay_joined(service: Service, address: str) -> None:
     while True:
-        link = _Link(service)
+        link = _FrontendLink(service)
         try:
             await link.run(address)
         except (ConnectionError, Unreadable, zmq.ZMQError) as error:
@@ -89,12 +89,12 @@ async def _stay_joined(service: Service, address: str) -> None:
         await asyncio.sleep(RETRY_SECONDS)
 
 
-class _Link:
-    """The sockets to one life of a frontend."""
+class _FrontendLink:
+    """The sockets to a frontend, from one handshake until it hangs up."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._engine = Engine(service, self._send)
+        self._engine = WireEngine(service, self._send)
         self._context = zmq.asyncio.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.TCP_KEEPALIVE, 1)
@@ -106,7 +106,7 @@ class _Link:
         self._clogged = asyncio.Event()
 
     async def run(self, address: str) -> None:
-        """Ends only by raising."""
+        """Joins the frontend and serves it. This ends only by raising."""
         hung_up = _hang_up(self._handshake.get_monitor_socket(zmq.EVENT_DISCONNECTED))
         addresses = await _first(self._greet(address), hung_up)
         hung_up = _hang_up(self._input.get_monitor_socket(zmq.EVENT_DISCONNECTED))
@@ -176,7 +176,7 @@ async def _hang_up(monitor: zmq.asyncio.Socket) -> None:
 
 
 async def _first(*coroutines: Coroutine[Any, Any, Any]) -> Any:
-    """The outcome of whichever ends first."""
+    """Returns the result of the coroutine that ends first, and cancels the others."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

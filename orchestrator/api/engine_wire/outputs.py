@@ -18,7 +18,7 @@ _NO_PROMPT = PromptReport("", cached_tokens=0)
 
 
 class BatchTokenIDOutSlim(Message, kw_only=True):
-    """One step's news. Each list has an entry for each request, or is empty."""
+    """One step's output. Each list has an entry for each request, or is empty."""
 
     rids: list[str] = []
     output_ids: list[list[int]] = []
@@ -50,8 +50,8 @@ class BatchTokenIDOutSlim(Message, kw_only=True):
     output_hidden_states: list[list[list[float]]] = []
 
 
-class Progress:
-    """How far a request has got, and how much of that the frontend has been told."""
+class RowWriter:
+    """Writes one request's rows, and remembers how much the frontend has been sent."""
 
     def __init__(self, rid: str) -> None:
         self.rid = rid

@@ -16,7 +16,7 @@ from wire_protocol.outputs import StepOutput
 from wire_protocol.ranks import HEARTBEAT_SECONDS, Heartbeat, Link, RankSettings, Role
 from wire_protocol.request import Address, Message, Peer
 from worker_host.heartbeat import Identity, Probe
-from worker_host.rank import Rank, Send
+from worker_host.rank import Rank, SendMessage
 
 ROUTER = Address("router", 1)
 
@@ -111,7 +111,7 @@ class World(ABC):
     def _act(self, node: Node) -> None:
         for action in node.rank.take_actions(self.now):
             match action:
-                case Send():
+                case SendMessage():
                     self.send(node.address, action.to, action.message)
                 case Copy():
                     self.copy(node, action)

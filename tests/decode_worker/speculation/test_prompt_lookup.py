@@ -19,21 +19,21 @@ def test_a_guess_follows_a_longest_match():
         alphabet = rng.sample([0, 1, 255, 256, 0xD800, 65_536, 200_000], rng.randint(1, 4))
         lookup, tokens = PromptLookup(), rng.choices(alphabet, k=rng.randint(1, 30))
         for _ in range(25):
-            guessed, chances = lookup.guess(tokens, 3)
+            draft, chances = lookup.propose(tokens, 3)
             followers = longest_match(tokens)
-            assert len(guessed) == len(chances) == (3 if followers else 0)
-            assert not followers or guessed[0] in followers
+            assert len(draft) == len(chances) == (3 if followers else 0)
+            assert not followers or draft[0] in followers
             tokens += rng.choices(alphabet, k=rng.choice([1, 1, 1, 2, 50]))
 
 
-def test_a_loop_is_guessed_past_its_end():
-    assert PromptLookup().guess([7, 1, 2, 1, 2], 5)[0] == [1, 2, 1, 2, 1]
+def test_a_loop_is_draft_past_its_end():
+    assert PromptLookup().propose([7, 1, 2, 1, 2], 5)[0] == [1, 2, 1, 2, 1]
 
 
 def chance_after(tokens):
     lookup = PromptLookup()
     for end in range(1, len(tokens) + 1):
-        chances = lookup.guess(tokens[:end], 1)[1]
+        chances = lookup.propose(tokens[:end], 1)[1]
     return chances[0]
 
 

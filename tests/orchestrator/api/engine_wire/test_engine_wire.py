@@ -299,7 +299,7 @@ def test_it_rejoins_a_restarted_frontend_and_announces_its_death(live):
 
 def test_smg_takes_batches_that_only_keep_it_waiting(live, model, monkeypatch):
     """The request starts only after such batches, and is compared with what that same run sent."""
-    batches, prepare, send = [], live.service.prepare, link._Link._send
+    batches, prepare, send = [], live.service.prepare, link._FrontendLink._send
 
     def record(self, frame):
         if frame != ENGINE_DEAD:
@@ -311,7 +311,7 @@ def test_smg_takes_batches_that_only_keep_it_waiting(live, model, monkeypatch):
         return await prepare(request)
 
     monkeypatch.setattr(link, "KEEP_ALIVE_SECONDS", 0.02)
-    monkeypatch.setattr(link._Link, "_send", record)
+    monkeypatch.setattr(link._FrontendLink, "_send", record)
     monkeypatch.setattr(live.service, "prepare", prepare_late)
     sampling = {"max_new_tokens": 8, "ignore_eos": True, "temperature": 0}
     body = {"model": str(model), "input_ids": [5, 6, 7], "sampling_params": sampling}
