@@ -13,6 +13,7 @@ from typing import NamedTuple
 import xxhash
 
 from orchestrator.router.fleet import RankView
+from orchestrator.router.policy.pins import Pins
 from orchestrator.router.policy.placement import Demand
 from orchestrator.router.policy.placer import Placer
 from wire_protocol.errors import RequestError
@@ -22,21 +23,6 @@ from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 BYTES_PER_TOKEN, BLOCK_BYTES = 4, 256
 MATCHED_BYTES = 1 << 20
 REMEMBERED_BLOCKS = 16_384  # For each rank, this is about a million tokens.
-
-
-class Pins(NamedTuple):
-    """The DP rank of each leg. None allows any."""
-
-    prefill: int | None = None
-    decode: int | None = None
-
-    def as_request(self) -> TokenizedGenerateReqInput:
-        """Returns a request with these pins, which is all that the placer can know of one."""
-        return TokenizedGenerateReqInput(
-            sampling_params=SamplingParams(),
-            disagg_prefill_dp_rank=self.prefill,
-            data_parallel_rank=self.decode,
-        )
 
 
 class Reservation(NamedTuple):
@@ -58,13 +44,18 @@ class PassThrough:
         """
         prompt = prompt[:MATCHED_BYTES]
         tokens, keys = len(prompt) // BYTES_PER_TOKEN, _block_keys(prompt)
-        demand = Demand(pins.as_request(), tokens, keys, 1, now, math.inf)
+        request = TokenizedGenerateReqInput(
+            sampling_params=SamplingParams(),
+            disagg_prefill_dp_rank=pins.prefill,
+            data_parallel_rank=pins.decode,
+        )
+        demand = Demand(request, tokens, keys, 1, now, math.inf)
         placement = None if whole else self._placer.place(demand, now)
         chosen = placement.decode if placement else self._placer.place_decode(demand, now)
         prefill = decode = _require(chosen, Role.DECODE)
         with contextlib.ExitStack() as prefilling:
             if not whole:
-                prefill = _require(placement and placement.prefill, Role.PREFILL)
+                prefill = _require(placement.prefill if placement else None, Role.PREFILL)
                 assert placement
                 prefill.load.add_prompt(placement.prompt)
                 prefilling.callback(prefill.load.prompts.remove, placement.prompt)

@@ -23,7 +23,8 @@ from orchestrator.backends.proxy.reply import ClientLeft, JoinedReply
 from orchestrator.backends.proxy.upstream import Json, Refused, Unreachable, Upstream, together
 from orchestrator.observability.record import Outcome
 from orchestrator.router.contract import Route
-from orchestrator.router.pass_through import PassThrough, Pins, Reservation
+from orchestrator.router.pass_through import PassThrough, Reservation
+from orchestrator.router.policy.pins import Pins
 from orchestrator.router.router import Router
 from wire_protocol.errors import RequestError
 from wire_protocol.request import BOOTSTRAP_FIELDS
@@ -134,7 +135,7 @@ class Gateway:
         """Runs one part. A lost worker costs the client nothing if it has seen none of the part."""
         prompt = encode([part.body.get(key) for key in _PROMPT_KEYS])
         whole, record = self._protocol.runs_whole(part.body), reply.record
-        placed_by = pins if self._protocol.reports_dp_size else Pins()
+        placed_by = pins if self._protocol.reports_dp_size else Pins(None, None)
         for attempt in range(1, MAX_ATTEMPTS + 1):
             now = time.monotonic()
             try:
@@ -176,7 +177,7 @@ class Gateway:
         pins = Pins(body.take("disagg_prefill_dp_rank", int), decode)
         if self._protocol.reports_dp_size:
             with spelled_as(spelling):
-                self.router.lifecycle.placer.check_pins(pins.as_request())
+                pins.check(self.router.fleet, hands_off=True)
         return pins
 
 

@@ -9,7 +9,7 @@ from orchestrator.api.core.fields import Fields
 from orchestrator.backends.proxy.channel import HttpWorker
 from orchestrator.backends.proxy.upstream import Json, Receive, Upstream
 from orchestrator.router.contract import Route
-from orchestrator.router.pass_through import Pins
+from orchestrator.router.policy.pins import Pins
 
 
 @dataclass(frozen=True)
