@@ -18,7 +18,7 @@ def next_stage() -> Generator[None, None, None]:
 
 
 class PerTurn(Generic[T]):
-    """It waits for nothing but the work that the loop has ready now."""
+    """Hands over its items as one list, once the loop has run the callbacks that are ready."""
 
     def __init__(self, handle: Callable[[list[T]], None]) -> None:
         self._handle = handle

@@ -1,4 +1,4 @@
-"""Whose request is being handled. It is set once, where the key is checked."""
+"""Tracks whose request is being handled. The tenant is set once, where the key is checked."""
 
 import hashlib
 import math
@@ -16,7 +16,7 @@ class Tenant:
     is_admin: bool = False
 
     def oversees(self, owner: str) -> bool:
-        """Whether it may list and abort the requests of the tenant with this name."""
+        """Whether this tenant may list and abort the requests of the tenant named `owner`."""
         # The engine wire has no key, so its requests go to the API key if there is only one.
         return self.is_admin or owner == self.name or (not owner and self.among == 1)
 
@@ -24,19 +24,19 @@ class Tenant:
 _ANYONE = Tenant()
 _tenant: ContextVar[Tenant] = ContextVar("tenant", default=_ANYONE)
 current = _tenant.get
-begin = _tenant.set  # It lasts for the task that calls it, and for those that this starts.
+begin = _tenant.set  # The tenant holds in the calling task, and in the tasks that it starts.
 
 
 def name_of(key: str) -> str:
-    """Every process gives a key the same name, and workers never see the key itself."""
+    """Returns a key's tenant name, a digest that all processes share and that hides the key."""
     data = key.encode(errors="surrogateescape")
     return hashlib.blake2b(data, digest_size=8, person=b"twinpool tenant").hexdigest()
 
 
 def is_over(limit: int, total: int, own: Callable[[], int], among: int) -> bool:
-    """Whether a tenant must be refused, given what all would hold and what it would.
+    """Whether to refuse a tenant: `total > limit and own > ceil(limit / among)`.
 
-    One tenant may fill a limit, but each other can still have an equal share. So the API keys
-    together hold about twice the limit at most.
+    Both amounts include the new request. One tenant may fill the limit, but each other can still
+    have an equal share. So the API keys together hold about twice the limit at most.
     """
     return total > limit and own() > math.ceil(limit / among)

@@ -53,7 +53,7 @@ def _offered_keys(call: grpc.HandlerCallDetails) -> list[str]:
 async def serve_grpc(
     service: Service, settings: RouterOptions, address: Address
 ) -> AsyncIterator[int]:
-    """Yields the port."""
+    """Serves Daisi and Vertex while the context is open, and yields the port."""
     keys = tuple(filter(None, (*settings.api_key, settings.admin_key))) if settings.api_key else ()
     methods = Daisi(service, settings, keys).methods() | vertex_methods(service)
     gate = _Gate(methods, Access.of(settings, loopback_only=False))

@@ -22,7 +22,7 @@ from wire_protocol.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
-# Any process can answer these, given a way to submit requests. The others may need the one state.
+# A front process answers the stateless routes itself, and relays the others to the hub.
 STATELESS_ROUTES = [*chat.routes, *completions.routes, *tokenization.routes, *vertex.routes]
 STATEFUL_ROUTES = [*sglang.routes, *models.routes, *admin.routes]
 HUB_ROUTES = {
@@ -36,7 +36,7 @@ ERROR_SHAPES = [(vertex.owns, vertex.error_response)]
 
 
 def build_app(service: Service, access: Access) -> web.Application:
-    """Run it with `handler_cancellation=True`, or a client that leaves keeps its workers busy."""
+    """Returns the whole app. Without `handler_cancellation`, a lost client's request runs on."""
     app = service_app(service, access)
     add_routes(app, Audience.TENANTS, STATELESS_ROUTES)
     for audience, routes in HUB_ROUTES.items():
@@ -45,7 +45,7 @@ def build_app(service: Service, access: Access) -> web.Application:
 
 
 def service_app(service: Service, access: Access) -> web.Application:
-    """One with all that the dialects' handlers need, and no routes yet."""
+    """Returns an app with all that the dialects' handlers need, and no routes yet."""
     app = guarded_app(access)
     app[POOLS] = service.pools
     app[SERVICE], app[WRITES] = service, PerTurn(write_all)
@@ -53,7 +53,7 @@ def service_app(service: Service, access: Access) -> web.Application:
 
 
 def guarded_app(access: Access) -> web.Application:
-    """One with no routes yet."""
+    """Returns an app that checks keys and turns errors into responses, with no routes yet."""
     app = web.Application(middlewares=[_gate(access)], handler_args=HANDLER_ARGS)
     if access.allowed_origins:
         cors.allow_origins(app, access.allowed_origins)
@@ -73,7 +73,7 @@ def _gate(access: Access) -> Middleware:
             return await handler(request)
         except RequestError as error:
             return _refuse(request, error)
-        except RecursionError:  # From parsing the body, or from any later walk over it.
+        except RecursionError:  # Parsing the body raises this, as can any later walk over it.
             return _refuse(request, RequestError("The body is nested too deeply."))
         except web.HTTPClientError as error:
             problem = f"{error.reason}: {request.method} {request.path[:200]!a}"

@@ -1,4 +1,4 @@
-"""What a front and the hub say to each other, and the socket pair that carries it.
+"""The messages between a front and the hub, and the socket pair that carries them.
 
 Only those two hold the pair, so it needs no secret. It loses nothing, and closes when either dies.
 """
@@ -21,11 +21,11 @@ _LENGTH_BYTES = 8
 _READ_AHEAD_BYTES = 1 << 20
 
 
-class Setup(msgspec.Struct, kw_only=True):
-    """On a front's standard input, as a command line would show the keys to every user."""
+class FrontSetup(msgspec.Struct, kw_only=True):
+    """A front's settings. They go on its standard input, as a command line would show the keys."""
 
     channel: int  # this and the next are inherited sockets
-    seat: int
+    fd_socket: int
     pem: bytes | None  # the certificate chain and its key
     access: Access
     hub_url: str
@@ -40,7 +40,7 @@ class Setup(msgspec.Struct, kw_only=True):
 
 class Submit(Message):
     handle: int
-    request: msgspec.Raw  # decoded apart, so that a bad one fails alone
+    request: msgspec.Raw  # It is decoded separately, so that a bad request fails alone.
     request_id: str | None
     traceparent: str | None
 
@@ -55,8 +55,8 @@ class Responded(Message):
     status: int
 
 
-class Answer(Message):
-    """To the oldest `Ping` or `AbortRequests` that has had none."""
+class FrontAck(Message):
+    """The answer to the oldest `Ping` or `AbortRequests` that is still unanswered."""
 
     aborted: int
 
@@ -99,7 +99,7 @@ class AbortRequests(Message):
     tenant: Tenant
 
 
-ToHub = Submit | Stop | Responded | Answer
+ToHub = Submit | Stop | Responded | FrontAck
 ToFront = Prompted | Routed | Emitted | Errored | ContextLength | Ping | AbortRequests
 
 Incoming = TypeVar("Incoming")
@@ -130,7 +130,7 @@ class Channel(Generic[Incoming]):
         return cls(*await asyncio.open_unix_connection(sock=sock, limit=_READ_AHEAD_BYTES), decoder)
 
     async def batches(self) -> AsyncIterator[list[Incoming]]:
-        """Ends when the other side has finished or died."""
+        """Yields each write's messages, until the other side has finished or died."""
         while True:
             try:
                 length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
@@ -140,7 +140,7 @@ class Channel(Generic[Incoming]):
             yield self._decode(frame)
 
     def finish(self) -> None:
-        """The other side hears all that was sent, and then the end."""
+        """Sends what is pending, and then the end of the stream."""
         self._unsent.flush()
         self._is_open = False
         if not self._writer.is_closing():

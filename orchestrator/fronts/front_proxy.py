@@ -1,4 +1,4 @@
-"""The hub's end of a channel: it holds a front's handles, and passes on what they hear."""
+"""The hub's end of a channel, which submits a front's requests and sends back their output."""
 
 import asyncio
 import logging
@@ -9,10 +9,10 @@ import msgspec
 
 from orchestrator.fronts.channel import (
     AbortRequests,
-    Answer,
     Channel,
     Emitted,
     Errored,
+    FrontAck,
     Ping,
     Prompted,
     Responded,
@@ -34,10 +34,10 @@ log = logging.getLogger(__name__)
 _decode_request = msgspec.msgpack.Decoder(TokenizedGenerateReqInput).decode
 
 
-class Agent:
+class FrontProxy:
     def __init__(self, router: Router, channel: Channel[ToHub]) -> None:
         self.channel = channel
-        self.errands: dict[int, _Errand] = {}
+        self.requests: dict[int, _FrontRequest] = {}
         self._router = router
         self._questions: deque[asyncio.Future[int | None]] = deque()
         self._has_front = True
@@ -52,11 +52,11 @@ class Agent:
             self._has_front = False
             while self._questions:
                 self._answer(None)
-            for errand in list(self.errands.values()):
-                errand.handle.fail(RequestError("its front process ended", status=500))
+            for request in list(self.requests.values()):
+                request.handle.fail(RequestError("its front process ended", status=500))
 
     async def ask(self, question: Ping | AbortRequests) -> int | None:
-        """None if the front has gone."""
+        """Sends a question, and returns the front's answer, or None if the front has gone."""
         if not self._has_front:
             return None
         answer = asyncio.Future[int | None]()
@@ -68,11 +68,11 @@ class Agent:
         match message:
             case Submit():
                 self._submit(message)
-            case Stop() if errand := self.errands.get(message.handle):
-                errand.stop(message.choice)
+            case Stop() if request := self.requests.get(message.handle):
+                request.stop(message.choice)
             case Responded():
                 self._router.monitor.count_response(message.route, message.status)
-            case Answer():
+            case FrontAck():
                 self._answer(message.aborted)
 
     def _answer(self, answer: int | None) -> None:
@@ -81,37 +81,37 @@ class Agent:
 
     def _submit(self, submit: Submit) -> None:
         request_ids.resume(submit.request_id, submit.traceparent)
-        errand = _Errand(self, submit.handle)
+        request = _FrontRequest(self, submit.handle)
         try:
-            errand.start(self._router, _decode_request(submit.request))
+            request.start(self._router, _decode_request(submit.request))
         except RequestError as error:
-            errand.on_error(error)
+            request.on_error(error)
         except Exception:
             log.exception("request %s failed", request_ids.log_name())
-            errand.on_error(RequestError("The server failed. See its log.", status=500))
+            request.on_error(RequestError("The server failed. See its log.", status=500))
 
 
-class _Errand:
-    """The `Listener` of one handle."""
+class _FrontRequest:
+    """The router's `Listener` for one request that a front submitted."""
 
     handle: RouterHandle
 
-    def __init__(self, agent: Agent, number: int) -> None:
-        self._errands = agent.errands
-        self._send = agent.channel.send
+    def __init__(self, proxy: FrontProxy, number: int) -> None:
+        self._requests = proxy.requests
+        self._send = proxy.channel.send
         self._number = number
-        self._running: dict[int, Route | None] = {}  # to the route that the front has been told
+        self._running: dict[int, Route | None] = {}  # each choice's route, as last sent
 
     def start(self, router: Router, request: TokenizedGenerateReqInput) -> None:
         self.handle = cast(RouterHandle, router.submit(request, self))
-        self._errands[self._number] = self
+        self._requests[self._number] = self
         self._running = dict.fromkeys(range(request.sampling_params.n))
         for choice in self._running:
             self._tell_route(choice)
 
     def stop(self, choice: int | None) -> None:
         if choice is None:
-            del self._errands[self._number]
+            del self._requests[self._number]
             self.handle.cancel()
         elif choice in self._running:
             self._end(choice)
@@ -127,7 +127,7 @@ class _Errand:
             self._end(choice)
 
     def on_error(self, error: RequestError) -> None:
-        self._errands.pop(self._number, None)
+        self._requests.pop(self._number, None)
         self._send(Errored(self._number, error.message, error.field, error.status))
 
     def _tell_route(self, choice: int) -> None:
@@ -138,4 +138,4 @@ class _Errand:
     def _end(self, choice: int) -> None:
         del self._running[choice]
         if not self._running:
-            del self._errands[self._number]
+            del self._requests[self._number]

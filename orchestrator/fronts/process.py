@@ -16,14 +16,14 @@ from orchestrator.api.core.service import Service
 from orchestrator.api.http.listener import tls_context
 from orchestrator.api.http.monitoring import identify
 from orchestrator.api.http.site import running, set_up_logging, settle_collector
-from orchestrator.fronts.channel import Channel, Responded, Setup, ToFront
-from orchestrator.fronts.dealing import take_connections
+from orchestrator.fronts.acceptor import take_connections
+from orchestrator.fronts.channel import Channel, FrontSetup, Responded, ToFront
 from orchestrator.fronts.relay import front_app
 from orchestrator.fronts.remote_pools import RemotePools
 from orchestrator.router.contract import Pools
 
 
-async def _serve(setup: Setup) -> None:
+async def _serve(setup: FrontSetup) -> None:
     decoder = msgspec.msgpack.Decoder(list[ToFront])
     channel = await Channel.over(socket.socket(fileno=setup.channel), decoder)
     pools, folder = RemotePools(channel, setup.context_length), Path(setup.folder)
@@ -38,13 +38,13 @@ async def _serve(setup: Setup) -> None:
     settle_collector()
     tls = _load_tls(setup.pem) if setup.pem else None
     async with running(app, tls) as connections:
-        take_connections(socket.socket(fileno=setup.seat), connections)
+        take_connections(socket.socket(fileno=setup.fd_socket), connections)
         await pools.listen(service.abort)
     os._exit(0)  # without waiting for threads that work for clients who have been cut off
 
 
 def _load_tls(pem: bytes) -> ssl.SSLContext:
-    """OpenSSL reads only files, and the operator's may have changed since the start."""
+    """Loads the PEM through a memory file, as the operator's may have changed since the start."""
     with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as file:
         file.write(pem)
         return tls_context(f"/proc/self/fd/{file.fileno()}", None)
@@ -55,7 +55,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     set_up_logging()
-    uvloop.run(_serve(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Setup)))
+    uvloop.run(_serve(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=FrontSetup)))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from orchestrator.api.http.responses import encode
 from orchestrator.api.http.routing_fields import RANK_HEADER
 from orchestrator.api.http_app import HUB_ROUTES, STATELESS_ROUTES, service_app
 from orchestrator.api.sglang.handler import generate
-from orchestrator.fronts.channel import Setup
+from orchestrator.fronts.channel import FrontSetup
 from orchestrator.fronts.remote_pools import shutting_down
 from orchestrator.observability import request_ids
 
@@ -26,11 +26,11 @@ _TENANT_HEADER = "X-Twinpool-Tenant"
 _OF_ONE_HOP = (hdrs.CONNECTION, hdrs.TRANSFER_ENCODING)
 
 
-class _Turn(msgspec.Struct):
+class _SessionField(msgspec.Struct):
     session_params: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def front_app(service: Service, setup: Setup) -> web.Application:
+def front_app(service: Service, setup: FrontSetup) -> web.Application:
     async def connect(app: web.Application) -> AsyncIterator[None]:
         async with aiohttp.ClientSession(
             setup.hub_url,
@@ -55,7 +55,7 @@ def front_app(service: Service, setup: Setup) -> web.Application:
 
 @web.middleware
 async def as_relayed_tenant(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """For the hub, whose key only the fronts have."""
+    """Takes the tenant from a header. The hub can trust it, as only fronts have the hub's key."""
     named = request.headers.get(_TENANT_HEADER, "{}")
     tenants.begin(msgspec.json.decode(named, type=tenants.Tenant))
     return await handler(request)
@@ -63,10 +63,10 @@ async def as_relayed_tenant(request: web.Request, handler: Handler) -> web.Strea
 
 async def _generate(http: web.Request) -> web.StreamResponse:
     try:
-        turn = msgspec.json.decode(await read_body(http), type=_Turn)
+        turn = msgspec.json.decode(await read_body(http), type=_SessionField)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        turn = _Turn()  # the handler says what is wrong with it
-    return await (generate(http) if turn == _Turn() else _relay(http))
+        turn = _SessionField()  # The handler will say what is wrong with the body.
+    return await (generate(http) if turn == _SessionField() else _relay(http))
 
 
 async def _relay(http: web.Request) -> web.StreamResponse:

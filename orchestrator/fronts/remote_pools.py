@@ -9,11 +9,11 @@ import msgspec
 from orchestrator import tenants
 from orchestrator.fronts.channel import (
     AbortRequests,
-    Answer,
     Channel,
     ContextLength,
     Emitted,
     Errored,
+    FrontAck,
     Ping,
     Prompted,
     Routed,
@@ -57,7 +57,7 @@ class _RemoteHandle:
 
 
 class RemotePools:
-    """The part of `Pools` that generating needs. The hub's refusals reach the listener."""
+    """The part of `Pools` that generating needs. The hub's refusals go to `Listener.on_error`."""
 
     def __init__(self, channel: Channel[ToFront], context_length: int) -> None:
         self.context_length = context_length
@@ -111,9 +111,9 @@ class RemotePools:
                 self.context_length = message.tokens
             case AbortRequests():
                 tenants.begin(message.tenant)
-                self._channel.send(Answer(abort(message.rid)))
+                self._channel.send(FrontAck(abort(message.rid)))
             case Ping():
-                self._channel.send(Answer(0))
+                self._channel.send(FrontAck(0))
 
     def _stop(self, stop: Stop) -> None:
         self._channel.send(stop)

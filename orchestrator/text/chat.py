@@ -27,7 +27,7 @@ class ImageInput(NamedTuple):
 
 @dataclass
 class Conversation:
-    """Messages are as chat templates take them, so a call's arguments are an object."""
+    """The input of a chat template. Unlike in OpenAI's API, a call's arguments are an object."""
 
     messages: list[Message]
     tools: Sequence[Tool] = ()
@@ -42,7 +42,7 @@ class _Layout(NamedTuple):
 
 
 class ChatFormat:
-    """How one model lays out a chat."""
+    """One model's chat templates, with its formats for tool calls and reasoning."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class ChatFormat:
         return template.render(shape_contents(messages, traits), **variables)
 
     def optional_thinking(self, conversation: Conversation, prompt: str) -> ThinkingTags | None:
-        """The tags of a block that the model may open itself, for which a grammar must make room.
+        """Returns the thinking tags if the model may open a block, which a grammar must allow.
 
         A prompt that ends with either tag has settled whether the model thinks.
         """
@@ -107,7 +107,7 @@ class ChatFormat:
         return None
 
     def _guarded(self, message: Message) -> Message:
-        """What a user or a tool wrote must not be able to end its turn, or begin another."""
+        """Escapes special tokens, so that a user's or a tool's text cannot end or begin a turn."""
         if message["role"] not in ("user", "tool"):
             return message
         guarded = message.copy()
@@ -117,7 +117,7 @@ class ChatFormat:
         return guarded
 
     def _unmarked(self, text: str) -> str:
-        """Only an image may mark an image's place, whoever wrote the text."""
+        """Escapes the image marker in any text, so that only a real image can place one."""
         marker = self._image_marker
         return text.replace(marker, self._as_plain_text(marker)) if marker in text else text
 

@@ -16,7 +16,7 @@ from wire_protocol.errors import RequestError, StartupError
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """One of a model's optional JSON files."""
+    """Reads one of a model's optional JSON files."""
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
@@ -69,7 +69,7 @@ class ChatTemplate:
 
 
 def load_chat_templates(folder: Path, override: str | None = None) -> dict[str, ChatTemplate]:
-    """By name: usually just `default`, sometimes `tool_use` too, and none for a base model.
+    """Loads the templates by name: `default`, sometimes `tool_use`, and none for a base model.
 
     `override` is the text of a template that takes the place of all the model's own.
     """

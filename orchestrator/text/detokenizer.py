@@ -39,6 +39,6 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """A replacement character if the output ended inside a character."""
+        """Returns a replacement character if the output ended inside a character."""
         raw, self._incomplete = self._incomplete, b""
         return raw.decode(errors="replace")

@@ -20,11 +20,11 @@ EFFORTS = ("low", "medium", "high")
 _TO = " to="
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
 _ANALYSIS = re.compile(re.escape(CHANNEL) + r"\s*analysis")
-_LONGEST_HEADER = 512  # The rest of one that never ends is not kept.
+_MAX_HEADER_CHARS = 512  # The rest of a header that never ends is dropped.
 
 
 def awaits_header(prompt: str) -> bool:
-    """False where the prompt stops inside a message, or has not begun the assistant's."""
+    """Whether the prompt ends where the header of the assistant's message begins."""
     return prompt.endswith(f"{START}assistant")
 
 
@@ -88,7 +88,7 @@ class HarmonyParser:
             text = self._header + text
             # A header begins with a marker or a recipient.
             if "<|" in self._header or _TO.startswith(text[: len(_TO)]):
-                self._header = text[:_LONGEST_HEADER]
+                self._header = text[:_MAX_HEADER_CHARS]
                 return
             self._open("")
         if not text:
@@ -111,7 +111,7 @@ class HarmonyParser:
             self._header = (self._header or "") + marker
 
     def _open(self, header: str) -> None:
-        """The recipient alone makes a call, as the model also writes calls in `analysis`."""
+        """Begins a message. Its recipient makes it a call, as calls also come in `analysis`."""
         self._header = None
         self._gaps = dict.fromkeys(self._gaps, "\n\n")
         recipient = _RECIPIENT.search(header)

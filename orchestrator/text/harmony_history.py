@@ -22,7 +22,7 @@ def fit_message(message: Message, as_plain_text: Callable[[str], str]) -> Messag
 
 
 def fit_tool(tool: Tool) -> dict[str, Any]:
-    """The template adds a description, and some defaults, to strings without a check."""
+    """Makes the description and some defaults strings, which the template assumes they are."""
     function = tool.definition["function"]
     function = function | {"description": function.get("description") or ""}
     if tool.parameters is not None:

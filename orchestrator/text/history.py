@@ -66,7 +66,7 @@ def _fit_system(messages: list[Message], traits: TemplateTraits) -> list[Message
 
 
 def _turns(messages: list[Message]) -> list[list[Message]]:
-    """Each is a message, then the results that follow it."""
+    """Groups each message with the tool results that follow it."""
     turns: list[list[Message]] = []
     for message in messages:
         if message["role"] == "tool" and turns:
@@ -97,7 +97,7 @@ def _with_object(call: Message) -> Message:
 
 
 def _call_by_call(message: Message, results: list[Message]) -> Iterator[Message]:
-    """A template that takes one call in a message reads a result as that of the latest call."""
+    """Gives each call its own message and results, for a template that takes only one call."""
     calls = message["tool_calls"]
     places = {call["id"]: place for place, call in enumerate(calls)}
     answers: list[list[Message]] = [[] for _ in calls]
@@ -113,7 +113,7 @@ def _call_by_call(message: Message, results: list[Message]) -> Iterator[Message]
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """For a template in which the user and the assistant take turns, not counting calls."""
+    """Merges or pads messages so that the user and assistant alternate, not counting calls."""
     fitted: list[Message | None] = []
     texts: dict[int, list[Content]] = {}  # of each turn that counts, by its place in `fitted`
     latest, latest_role = -1, None

@@ -14,7 +14,7 @@ def as_parts(content: Content) -> list[Part]:
 
 
 def joined(contents: Iterable[Content], separator: str) -> Content:
-    """Neighbouring texts become one, as a template would run them together."""
+    """Joins contents, and merges neighbouring texts, which a template would run together."""
     parts: list[Part] = []
     given = (part for content in contents for part in as_parts(content))
     for is_text, run in groupby(given, key=lambda part: "text" in part):
@@ -32,7 +32,7 @@ def images_in(messages: list[Message]) -> list[Part]:
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of a JSON value, with each of its strings changed."""
+    """Returns a copy of a JSON value, with each of its strings changed."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):

@@ -59,6 +59,6 @@ class Scanner:
         return scanned[:cut], None, ""
 
     def flush(self) -> str:
-        """Gives up the text that was held because a pattern might have begun in it."""
+        """Returns the text that was held because a pattern might have begun in it."""
         held, self._held, self._state = self._held, "", self._root
         return held

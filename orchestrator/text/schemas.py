@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# The keywords that hold further schemas: by name, or else as one or a list.
+# These keywords hold further schemas, by name or else as one schema or a list.
 _NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _NESTED = (
     *("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems"),
@@ -14,7 +14,7 @@ _SHAPES: dict[str, type] = dict.fromkeys(_NAMED, dict) | {"required": list}
 
 
 def tidied(schema: Any, strict: bool) -> Any:
-    """Without keywords that are null, and unless `strict` those of the wrong shape.
+    """Drops the keywords that are null and, unless `strict`, those of the wrong shape.
 
     Typed clients write an unset keyword as null, and PHP writes an empty object as `[]`.
     """

@@ -29,7 +29,7 @@ def read_template(file: str) -> str:
 
 
 def check_template(chat: ChatFormat) -> None:
-    """It needs the model's special tokens, so it cannot be tried when it is read."""
+    """Renders a sample chat. That needs the special tokens, which `read_template` lacks."""
     user, system = {"role": "user", "content": _SAMPLE}, {"role": "system", "content": "Be brief."}
     problem = "It leaves out the text of a user's message."
     for messages in ([user], [system, user]):  # A template may insist on a system message.

@@ -88,7 +88,7 @@ class TemplateTraits:
                 self.takes_parts.add(role)
 
     def _loses(self, sample: list[Message], unlike: list[Message]) -> bool:
-        """Whether `sample` is refused or loses text, though the simpler one is kept."""
+        """Whether `sample` is refused or loses text, though the simpler `unlike` is kept."""
         return self._keeps(unlike) and not self._keeps(sample)
 
     def _keeps(self, sample: list[Message]) -> bool:

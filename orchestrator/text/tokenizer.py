@@ -36,7 +36,7 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A regex in the shape of a trie, so that a thousand texts cost no more than a few."""
+    """Builds a regex in the shape of a trie, so that a thousand texts cost no more than a few."""
     ordered = sorted(texts)
     if not ordered:
         return "(?!)"
@@ -50,14 +50,14 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _broken(found: re.Match[str]) -> str:
-    """Also after the last character, with which another token may begin."""
+    """Puts `_BREAK` after every character, since another token may begin with the last one."""
     return _BREAK.join(found[0]) + _BREAK
 
 
 def _load(path: Path) -> tokenizers.Tokenizer:
-    """A `normalized` token is looked for only after `_BREAK` is taken out.
+    """Loads the tokenizer, and clears `normalized` on markers that normalizing does not change.
 
-    So a marker that normalizing would not change is looked for before it, like the others.
+    A `normalized` token is matched after `_BREAK` is taken out, so `guard` could not escape it.
     """
     backend = tokenizers.Tokenizer.from_file(str(path))
     normalize = backend.normalizer.normalize_str if backend.normalizer else str
@@ -88,7 +88,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self.longest_token = max(map(len, self._backend.get_vocab()))
+        self.longest_token_chars = max(map(len, self._backend.get_vocab()))
 
         decoder = self._backend.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["a", "Ġa"]) == "a a"
@@ -103,7 +103,7 @@ class Tokenizer:
             self._encode = in_parts(self._encode, self._backend)
         steps = [normalizers.Replace(_BREAK, ""), self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
-        # What `add_special_tokens` puts around a text.
+        # Learn which ids `add_special_tokens` puts around a text.
         framed = self._backend.encode("a")
         own = [at for at, sequence in enumerate(framed.sequence_ids) if sequence is not None] or [0]
         self._opening, self._closing = framed.ids[: own[0]], framed.ids[own[-1] + 1 :]
@@ -114,7 +114,7 @@ class Tokenizer:
         return self._opening + ids + self._closing if add_special_tokens else ids
 
     def guard(self, template_text: str = "") -> Callable[[str], str]:
-        """A function that marks a text, so that `encode` finds no marker in it wherever it is put.
+        """Returns a function that escapes a text, so that `encode` finds no marker in it.
 
         The markers are the special tokens, and the other added ones that `template_text` spells.
         """
@@ -129,21 +129,21 @@ class Tokenizer:
         return self.special_ids.difference(map(self.added_ids.get, shown))
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Releases the GIL. Special tokens are shown."""
+        """Returns the text with its special tokens, and releases the GIL meanwhile."""
         return self._backend.decode_batch([ids], skip_special_tokens=False)[0]
 
     def piece(self, token_id: int) -> str:
-        """A token as the vocabulary spells it. Ids that only pad the embedding are empty."""
+        """Returns a token as the vocabulary spells it, or "" if its id only pads the embedding."""
         return self._backend.id_to_token(token_id) or ""
 
     def token_text(self, token_id: int) -> str:
-        """A token on its own. Part of a character is written in OpenAI's way, as `bytes:\\xe2`."""
+        """Returns one token's text. Part of a character takes OpenAI's form, `bytes:\\xe2`."""
         if (text := self.whole_text(token_id)) is not None:
             return text
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token_id))
 
     def _whole_text(self, token_id: int) -> str | None:
-        """None if the token has part of a character."""
+        """Returns a token's text, or None if it has only part of a character."""
         try:
             return self.token_bytes(token_id).decode()
         except UnicodeDecodeError:

@@ -34,14 +34,14 @@ class ToolFormat:
 
     @property
     def needs_opener(self) -> bool:
-        """If not, a reply that begins with a call object is a call."""
+        """Whether calls follow the opener. If not, a reply may begin with a bare call object."""
         return self.opener in self.opening
 
     def new_id(self) -> str:
         return self.template_id(f"call_{secrets.token_hex(12)}")
 
     def template_id(self, call_id: str) -> str:
-        """An id in a form that the template accepts, even if another server made it."""
+        """Returns the id in a form that the template accepts, even if another server made it."""
         if not self.short_ids or (len(call_id) == 9 and call_id.isalnum()):
             return call_id
         return hashlib.sha256(call_id.encode()).hexdigest()[:9]

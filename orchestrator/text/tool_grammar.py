@@ -9,7 +9,7 @@ from orchestrator.text.reasoning import ThinkingTags
 from orchestrator.text.tool_formats import HARMONY, Tool, ToolFormat
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-# The layout that chat templates use. Free whitespace would let a small model pad for ever.
+# Chat templates write JSON this way. Free whitespace would let a small model pad for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = r"TEXT: /(.|\n)*/"
 _AFTER_THOUGHT = r"\n{0,2}"
@@ -93,7 +93,7 @@ class ToolGrammar:
 
 
 class HarmonyGrammar(ToolGrammar):
-    """A reply from its first header on. The reasoning is free, and a call ends the reply.
+    """Constrains a reply from its first header on. The reasoning is free, and a call ends it.
 
     Where a call or an answer is forced, only one message may come first, so that a model that
     would rather do something else cannot put it off for ever.
@@ -116,7 +116,7 @@ class HarmonyGrammar(ToolGrammar):
         return self._grammar("start: thought? final TEXT")
 
     def answer_in(self, format: dict[str, Any]) -> str:
-        """A structural tag, as that can hold any kind of grammar. `format` is one of its parts."""
+        """Returns a structural tag whose final message follows `format`, a part of any kind."""
         before = {"type": "grammar", "grammar": self._grammar("start: thought? final")}
         return _in_sequence(before, format)
 
@@ -157,7 +157,7 @@ def tool_grammar(
 
 
 def answer_after_thinking(tags: ThinkingTags, format: dict[str, Any]) -> str:
-    """A structural tag in which one free block may come before `format`, one of its parts."""
+    """Returns a structural tag in which one thinking block may come before the part `format`."""
     block = {"type": "tag", "begin": tags.opener, "content": {"type": "any_text"}}
     gap = {"type": "regex", "pattern": _AFTER_THOUGHT}
     thought = {"type": "sequence", "elements": [block | {"end": tags.closer}, gap]}

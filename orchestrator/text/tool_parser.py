@@ -45,7 +45,7 @@ class _Object:
             self.depth -= 1
 
     def parse(self, ending: str = "") -> dict[str, Any]:
-        """Empty if it is not JSON."""
+        """Parses the characters so far and `ending`. The result is empty if that is not JSON."""
         try:
             return dict(json.loads("".join(self.chars) + ending))
         except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""For a template that knows nothing of tools: spells all of it out, in the Hermes format."""
+"""Writes tools, calls and results as Hermes-format text, for a template that has no tools."""
 
 import json
 from collections.abc import Sequence

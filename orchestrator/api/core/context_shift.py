@@ -1,6 +1,6 @@
 """`tokens_keep`: lets a sequence outgrow the context, by forgetting its middle.
 
-Workers know nothing of it. Each stretch that fits is a request of its own, whose `output_ids` are
+Workers know nothing of this. Each segment that fits is a request of its own, whose `output_ids` are
 the generated tokens still in view, so penalties and grammars carry on as they do after a crash.
 """
 
@@ -18,7 +18,7 @@ from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, PromptReport, Token
 from wire_protocol.request import TokenizedGenerateReqInput
 
-# Each is tied to positions in the prompt, which a shift moves.
+# These inputs are tied to positions in the prompt, which a shift moves.
 _POSITIONAL_INPUTS = (
     *("input_embeds", "multimodal_inputs", "input_ids_unpadded"),
     *("input_multi_ids", "input_extra_infos", "session_params"),
@@ -46,14 +46,14 @@ def normalize_shift(request: TokenizedGenerateReqInput, context_length: int, bos
             raise invalid("return_hidden_states", problem)
     keep = len(prompt) if params.tokens_keep < 0 else params.tokens_keep
     keep += bool(bos) and prompt[:1] == bos[:1]
-    # Attention leans on the first token, and a shift must free room that is worth its prefill.
+    # Keep from 1 token, the attention sink, to half the context, so a shift is worth its prefill.
     params.tokens_keep = max(min(keep, len(prompt), context_length // 2), 1)
     return len(prompt) + max(limits.MAX_SHIFTED_TOKENS, context_length)
 
 
 @dataclass(slots=True)
 class _Window:
-    """What the model can see of one choice."""
+    """The tokens of one choice that are still in the context."""
 
     prompt: list[int]
     output: list[int]
@@ -69,7 +69,7 @@ class _Window:
 
 
 class ShiftingHandle:
-    """A `RequestHandle` whose listener hears one unbroken sequence for each choice."""
+    """A `RequestHandle` that joins each choice's segments into one sequence for its listener."""
 
     def __init__(
         self, pools: Pools, request: TokenizedGenerateReqInput, listener: Listener
@@ -82,33 +82,33 @@ class ShiftingHandle:
         self._started = time.time()  # A client may have set `created_time`.
         self._keep = params.tokens_keep or 1
         self._limit = params.max_new_tokens or 0
-        self._step = max((pools.context_length - self._keep) // 2, 1)
+        self._shift_tokens = max((pools.context_length - self._keep) // 2, 1)
         # A worker rebuilds these from the whole output, so none of it may be forgotten.
         self._needs_output = bool(grammar_fields(params)) or params.thinking_budget is not None
 
         first = _Window(request.input_ids or [], [])
         if (excess := len(first.prompt) + 1 - pools.context_length) > 0:
-            # Whole steps, so that a conversation's later turns find this one's pages cached.
-            first.drop(self._keep, -(-excess // self._step) * self._step)
-        handle = pools.submit(self._stretch(first, params.seed or 0), _Stretch(self, None))
+            # Dropping whole shifts lets a conversation's later turns find these pages cached.
+            first.drop(self._keep, -(-excess // self._shift_tokens) * self._shift_tokens)
+        handle = pools.submit(self._segment(first, params.seed or 0), _SegmentListener(self, None))
         self._windows = [_Window(first.prompt, []) for _ in range(params.n)]
-        # Each choice's current handle, and its number there.
-        self._seats: list[tuple[RequestHandle, int]] = [
+        # Each choice has its current segment's handle, and its index in that request.
+        self._handles: list[tuple[RequestHandle, int]] = [
             (handle, number) for number in range(params.n)
         ]
 
     def stop(self, choice: int) -> None:
-        handle, number = self._seats[choice]
+        handle, number = self._handles[choice]
         handle.stop(number)
         self._end({choice})
 
     def cancel(self) -> None:
-        for handle, _ in self._seats:
+        for handle, _ in self._handles:
             handle.cancel()
         self._end(self._running)
 
     def route(self, choice: int) -> Route:
-        handle, number = self._seats[choice]
+        handle, number = self._handles[choice]
         return handle.route(number)
 
     def advance(self, choice: int, token: Token | None, finish: Finish | None) -> None:
@@ -134,7 +134,7 @@ class ShiftingHandle:
 
     def _end(self, choices: set[int]) -> None:
         if self._running and self._running <= choices:
-            del self.listener  # which holds this handle, so only the collector would free the two
+            del self.listener  # This breaks a cycle, since the listener holds this handle.
         self._running -= choices
 
     def _droppable(self, window: _Window) -> int:
@@ -142,17 +142,17 @@ class ShiftingHandle:
             return 0
         if self._needs_output:
             # The prompt's tail says whether the output begins inside a thinking block.
-            return min(self._step, len(window.prompt) - self._keep - PROMPT_TAIL)
-        return self._step
+            return min(self._shift_tokens, len(window.prompt) - self._keep - PROMPT_TAIL)
+        return self._shift_tokens
 
     def _resume(self, choice: int, window: _Window) -> None:
         seed = (self._request.sampling_params.seed or 0) + choice + window.shifts * _SEED_STRIDE
-        request = self._stretch(window, seed % 2**63)
+        request = self._segment(window, seed % 2**63)
         request.sampling_params.n, request.logprob_start_len = 1, -1
         request.created_time = self._started
-        self._seats[choice] = self._pools.submit(request, _Stretch(self, choice)), 0
+        self._handles[choice] = self._pools.submit(request, _SegmentListener(self, choice)), 0
 
-    def _stretch(self, window: _Window, seed: int) -> TokenizedGenerateReqInput:
+    def _segment(self, window: _Window, seed: int) -> TokenizedGenerateReqInput:
         params, room = self._request.sampling_params, self._pools.context_length
         params = replace(
             params,
@@ -169,8 +169,8 @@ class ShiftingHandle:
 
 
 @dataclass(slots=True)
-class _Stretch:
-    """Listens to the first request, which has every choice, or to a later one for `choice`."""
+class _SegmentListener:
+    """Listens to the first segment, which has every choice, or to a later one for `choice`."""
 
     whole: ShiftingHandle
     choice: int | None

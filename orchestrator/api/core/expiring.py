@@ -1,4 +1,4 @@
-"""State that clients open and may never close."""
+"""A bounded store for state that clients open and may never close."""
 
 import time
 from collections import OrderedDict
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class ExpiringStore(Generic[T]):
-    """At most `capacity` values by id. One that goes unused for `idle_seconds` is dropped.
+    """Holds at most `capacity` values by id, and drops any that is unused for `idle_seconds`.
 
     Each tenant has ids of its own, and finds no other's value.
     A full store refuses the newcomer, so that no client can push out another's state.
@@ -29,7 +29,7 @@ class ExpiringStore(Generic[T]):
         self._capacity = capacity
         self._idle_seconds = idle_seconds
         self._clock = clock
-        # By tenant and id, the longest idle first.
+        # The keys are (tenant, id), and the entry that has been idle longest comes first.
         self._entries: OrderedDict[tuple[str, str], tuple[float, T]] = OrderedDict()
 
     def add(self, key: str, value: T) -> None:
@@ -42,7 +42,7 @@ class ExpiringStore(Generic[T]):
         self._entries[tenant.name, key] = self._clock(), value
 
     def get(self, key: str, tenant: str | None = None) -> T | None:
-        """Counts as a use. Name the tenant only from outside its request's task."""
+        """Returns a value and renews it. Pass `tenant` only from outside its request's task."""
         self._expire()
         owned = tenants.current().name if tenant is None else tenant, key
         if (entry := self._entries.pop(owned, None)) is None:

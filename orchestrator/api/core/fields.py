@@ -41,7 +41,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 @cache
 def _needs_no_check(kind: Any) -> frozenset[Any]:
-    """The types and the strings that `kind` takes as they are. `convert` studies it every time."""
+    """Returns the types and literals that `kind` accepts, to skip the slow `msgspec.convert`."""
     return frozenset(get_args(kind) if get_origin(kind) in (UnionType, Literal) else [kind])
 
 
@@ -66,7 +66,7 @@ class Fields:
         return self._values.get(key)
 
     def spelling(self, *aliases: str) -> str:
-        """Which of several names for one field was used, or else the first."""
+        """Returns the alias of one field that the client used, or else the first."""
         used = [key for key in aliases if key in self._values] or [aliases[0]]
         for other in used[1:]:
             if self._values.pop(other) != self._values[used[0]]:
@@ -97,7 +97,7 @@ class Fields:
         return {key: self.take(key, kinds[key]) for key in list(self._values) if key in kinds}
 
     def take_free_form(self, key: str) -> dict[str, Any] | None:
-        """An object of any shape, within the limits on size and nesting."""
+        """Takes an object of any shape, within the limits on size and nesting."""
         value: dict[str, Any] | None = self.take(key, dict)
         if value is not None:
             check_free_form(self.path(key), value)
@@ -116,7 +116,7 @@ class Fields:
     def finish(
         self, harmless: Iterable[str] = (), neutral: Mapping[str, Any] | None = None
     ) -> None:
-        """Refuses what is left, but for `harmless` keys and those at their `neutral` value."""
+        """Refuses every key not taken, except `harmless` ones and those at a `neutral` value."""
         for key, value in self._values.items():
             if key in harmless:
                 continue

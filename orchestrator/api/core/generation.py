@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from orchestrator.api.core.allowance import Allowance
+from orchestrator.api.core.output_budget import OutputBudget
 from orchestrator.observability import request_ids
 from orchestrator.router.contract import RequestHandle, Route
 from orchestrator.text.detokenizer import Detokenizer
@@ -47,17 +47,17 @@ class Choice:
         return "".join(self._pieces)
 
     def tokens_within(self, chars: int) -> int:
-        """How many tokens this much of the text shows. One that runs on into a stop is left out."""
+        """Counts the tokens in the first `chars` characters, less one that runs on into a stop."""
         count = bisect_left(self.offsets, chars)
         end = self.offsets[count] if count < len(self.offsets) else self._decoded_chars
         return count - (end > chars and not self._params.no_stop_trim)
 
     def token_at(self, char: int) -> Token:
-        """The token that wrote this character of the text."""
+        """Returns the token that wrote this character of the text."""
         return self.tokens[bisect_right(self.offsets, char) - 1]
 
     def take_text(self) -> str:
-        """The text since the last call."""
+        """Returns the text that is new since the last call."""
         start, self._taken = self._taken, len(self._pieces)
         return "".join(self._pieces[start:])
 
@@ -99,14 +99,14 @@ class Sink(Protocol):
     """A dialect's side of a generation. It is never called from inside `Service.start`."""
 
     def on_output(self, generation: "Generation", choice: Choice) -> None:
-        """After a choice's first token, every `stream_interval` tokens, and once at its end."""
+        """Is called at a choice's first token, every `stream_interval` tokens, and at its end."""
 
     def on_error(self, error: RequestError) -> None:
-        """The generation has failed, and says no more."""
+        """Is called if the generation fails. No other call follows."""
 
 
 class Generation:
-    """Listens to the pools on behalf of one prompt and its `n` choices."""
+    """The router's `Listener` for one prompt and its `n` choices."""
 
     def __init__(
         self,
@@ -116,11 +116,11 @@ class Generation:
         hidden_ids: frozenset[int],
         first_index: int,
         on_close: Callable[["Generation"], None],
-        allowance: Allowance,
+        budget: OutputBudget,
     ) -> None:
         params = request.sampling_params
         self.request = request
-        self.rid = str(request.rid)  # the client's, whatever the pools call it
+        self.rid = str(request.rid)  # the client's id, which the router may replace
         self.prompt_tokens = len(request.input_ids or ())
         self.prompt = PromptReport(self.rid, cached_tokens=0)
         spaced = params.spaces_between_special_tokens and not params.skip_special_tokens
@@ -133,7 +133,7 @@ class Generation:
         self._log_name = request_ids.log_name(self.rid)
         self._sink = sink
         self._on_close = on_close
-        self._allowance = allowance if allowance.applies_to(request) else None
+        self._budget = budget if budget.applies_to(request) else None
         self._interval = params.stream_interval or 1
         self._unfinished = params.n
 
@@ -142,7 +142,7 @@ class Generation:
         return sum(len(choice.tokens) for choice in self.choices)
 
     def finish_reason(self, choice: Choice) -> dict[str, Any]:
-        """Why a choice ended, in the shape that `/generate` and the engine wire share."""
+        """Returns why a choice ended, in the shape that `/generate` and the engine wire share."""
         if choice.ending is Ending.STOP:
             return {"type": choice.ending, "matched": choice.matched}
         if choice.ending is Ending.LENGTH:
@@ -151,7 +151,7 @@ class Generation:
         return {"type": choice.ending, "message": self.abort_message, "status_code": status}
 
     def route(self, choice: Choice) -> Route:
-        """Where a choice is running, or where it ended."""
+        """Returns where a choice is running, or where it ended."""
         if choice.ending or not self.handle:
             return choice.route
         return self.handle.route(choice.index - self.choices[0].index)
@@ -163,7 +163,7 @@ class Generation:
         try:
             own = self.choices[choice]
             if token is not None:
-                if self._allowance and (error := self._allowance.spend(self.request)):
+                if self._budget and (error := self._budget.spend(self.request)):
                     self.on_error(error)
                     return
                 own.add(token, finish)
@@ -192,7 +192,7 @@ class Generation:
                 self._conclude(number, stop=True)
 
     def cancel(self) -> None:
-        """Frees everything, and tells the sink nothing. Harmless after the end."""
+        """Frees everything, and tells the sink nothing. It does nothing after the end."""
         if self._unfinished:
             self._unfinished = 0
             if self.handle:

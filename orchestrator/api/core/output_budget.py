@@ -1,12 +1,12 @@
-"""Bounds the logprobs and hidden states that one reply's output keeps in the router."""
+"""Bounds the logprobs and hidden states that the router holds for one reply's output."""
 
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import TokenizedGenerateReqInput
 
 
-class Allowance:
-    """All the prompts and choices of a reply spend from one."""
+class OutputBudget:
+    """One budget is shared by all the prompts and choices of a reply."""
 
     def __init__(self, hidden_size: int) -> None:
         self._hidden_size = hidden_size

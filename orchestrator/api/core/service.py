@@ -1,4 +1,4 @@
-"""What all dialects share: the model's text handling, and the way from a raw request to a run."""
+"""The service that every dialect calls to validate, tokenize, start and abort requests."""
 
 import asyncio
 import secrets
@@ -14,9 +14,9 @@ from engine_core.config.model import ModelConfig
 from engine_core.sampling.checks import SamplingChecks
 from orchestrator import tenants
 from orchestrator.api.core import validation
-from orchestrator.api.core.allowance import Allowance
 from orchestrator.api.core.context_shift import ShiftingHandle, normalize_shift, refuse_unshiftable
 from orchestrator.api.core.generation import Generation, Sink
+from orchestrator.api.core.output_budget import OutputBudget
 from orchestrator.api.core.sessions import Sessions
 from orchestrator.api.errors import check_size, check_token_ids, invalid
 from orchestrator.api.multimodal.model_inputs import ModelInputs
@@ -54,7 +54,7 @@ class Service:
         self.sessions = Sessions()
         self.abort_in_fronts: Callable[[str | None], Awaitable[int]] | None = None  # in a hub
         suggested = read_settings(folder / "generation_config.json")
-        # The `SamplingParams` that the model's makers suggest.
+        # These are the `SamplingParams` that the model's makers suggest.
         self.sampling_defaults: dict[str, Any] = {
             name: suggested[name] for name in _MODEL_DEFAULTS if suggested.get(name) is not None
         }
@@ -116,7 +116,7 @@ class Service:
     async def prepare_batch(
         self, batch: Sequence[TokenizedGenerateReqInput], **options: bool
     ) -> list[TokenizedGenerateReqInput]:
-        """`prepare` for each, so that one bad prompt stops all of them before any runs."""
+        """Prepares every request first, so that one bad prompt stops the batch before it runs."""
         prepared: list[TokenizedGenerateReqInput] = []
         choices = 0
         for raw in batch:
@@ -139,7 +139,7 @@ class Service:
         validation.check_reply_size(batch, self.config.hidden_size)
         special_ids = self._special_ids_but(tuple(shown_markers))
         generations: list[Generation] = []
-        allowance = Allowance(self.config.hidden_size)
+        budget = OutputBudget(self.config.hidden_size)
         index, batch_id = 0, secrets.randbits(63) if len(batch) > 1 else 0
         try:
             for request in batch:
@@ -148,7 +148,7 @@ class Service:
                 hidden_ids = special_ids if params.skip_special_tokens else frozenset()
                 generations.append(
                     Generation(
-                        request, sink, self.tokenizer, hidden_ids, index, self._on_close, allowance
+                        request, sink, self.tokenizer, hidden_ids, index, self._on_close, budget
                     )
                 )
                 self._submit(generations[-1])
@@ -160,7 +160,7 @@ class Service:
         return generations
 
     def abort(self, rid: str | None) -> int:
-        """Aborts the current tenant's generations with this id, or all for None. Counts them."""
+        """Aborts the tenant's generations with this id, or all for None, and returns how many."""
         oversees = tenants.current().oversees
         chosen = [
             generation
@@ -200,14 +200,14 @@ class Service:
         elif request.input_ids is None and text:
             context_length = self.pools.context_length
             must_fit = request.sampling_params.tokens_keep is None
-            if must_fit and len(text) > context_length * self.tokenizer.longest_token:
+            if must_fit and len(text) > context_length * self.tokenizer.longest_token_chars:
                 problem = f"is longer than the maximum context length of {context_length} tokens"
                 raise invalid("input_ids", problem)
             request.input_ids = await self.tokenize(text, "input_ids", add_special_tokens)
 
 
 def _without_router_fields(raw: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:
-    """A copy with nothing left of what only the router may set."""
+    """Returns a copy in which the fields that only the router may set are cleared."""
     if isinstance(raw.rid, list):
         raise invalid("rid", "must be one string")
     blank = TokenizedGenerateReqInput(sampling_params=raw.sampling_params)

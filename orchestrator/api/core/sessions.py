@@ -21,12 +21,12 @@ from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 from wire_protocol.request import SessionParams, TokenizedGenerateReqInput
 
-# A history is token ids, and cannot hold these.
+# A history is only token ids, so it cannot hold these inputs.
 _OTHER_INPUTS = (
     *("input_embeds", "multimodal_inputs", "input_ids_unpadded"),
     *("input_multi_ids", "input_extra_infos"),
 )
-_TURN_OVERHEAD = 128  # the memory of a turn's record, in tokens
+_TURN_OVERHEAD_TOKENS = 128  # the memory of a turn's record, in tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +41,7 @@ class _Turn:
 
     @property
     def size(self) -> int:
-        return len(self.tokens) + len(self.rid) + _TURN_OVERHEAD
+        return len(self.tokens) + len(self.rid) + _TURN_OVERHEAD_TOKENS
 
     def history(self) -> list[int]:
         line: list[_Turn] = [self]
@@ -67,7 +67,7 @@ class _Session:
         self.size -= turn.size
 
     def descendants(self, ancestor: _Turn | None) -> set[_Turn]:
-        """Every turn descends from None."""
+        """Returns the turns that descend from `ancestor`, or all of them for None."""
         found: set[_Turn] = set()
         for turn in self.turns.values():
             if turn.parent is ancestor or turn.parent in found:
@@ -90,11 +90,11 @@ class Sessions:
         return session_id
 
     def close(self, session_id: str) -> bool:
-        """Whether it was open. Its running requests go on to their end."""
+        """Returns whether the session was open. Its running requests go on to their end."""
         return self._open.pop(session_id) is not None
 
     def context(self, request: TokenizedGenerateReqInput) -> list[int]:
-        """The tokens that go before the request's own. It makes `offset` their exact count."""
+        """Returns the tokens that go before the request's own, and sets `offset` to their count."""
         params = request.session_params
         if params is None or params == SessionParams():
             request.session_params = None

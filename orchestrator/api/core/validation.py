@@ -47,7 +47,7 @@ def normalize_sampling(params: SamplingParams, vocab_size: int) -> None:
     _check_ranges(params, _SAMPLING_RANGES)
     if params.temperature < _TINY:
         params.temperature = 0.0
-    # A mass of zero still keeps one token, as the least mass does.
+    # A probability mass of zero must still keep one token, as a tiny mass does.
     params.top_p, params.typical_p = max(params.top_p, _TINY), max(params.typical_p, _TINY)
     params.min_keep = max(params.min_keep, 1)
     params.seed = secrets.randbits(63) if params.seed is None else params.seed % 2**63
@@ -67,7 +67,7 @@ def normalize_sampling(params: SamplingParams, vocab_size: int) -> None:
 
 
 def normalize_options(request: TokenizedGenerateReqInput, vocab_size: int) -> None:
-    """The fields outside `sampling_params`, apart from the prompt."""
+    """Checks and normalizes the fields outside `sampling_params`, apart from the prompt."""
     _check_ranges(request, _REQUEST_RANGES)
     for field in ("rid", "cache_salt", "custom_logit_processor"):
         check_size(field, len(getattr(request, field) or ""), limits.MAX_NAME_CHARS, "characters")
@@ -91,7 +91,7 @@ def normalize_options(request: TokenizedGenerateReqInput, vocab_size: int) -> No
 
 
 def fit_to_context(request: TokenizedGenerateReqInput, context_length: int, clamp: bool) -> None:
-    """Sets `max_new_tokens`. One that is too large is lowered if `clamp`, and else refused."""
+    """Sets `max_new_tokens`. A value that is too large is lowered if `clamp`, or else refused."""
     params, prompt_length = request.sampling_params, len(request.input_ids or ())
     if prompt_length == 0:
         raise invalid("input_ids", "is empty")

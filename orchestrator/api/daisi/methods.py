@@ -20,7 +20,7 @@ from wire_protocol.config import limits
 from wire_protocol.config.settings import RouterOptions
 from wire_protocol.errors import RequestError
 
-# Its key comes in the message, not in a header.
+# This call's key comes in its message, not in a header.
 KEY_EXCHANGE = "/daisi.protos.v1.AuthProto/CreateClientKey"
 
 _KEY_SECONDS = 365 * 86_400
@@ -28,7 +28,7 @@ _HOST = {"Id": "twinpool", "Name": "Twinpool", "Status": "Online"}
 
 
 class Daisi:
-    """A handler returns the fields of its reply."""
+    """The handlers of Daisi's calls. Each unary one returns the fields of its reply."""
 
     def __init__(self, service: Service, settings: RouterOptions, keys: tuple[str, ...]) -> None:
         self._service = service
@@ -58,7 +58,7 @@ class Daisi:
         }
 
     async def _create_client_key(self, request: Any, _: Context) -> dict[str, Any]:
-        """The server's keys are client keys as they stand."""
+        """Returns the API key itself, since the server's keys serve as client keys."""
         if self._keys and not any(key_matches(request.SecretKey, key) for key in self._keys):
             raise RequestError("SecretKey must be the API key.", "SecretKey", 401)
         return {
@@ -108,7 +108,7 @@ class Daisi:
         inference = self._inference(request)
         if inference.sending:
             raise RequestError("This inference is still answering an earlier Send.", status=409)
-        # A task of its own, so that a Close can end it wherever it is waiting.
+        # The answer has its own task, so that a Close can cancel it wherever it is waiting.
         inference.sending = asyncio.create_task(self._answer(request, inference, context))
         try:
             await inference.sending
@@ -168,8 +168,8 @@ class Daisi:
     def _revision(self, context: Context) -> Revision:
         """Only the Python client, which has the original enums, names its network."""
         headers = (name for name, _ in context.invocation_metadata() or ())
-        guess = "original" if "x-daisi-network-name" in headers else "current"
-        return self._forced_revision or REVISIONS[guess]
+        inferred = "original" if "x-daisi-network-name" in headers else "current"
+        return self._forced_revision or REVISIONS[inferred]
 
 
 def _method(rpc: Any, handler: Handler) -> Method:

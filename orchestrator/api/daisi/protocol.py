@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.api.errors import invalid
-from orchestrator.api.grpc.schema import Schema
+from orchestrator.api.grpc.schema import ProtoSchema
 
-SCHEMA = Schema(Path(__file__).with_name("daisi.proto"))
+SCHEMA = ProtoSchema(Path(__file__).with_name("daisi.proto"))
 TOOL_GROUPS = SCHEMA.enum_names("InferenceToolGroups")
 OUTPUT_FORMATS = SCHEMA.enum_names("InferenceOutputFormats")
 

@@ -137,7 +137,7 @@ class DaisiReply:
         return response
 
     def _record(self) -> None:
-        """A turn that its client cancelled is remembered as far as it was sent."""
+        """Adds the turn to the history. A cancelled turn is kept as far as it was sent."""
         inference, usage = self._inference, self._usage
         if not usage.tokens:
             return
@@ -147,7 +147,7 @@ class DaisiReply:
         answer: Message = {"role": "assistant", "content": "".join(self._content)}
         if self._calls:
             answer["tool_calls"] = self._calls
-        # Thinking is not kept, so the tokens that were generated may overstate what is.
+        # Reasoning is not kept, so the answer counts as min(tokens generated, characters kept).
         kept = len(answer["content"]) + len(json.dumps(self._calls))
         tokens = self._turn.question_tokens + min(usage.tokens, kept) + _TEMPLATE_TOKENS
         exchange = Exchange(self._turn.question, answer, tokens)

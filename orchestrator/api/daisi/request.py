@@ -15,7 +15,7 @@ from orchestrator.text.messages import Message
 from orchestrator.text.tool_formats import Tool
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
-# Our name for each field, and what Daisi's own backend does when it is unset.
+# Each field maps to our name for it, and to the default that Daisi's own backend uses.
 _SAMPLING: dict[str, tuple[str, Any]] = {
     "TokensKeep": ("tokens_keep", 0),
     "MaxTokens": ("max_new_tokens", 256),
@@ -68,7 +68,7 @@ def read_think_level(value: int, revision: Revision) -> str:
 async def measure(service: Service, text: str, field: str) -> int:
     """Counts a message's tokens. The context can shift between messages, but must hold each."""
     limit = service.pools.context_length
-    if len(text) <= limit * service.tokenizer.longest_token:
+    if len(text) <= limit * service.tokenizer.longest_token_chars:
         tokens = len(await service.tokenize(text, field, add_special_tokens=False))
         if tokens < limit:
             return tokens
@@ -125,7 +125,7 @@ def _read_sampling(send: Any) -> SamplingParams:
             for theirs, (ours, default) in _SAMPLING.items()
         },
     )
-    # Daisi gives a meaning to values past each range. A NaN stays one, and is refused.
+    # Daisi accepts values outside these ranges, so they are clamped. A NaN is refused later.
     params.temperature = max(params.temperature, 0.0)
     params.top_k = max(params.top_k, -1)
     params.top_p = min(max(params.top_p, 0.0), 1.0)

@@ -1,4 +1,4 @@
-"""What the server remembers between a client's calls."""
+"""The sessions and conversations that the server keeps between a Daisi client's calls."""
 
 import asyncio
 import uuid
@@ -36,7 +36,7 @@ class Exchange:
 
 @dataclass(eq=False)
 class Inference:
-    """A conversation."""
+    """Daisi's name for a conversation."""
 
     session: Session
     system: str | None
@@ -50,7 +50,8 @@ class Inference:
     def remember(self, exchange: Exchange, context_length: int) -> None:
         """Bounds the history, by dropping only what no `TokensKeep` could bring back into view.
 
-        It does so seldom, because each time the next prompt misses the prefix cache.
+        Past 3 contexts of tokens, it keeps the first half context and the last whole one. That
+        happens seldom, which matters because the next prompt then misses the prefix cache.
         """
         history = self.history
         history.append(exchange)

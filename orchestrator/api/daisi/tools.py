@@ -16,7 +16,7 @@ from wire_protocol.errors import RequestError, StartupError
 
 
 class Toolbox:
-    """Its file maps each group's name to a list of tools in OpenAI's shape."""
+    """The tools of `--daisi-tools`, whose file maps each group's name to function tools."""
 
     def __init__(self, path: str | None) -> None:
         self._groups = _load(Path(path)) if path else {}
@@ -26,7 +26,7 @@ class Toolbox:
         return _distinct(self._groups.values())
 
     def of_groups(self, field: str, values: Collection[int]) -> list[Tool]:
-        """Clients ask for many groups at once, so it is enough that one of them has tools."""
+        """Returns the groups' tools. Clients name many groups, so only one needs to have any."""
         self._require_some(field)
         names = dict.fromkeys(name_of(field, value, TOOL_GROUPS) for value in values)
         if tools := _distinct([self._groups.get(name, []) for name in names]):

@@ -1,4 +1,4 @@
-"""What the gRPC dialects share. Only `--grpc-port` imports it."""
+"""The code that the gRPC dialects share. It is imported only with `--grpc-port`."""
 
 import os
 

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Method: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-# It returns its reply, or writes a stream of them to the context.
+# A handler returns its reply, or writes a stream of them to the context.
 Handler: TypeAlias = Callable[[Any, Context], Awaitable[Any]]
 
 
@@ -33,7 +33,7 @@ def method(handler: Handler, request_type: Any, streams: bool = False) -> Method
 
 
 def for_tenant(inner: Method, tenant: tenants.Tenant) -> Method:
-    """The same method, which names the tenant in the task that answers."""
+    """Wraps a method, so that it sets the current tenant in the task that answers."""
     handler: Any = inner.unary_stream or inner.unary_unary
 
     async def answer(raw: bytes, context: Context) -> Any:
@@ -49,7 +49,7 @@ def _build(answer: Handler, streams: bool) -> Method:
 
 
 def refusal(error: RequestError) -> Method:
-    """Fails a call before its message is read."""
+    """Returns a method that fails each call before its message is read."""
 
     async def answer(_: object, context: Context) -> None:
         await _abort(context, error)

@@ -16,14 +16,14 @@ from wire_protocol.config import limits
 from wire_protocol.errors import RequestError, StartupError
 
 
-class Schema:
-    """Its pool is private, as the real clients put the same names in protobuf's default one."""
+class ProtoSchema:
+    """A compiled .proto file. Its pool is private, as clients put the same names in protobuf's."""
 
     def __init__(self, proto: Path) -> None:
         self._pool = DescriptorPool()
         with tempfile.TemporaryDirectory() as folder:
             compiled = Path(folder, "descriptors")
-            # In a process of its own, as its static copy of protobuf clashes with NIXL's.
+            # protoc gets its own process, as its static copy of protobuf clashes with NIXL's.
             protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{proto.parent}"]
             arguments = [f"--descriptor_set_out={compiled}", "--include_imports", proto.name]
             if subprocess.run([*protoc, *arguments]).returncode:
@@ -36,7 +36,7 @@ class Schema:
         return GetMessageClass(self.file.message_types_by_name[name])
 
     def enum_names(self, name: str) -> list[str]:
-        """By value, without the prefix that keeps each unique in its package."""
+        """Returns an enum's names in order of value, without the enum's own name as a prefix."""
         return [
             value.name.removeprefix(name) for value in self.file.enum_types_by_name[name].values
         ]
@@ -45,7 +45,7 @@ class Schema:
 def check_message(root: Message, lenient: tuple[str, ...] = ()) -> None:
     """Bounds the entries, which can take a byte each on the wire, and refuses unknown fields.
 
-    Protobuf would skip those in silence. Only the types named in `lenient` may have them.
+    Protobuf would skip unknown fields in silence. Only the types named in `lenient` may have them.
     """
     pending, entries = [root], 0
     while pending:

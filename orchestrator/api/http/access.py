@@ -18,7 +18,7 @@ from wire_protocol.loopback import is_loopback
 
 
 def key_matches(offered: str, key: str | None) -> bool:
-    """Takes the same time wherever the two differ."""
+    """Compares in constant time, so that timing says nothing about the key."""
     if not key:
         return False
     return hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (offered, key)))
@@ -41,7 +41,7 @@ class Access:
         return cls(settings.api_key, settings.admin_key, loopback_only, origins)
 
     def admit(self, http: web.Request) -> None:
-        """Raises, or makes the key's holder the current tenant."""
+        """Raises `RequestError` if the caller is refused, and otherwise sets the tenant."""
         audience = audience_of(http)
         if audience is Audience.PUBLIC:
             return
@@ -58,7 +58,7 @@ class Access:
             tenants.begin(tenant)
 
     def tenant_of(self, offers: Iterable[str]) -> Tenant | None:
-        """The holder of the first of these that is a key."""
+        """Returns the tenant of the first offer that is a valid key."""
         for offer in offers:
             # The lookup is by digest, so its time says nothing about any key.
             key, tenant = self._holders.get(tenants.name_of(offer), (None, None))

@@ -1,4 +1,4 @@
-"""Who each HTTP route is for. A route that does not say is for the admin key alone."""
+"""Records who may call each HTTP route. A route with no audience needs the admin key."""
 
 import enum
 from collections.abc import Iterable

@@ -33,7 +33,7 @@ async def read_fields(http: web.Request) -> Fields:
 
 
 async def read_body(http: web.Request) -> bytes:
-    """Inflated if need be. aiohttp would do that on the loop, and before the key is checked."""
+    """Returns the inflated body. aiohttp would inflate on the loop, before the key is checked."""
     body: bytes | None = http.get(_BODY)
     if body is None:
         _check_size(http.content_length or 0)
@@ -62,7 +62,8 @@ async def _receive(http: web.Request) -> bytes:
                 _check_size(size)
                 if size > _SMALL_BYTES:
                     _check_room(tenant)
-                # Bytes earn time, so that a trickle cannot hold memory for ever.
+                # deadline = min(deadline + bytes / least rate, now + longest silence), so that a
+                # trickle cannot hold memory for ever.
                 earned = due + len(chunk) / limits.LEAST_BODY_BYTES_PER_SECOND
                 due = min(earned, loop.time() + limits.REQUEST_SILENCE_SECONDS)
                 timeout.reschedule(due)

@@ -1,4 +1,4 @@
-"""A process's HTTP connections. Those that ask for nothing are closed, and never crowd it."""
+"""Tracks a process's HTTP connections, and closes idle ones before they crowd out others."""
 
 import asyncio
 import contextlib
@@ -25,12 +25,12 @@ HANDLER_ARGS: dict[str, Any] = {"auto_decompress": False}
 
 
 def most_connections() -> int:
-    """Half of the descriptors, as links to workers need the rest."""
+    """Returns half of the limit on open files, as links to workers need the rest."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
 
 
 async def accepted(listening: socket.socket) -> AsyncIterator[socket.socket]:
-    """uvloop's own accept waits a turn even if one is queued, and a busy loop's turns are long."""
+    """Yields new connections. uvloop's accept would wait a turn, which is long on a busy loop."""
     listening.setblocking(False)
     loop = asyncio.get_running_loop()
     for count in itertools.count(1):
@@ -49,7 +49,7 @@ async def accepted(listening: socket.socket) -> AsyncIterator[socket.socket]:
 
 
 class Connections:
-    """Its application needs the `mark_busy` middleware."""
+    """The open connections of a server, whose application needs the `mark_busy` middleware."""
 
     def __init__(self, server: web.Server, tls: ssl.SSLContext | None) -> None:
         self.server = server
@@ -59,7 +59,7 @@ class Connections:
         self._most = most_connections()
 
     def new(self) -> "_Connection":
-        """At the limit, the longest idle connection makes room. With none, this one is closed."""
+        """Makes a connection. At the limit it evicts the longest idle one, or else is closed."""
         if len(self.open) >= self._most and self.idle:
             next(iter(self.idle)).drop()
         connection = _Connection(self)
@@ -69,11 +69,11 @@ class Connections:
         return connection
 
     def adopt(self, sock: socket.socket) -> None:
-        """For an accepted socket. Unlike the loop's own server, this can end a TLS handshake."""
+        """Serves an accepted socket. Unlike the loop's server, this can abort a TLS handshake."""
         self.new().open(sock, self._tls)
 
     def close_unused(self) -> None:
-        """aiohttp's own shutdown does not know of those that are still in their handshake."""
+        """Closes the connections still in their handshake, which aiohttp's shutdown would miss."""
         for connection in [each for each in self.idle if not each.transport]:
             connection.drop()
 

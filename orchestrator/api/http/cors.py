@@ -17,7 +17,7 @@ def is_allowed(origin: str, allowed: Collection[str]) -> bool:
 def allow_origins(app: web.Application, allowed: Collection[str]) -> None:
     @web.middleware
     async def preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A browser sends no key with it, so it is answered before the key is checked."""
+        """Answers a preflight before the key is checked, since browsers send no key with one."""
         origin = request.headers.get(hdrs.ORIGIN)
         if request.method != hdrs.METH_OPTIONS or not origin or not is_allowed(origin, allowed):
             return await handler(request)

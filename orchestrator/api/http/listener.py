@@ -57,7 +57,7 @@ def listen(settings: HttpOptions, grpc_port: int | None = None) -> HttpListener:
 
 
 def allow_many_connections() -> None:
-    """Each is an open file, and shells usually allow 1,024 of those until a program asks."""
+    """Raises the soft limit on open files, which shells usually set to 1,024."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 

@@ -19,7 +19,7 @@ from orchestrator.observability.monitor import Monitor
 from orchestrator.observability.overview import overview
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-# They hold no data, so they need no key.
+# The page's files hold no data, so they need no key.
 PAGE_FILES = {
     "/" if file.name == "index.html" else f"/page/{file.name}": file
     for file in (files("orchestrator.observability") / "page").iterdir()
@@ -43,7 +43,7 @@ def observe(
     workers: Callable[[], list[dict[str, Any]]],
     counts_responses: bool = True,
 ) -> None:
-    """`workers` gives the entries of `/workers`. The app's own middleware guards these routes."""
+    """Adds the monitoring routes to a guarded app. `workers` gives the entries of `/workers`."""
 
     async def get_metrics(_: web.Request) -> web.Response:
         monitor.update()

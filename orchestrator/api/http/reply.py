@@ -37,7 +37,7 @@ _builder = ThreadPoolExecutor(1, "replies")
 
 
 class _EventStream(web.StreamResponse):
-    _send_headers_immediately = False  # they go in one packet with the first event
+    _send_headers_immediately = False  # They go in one packet with the first event.
 
 
 def event(body: Any) -> bytes:
@@ -64,7 +64,7 @@ class Reply(ABC):
         self._unfinished = 0
         self._error: RequestError | None = None
         self._unsent = b""
-        self._held: dict[Choice, Generation] = {}  # have news that is in no event yet
+        self._held: dict[Choice, Generation] = {}  # These have output that is in no event yet.
         self._held_logprobs = 0
         self._socket: asyncio.Transport | None = None  # set while the handler's task sleeps
         self._write_soon = http.app[WRITES].add
@@ -73,11 +73,11 @@ class Reply(ABC):
 
     @abstractmethod
     def whole(self) -> Any:
-        """The body of an unstreamed reply, once every choice has ended."""
+        """Returns the body of an unstreamed reply, once every choice has ended."""
 
     @abstractmethod
     def events(self, generation: Generation, choice: Choice) -> bytes:
-        """The events for what is new in a choice, if any."""
+        """Returns the encoded events for a choice's new output, if there are any."""
 
     def closing_events(self) -> bytes:
         """Returns the end of a stream that has succeeded."""
@@ -106,7 +106,7 @@ class Reply(ABC):
             return json_response(self.whole())
         finally:
             self._cancel()
-            self.generations = []  # which refer back to this
+            self.generations = []  # This breaks a cycle, since they refer to this reply.
 
     def on_output(self, generation: Generation, choice: Choice) -> None:
         if choice.ending:

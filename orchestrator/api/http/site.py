@@ -1,4 +1,4 @@
-"""What any process that serves HTTP does, whether it is a command or a front."""
+"""Runs an HTTP application on a socket, in a command's process or in a front."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ async def running(app: web.Application, tls: ssl.SSLContext | None) -> AsyncIter
 async def serving(
     app: web.Application, sock: socket.socket, tls: ssl.SSLContext | None
 ) -> AsyncIterator[None]:
-    """The socket stays open afterwards, so that another application can follow this one."""
+    """Serves `app`. The socket stays open afterwards, so that another application can use it."""
     async with running(app, tls) as connections:
         accepting = asyncio.create_task(_accept_for_ever(sock, connections, tls is not None))
         try:
@@ -64,7 +64,10 @@ def set_up_logging() -> None:
 
 
 def settle_collector() -> None:
-    """Python would walk the open requests every few arrivals, though only failures leave cycles."""
+    """Runs the garbage collector by the clock, since only failed requests leave cycles.
+
+    By default it would walk every open request after every few arrivals.
+    """
     gc.freeze()  # so that no later collection walks all that was imported
     gc.set_threshold(YOUNG_OBJECTS)
     _collect_each_second(1)
@@ -76,6 +79,6 @@ def _collect_each_second(second: int) -> None:
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
-    """The error for malformed HTTP holds the bytes at fault, which may be a key or a prompt."""
+    """Drops the log line for malformed HTTP, whose quoted bytes may be a key or a prompt."""
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)

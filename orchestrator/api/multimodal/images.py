@@ -40,7 +40,7 @@ class ImageReader:
         self._sources = Sources(hosts)
         self._running = running
         self._marker = tokenizer.piece(config.image_token_id)
-        # One image at a time, as a large one takes hundreds of megabytes to decode.
+        # Images are decoded one at a time, as a large one takes hundreds of megabytes.
         self._turn = asyncio.Lock()
         self._decoder = ThreadPoolExecutor(1, "images")
         self._tiles_being_read = Counter[str]()  # by tenant
@@ -53,7 +53,7 @@ class ImageReader:
         field: str,
         most_tiles: int,
     ) -> TokenizedGenerateReqInput:
-        """A copy of `request`, in which each marker of `prompt` has become an image."""
+        """Returns a copy of `request` in which each marker in `prompt` has become an image."""
         marker_id = self._config.image_token_id
         places = [place for place, token in enumerate(prompt) if token == marker_id]
         if len(places) != len(images):
@@ -91,7 +91,7 @@ class ImageReader:
         return all_tiled
 
     def _check_room(self, tenant: tenants.Tenant) -> None:
-        """An image of a few bytes becomes megabytes of tiles, kept until its request ends."""
+        """Bounds the tiles of open requests, as a few bytes of image can become megabytes."""
         held = self._tiles_being_read.copy()
         for request in self._running():
             held[request.tenant] += len(tiles_in(request))

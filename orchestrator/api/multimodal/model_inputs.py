@@ -54,7 +54,7 @@ class ModelInputs:
         field: str,
         add_special_tokens: bool = True,
     ) -> list[TokenizedGenerateReqInput]:
-        """The raw requests of one body, each with its images as `multimodal_inputs`."""
+        """Returns the raw requests of one body, each with its images as `multimodal_inputs`."""
         count = sum(len(images) for _, images in batch)
         check_size(field, count, limits.MAX_IMAGES, "images")
         requests, tiles_left = [], limits.MAX_TILES
@@ -69,7 +69,7 @@ class ModelInputs:
         return requests
 
     async def normalize(self, request: TokenizedGenerateReqInput) -> None:
-        """For a request that has its `input_ids`. Adds to its `input_digests`."""
+        """Checks a tokenized request's other inputs, and adds them to its `input_digests`."""
         config = self._config
         if request.multimodal_inputs and request.multimodal_inputs.mm_items:
             if not config.vision:

@@ -36,7 +36,7 @@ _UNHONOURED_IN_ITEMS = (
 def normalize_images(
     request: TokenizedGenerateReqInput, config: VisionConfig, vocab_size: int
 ) -> None:
-    """Afterwards `input_ids` has no pad values, and `input_digests` tells the images apart."""
+    """Takes the pad values out of `input_ids`, and adds each tile's hash to `input_digests`."""
     inputs, ids = request.multimodal_inputs, list(request.input_ids or ())
     assert inputs is not None
     _refuse_set(inputs, _UNHONOURED)

@@ -21,7 +21,7 @@ class Sources:
         self._allowed = {_host_and_port(host) for entry in hosts for host in entry.split(",")}
 
     async def read(self, source: str, field: str) -> bytes:
-        """`source` is a `data:`, `http:` or `https:` URL, or bare base64."""
+        """Reads `source`, which is a `data:`, `http:` or `https:` URL, or bare base64."""
         scheme, colon, _ = source[:32].lower().partition(":")
         if scheme == "data" or not colon:
             return await asyncio.to_thread(_decode, source, field)

@@ -12,7 +12,7 @@ from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-# What undoes each of EXIF's orientations.
+# Each EXIF orientation maps to the transposition that undoes it.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -70,10 +70,10 @@ def _open(content: bytes, field: str) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's own function also writes the EXIF back, which fails on any odd tag."""
+    """Applies the EXIF orientation. Pillow's `exif_transpose` fails on any odd tag."""
     try:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # The pixels are good, whatever is wrong with the notes on them.
+    except Exception:  # The pixels are good, even if the metadata is damaged.
         return image
     if turn is None:
         return image
@@ -83,7 +83,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    """As it would look on a white page."""
+    """Returns the image as it would look on a white page."""
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if not image.has_transparency_data:
@@ -94,19 +94,19 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _stretched(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    """The size with this longer side, and the shorter rounded up to an even number."""
+    """Returns the size with this longer side, and the shorter rounded up to an even number."""
     shorter = _shorter_side(size, longest)
     return _oriented(size, longest, max(shorter + shorter % 2, 1))
 
 
 def _grid(size: tuple[int, int], edge: int) -> tuple[int, int]:
-    """The tiles across and down that cover the image, once its longer side fills whole tiles."""
+    """Counts the tiles across and down, once the image's longer side fills whole tiles."""
     along = -(-max(size) // edge)
     return _oriented(size, along, -(-_shorter_side(size, along * edge) // edge))
 
 
 def _shorter_side(size: tuple[int, int], longer: int) -> int:
-    # Exactly these floating-point steps, as a pixel more or less can change the grid.
+    # These are the processor's own floating-point steps, as one pixel can change the grid.
     aspect = size[0] / size[1]
     return int(longer / aspect if aspect >= 1 else longer * aspect)
 

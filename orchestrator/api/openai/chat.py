@@ -20,7 +20,7 @@ from orchestrator.api.errors import invalid, spelled_as
 from orchestrator.api.http.app_keys import SERVICE
 from orchestrator.api.http.body import read_fields
 from orchestrator.api.openai.conversation import read_chat
-from orchestrator.api.openai.options import HARMLESS, NEUTRAL, Options, read_options
+from orchestrator.api.openai.options import HARMLESS, NEUTRAL, OpenAIOptions, read_options
 from orchestrator.api.openai.reply import Cursor, OpenAIReply, finite
 
 routes = web.RouteTableDef()
@@ -49,7 +49,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
         return await ChatReply(http, options, format).run([request], format.markers)
 
 
-def _read_logprobs(body: Fields, options: Options) -> None:
+def _read_logprobs(body: Fields, options: OpenAIOptions) -> None:
     wanted, count = body.take("logprobs", bool, False), body.take("top_logprobs", int, 0)
     if count and not wanted:
         raise invalid("top_logprobs", "needs logprobs to be true")
@@ -78,7 +78,7 @@ class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, http: web.Request, options: Options, format: ReplyFormat) -> None:
+    def __init__(self, http: web.Request, options: OpenAIOptions, format: ReplyFormat) -> None:
         super().__init__(http, options)
         self._format = format
         self._parsers: dict[int, ChatParser] = {}

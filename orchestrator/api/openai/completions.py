@@ -11,7 +11,7 @@ from orchestrator.api.core.generation import Choice, Generation
 from orchestrator.api.errors import check_size, spelled_as
 from orchestrator.api.http.app_keys import SERVICE
 from orchestrator.api.http.body import read_fields
-from orchestrator.api.openai.options import HARMLESS, NEUTRAL, Options, read_options
+from orchestrator.api.openai.options import HARMLESS, NEUTRAL, OpenAIOptions, read_options
 from orchestrator.api.openai.reply import Cursor, OpenAIReply, finite
 from orchestrator.text.detokenizer import Detokenizer
 from wire_protocol.config import limits
@@ -21,7 +21,7 @@ routes = web.RouteTableDef()
 
 _DEFAULT_NEW_TOKENS = 16
 
-Prompt = str | list[int]
+_TextOrIds = str | list[int]
 
 
 @routes.post("/v1/completions")
@@ -55,14 +55,14 @@ async def completions(http: web.Request) -> web.StreamResponse:
         return await CompletionReply(http, options, prompts if echo else None).run(batch)
 
 
-def _take_prompts(body: Fields) -> list[Prompt]:
+def _take_prompts(body: Fields) -> list[_TextOrIds]:
     given = body.peek("prompt")
-    prompts: list[Prompt]
+    prompts: list[_TextOrIds]
     if not isinstance(given, list):
         prompts = [body.require("prompt", str)]
     elif given and isinstance(given[0], str | list):
         check_size("prompt", len(given), limits.MAX_BATCH_CHOICES, "prompts")
-        prompts = body.take("prompt", list[Prompt])
+        prompts = body.take("prompt", list[_TextOrIds])
     else:
         prompts = [body.take("prompt", list[int])]
     return prompts
@@ -76,7 +76,9 @@ class _Echo(NamedTuple):
 class CompletionReply(OpenAIReply):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, http: web.Request, options: Options, echoed: list[Prompt] | None) -> None:
+    def __init__(
+        self, http: web.Request, options: OpenAIOptions, echoed: list[_TextOrIds] | None
+    ) -> None:
         super().__init__(http, options)
         self._echoed = echoed
         self._echoes: dict[int, _Echo] = {}
@@ -110,7 +112,7 @@ class CompletionReply(OpenAIReply):
         return keys | {"logprobs": logprobs}
 
     def _alternatives(self, token: Token) -> dict[str, float | None] | None:
-        """The best tokens, and always the one that was taken."""
+        """Returns the most likely tokens, and always the one that was sampled."""
         if token.logprob is None:
             return None
         alternatives: dict[str, float | None] = {}

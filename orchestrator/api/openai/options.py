@@ -18,7 +18,7 @@ from orchestrator.text.schemas import best_effort, tidied
 from wire_protocol.config import limits
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
-# Our name, then the others that clients use. The first of those is the usual one.
+# Our name maps to the names that clients use, with the usual one first.
 _ALIASES = {
     "max_new_tokens": ("max_completion_tokens", "max_tokens"),
     "min_new_tokens": ("min_tokens",),
@@ -35,9 +35,9 @@ _REQUEST_TYPES = {
     "disagg_prefill_dp_rank": int,
 }
 _ANY_OBJECT = '{"type":"object"}'
-# vLLM's kinds of grammar, and our field for each.
+# Each of vLLM's kinds of grammar maps to our field for it.
 _GUIDED_KINDS = {"json": "json_schema", "regex": "regex", "grammar": "ebnf", "choice": "regex"}
-# vLLM's fields that are one of our logit processors, and the parameter that each fills.
+# Each of these vLLM fields maps to one of our logit processors, and the parameter that it fills.
 _PROCESSORS = {
     "bad_words": ("bad_words", "words"),
     "allowed_token_ids": ("allowed_tokens", "token_ids"),
@@ -58,18 +58,18 @@ NEUTRAL = SGLANG_NEUTRAL | {
 
 
 @dataclass
-class Options:
+class OpenAIOptions:
     request: TokenizedGenerateReqInput  # still without its prompt
     spelling: dict[str, str]
     include_usage: bool
     continuous_usage: bool
     return_token_ids: bool
-    # How many alternatives to give at each position, or None for no logprobs there.
+    # These count the alternatives at each position. None asks for no logprobs there.
     prompt_logprobs: int | None
     logprobs: int | None = None
 
     def ask_for_logprobs(self, count: int | None, key: str) -> None:
-        """Takes the output's count. Workers have one for both it and the prompt: the larger."""
+        """Sets the output's top logprobs. Workers get the larger of it and the prompt's count."""
         request, self.logprobs = self.request, count
         for name, asked in ((key, count), ("prompt_logprobs", self.prompt_logprobs)):
             if asked is None:
@@ -85,7 +85,7 @@ class Options:
             request.logprob_start_len, self.spelling["logprob_start_len"] = 0, "prompt_logprobs"
 
 
-def read_options(body: Fields, http: web.Request, id_prefix: str) -> Options:
+def read_options(body: Fields, http: web.Request, id_prefix: str) -> OpenAIOptions:
     service = http.app[SERVICE]
     service.check_model(body.take("model", str))
     spelling: dict[str, str] = {}
@@ -108,7 +108,7 @@ def read_options(body: Fields, http: web.Request, id_prefix: str) -> Options:
     )
     _read_token_lists(body, request, spelling)
     stream_options = body.nested("stream_options")
-    options = Options(
+    options = OpenAIOptions(
         request,
         spelling,
         include_usage=stream_options.take("include_usage", bool, False),
@@ -136,7 +136,7 @@ def _read_token_lists(
 
 
 def _take_grammars(body: Fields) -> Iterator[tuple[str, tuple[str, str]]]:
-    """Each key that asks for a grammar, with the field that it comes to and its value."""
+    """Yields each key that asks for a grammar, with our field for it and that field's value."""
     if "response_format" in body and (grammar := _read_format(body.nested("response_format"))):
         yield "response_format", grammar
     outputs = body.nested("structured_outputs")
@@ -149,7 +149,7 @@ def _take_grammars(body: Fields) -> Iterator[tuple[str, tuple[str, str]]]:
 
 
 def _read_format(format: Fields) -> tuple[str, str] | None:
-    """The grammar field that `response_format` comes to, and its value."""
+    """Returns our grammar field for a `response_format`, and that field's value."""
     kind = format.require("type", Literal["text", "json_object", "json_schema", "structural_tag"])
     grammar = None
     if kind == "json_object":
@@ -171,7 +171,7 @@ def _read_format(format: Fields) -> tuple[str, str] | None:
 
 
 def _take_structured(outputs: Fields) -> tuple[str, str] | None:
-    """The same for vLLM's `structured_outputs`. A second kind is left over, and so refused."""
+    """Takes one grammar from vLLM's `structured_outputs`. A second is left over, and refused."""
     if outputs.take("json_object", bool):
         return "json_schema", _ANY_OBJECT
     kind = next((kind for kind in _GUIDED_KINDS if kind in outputs), None)

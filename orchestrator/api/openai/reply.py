@@ -1,4 +1,4 @@
-"""What the replies of chat and completions share: the envelope, usage, and the per-token path."""
+"""The envelope, usage and per-token path that chat and completions replies share."""
 
 import time
 from abc import abstractmethod
@@ -10,7 +10,7 @@ from aiohttp import web
 from orchestrator.api.core.generation import Choice, Generation
 from orchestrator.api.http.reply import DONE, Reply, event
 from orchestrator.api.http.responses import encode
-from orchestrator.api.openai.options import Options
+from orchestrator.api.openai.options import OpenAIOptions
 from wire_protocol.outputs import Token
 
 _HOLE = "\0hole"
@@ -23,14 +23,14 @@ class _Scored(msgspec.Struct, gc=False):
 
 
 class Cursor:
-    """How much of a choice has been sent."""
+    """A record of how much of a choice has been sent."""
 
     def __init__(self) -> None:
         self.started = False
         self.chars = 0
         self.ids = 0
         self.logprobs = 0
-        # The chunk before and after its text, once chunks differ in nothing else.
+        # Once chunks differ only in their text, this holds the bytes before and after it.
         self.frame: tuple[bytes, bytes] | None = None
 
 
@@ -38,7 +38,7 @@ class OpenAIReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, http: web.Request, options: Options) -> None:
+    def __init__(self, http: web.Request, options: OpenAIOptions) -> None:
         super().__init__(http, options.spelling)
         self.options = options
         self._created = int(time.time())
@@ -52,11 +52,11 @@ class OpenAIReply(Reply):
     def describe(
         self, generation: Generation, choice: Choice, cursor: Cursor, text: str
     ) -> dict[str, Any] | None:
-        """The dialect's own keys for the part of a choice past `cursor`, or None to send none."""
+        """Returns the route's own keys for a choice's output past `cursor`, or None to skip it."""
 
     @abstractmethod
     def plain_keys(self, choice: Choice, text: str) -> dict[str, Any] | None:
-        """What `describe` would give, if from now on text passes through unchanged."""
+        """Returns what `describe` would, or None unless all further text passes unchanged."""
 
     def whole(self) -> Any:
         choices = [
@@ -92,15 +92,15 @@ class OpenAIReply(Reply):
         return event(self._chunk([]) | {"usage": self._usage()}) + DONE
 
     def best(self, token: Token) -> list[tuple[int, float]]:
-        """The prompt may have asked for more alternatives than the output."""
+        """Returns an output token's top logprobs, without any extra that the prompt asked for."""
         return (token.top or [])[: self.options.logprobs]
 
     def prompt_logprobs(self, generation: Generation) -> dict[str, Any]:
-        """The key of that name, in vLLM's shape, if it was asked for."""
+        """Returns the `prompt_logprobs` key in vLLM's shape, if it was asked for."""
         if self.options.prompt_logprobs is None:
             return {}
         if generation not in self._scored_prompts:
-            # A position at a time, as its objects take many times the room of its JSON.
+            # Each position is encoded alone, as its objects are many times larger than its JSON.
             positions = b",".join(encode(self._scored(each)) for each in generation.prompt.scored)
             self._scored_prompts[generation] = msgspec.Raw(b"[%s]" % positions)
         return {"prompt_logprobs": self._scored_prompts[generation]}
@@ -116,7 +116,7 @@ class OpenAIReply(Reply):
         return scored
 
     def take_logprob_span(self, choice: Choice, cursor: Cursor) -> slice:
-        """The tokens whose text has now been sent. A stop string's tokens never are."""
+        """Returns the span of tokens whose text is newly sent, which excludes a stop string's."""
         if choice.ending and not isinstance(choice.matched, str):
             end = len(choice.tokens)
         else:
@@ -183,5 +183,5 @@ def _usage(prompt: int, completion: int, cached: int) -> dict[str, Any]:
 
 
 def finite(logprob: float | None) -> float | None:
-    """JSON has no minus infinity, and OpenAI writes this in its place."""
+    """Replaces minus infinity, which JSON lacks, with -9999 as OpenAI does."""
     return None if logprob is None else max(logprob, -9999.0)

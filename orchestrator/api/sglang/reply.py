@@ -15,14 +15,14 @@ from orchestrator.api.sglang.request import GenerateBody
 from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput
 
-# One is made for every token, and filling this in is quicker than building and encoding it.
+# A result is written for every token, and a template is quicker than encoding a dict.
 # `default` is SGLang's name for the weights that a server started with.
 _RESULT = (
     b'{"text":%b,"output_ids":%b,"meta_info":{"id":%b,"finish_reason":%b,"prompt_tokens":%d,'
     b'"completion_tokens":%d,"cached_tokens":%d,"reasoning_tokens":%d,'
     b'"weight_version":"default","num_retractions":%d%b}%b}'
 )
-_PROMPT_TAIL = 8  # tokens, enough to see whether the prompt ends by opening a thinking block
+_PROMPT_TAIL_TOKENS = 8  # enough to see whether the prompt ends by opening a thinking block
 
 
 class _Growing:
@@ -40,7 +40,7 @@ class _Growing:
 
 
 class _Sent:
-    """What a choice's earlier events held."""
+    """The output that a choice's earlier events held."""
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -107,13 +107,15 @@ class GenerateReply(Reply):
     def _count_reasoning(
         self, request: TokenizedGenerateReqInput, sent: _Sent, new_tokens: Sequence[Token]
     ) -> int:
-        """The tokens so far in thinking blocks, tags included, where the tags are tokens."""
+        """Counts the tokens so far in thinking blocks, tags included, if the tags are tokens."""
         opener, closer = self._tag_ids
         if opener is None:
             return 0
         if sent.is_thinking is None:
             tokenizer, tags = self.service.tokenizer, self.service.chat.thinking_tags
-            tail = b"".join(map(tokenizer.token_bytes, (request.input_ids or [])[-_PROMPT_TAIL:]))
+            tail = b"".join(
+                map(tokenizer.token_bytes, (request.input_ids or [])[-_PROMPT_TAIL_TOKENS:])
+            )
             sent.is_thinking = tail.rstrip().endswith(tags.opener.encode())
         for token in new_tokens:
             sent.is_thinking |= token.id == opener

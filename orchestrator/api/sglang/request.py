@@ -30,7 +30,7 @@ _REQUEST_TYPES = {
 } | {"rid": str}
 
 _PROMPT_KEYS = ("text", "input_ids", "input_embeds")
-# How deep a field's lists go for one prompt. One level more gives each prompt its own value.
+# These are the depths of each field's lists for one prompt. One level more makes a batch.
 _LIST_DEPTHS = {
     "input_ids": 1,
     "input_ids_unpadded": 1,

@@ -9,12 +9,12 @@ from google.protobuf import json_format
 from orchestrator.api.core.fields import Fields
 from orchestrator.api.core.service import Service
 from orchestrator.api.grpc.methods import Context, Method, method
-from orchestrator.api.grpc.schema import Schema, check_message
+from orchestrator.api.grpc.schema import ProtoSchema, check_message
 from orchestrator.api.vertex.request import Passage, read_passages
 from orchestrator.api.vertex.tokens import count_tokens, slices, tokenized
 from wire_protocol.errors import RequestError
 
-SCHEMA = Schema(Path(__file__).with_name("vertex.proto"))
+SCHEMA = ProtoSchema(Path(__file__).with_name("vertex.proto"))
 
 _ROOT = "/google.cloud.aiplatform"
 

@@ -20,7 +20,7 @@ class Passage(NamedTuple):
 
 
 def read_passages(body: Fields, service: Service, counting: bool) -> list[Passage]:
-    """It can be slow: call it in a thread."""
+    """Returns the texts to tokenize. It can be slow, so call it in a thread."""
     _check_resource(service, body.require("endpoint", str))
     if model := body.take("model", str):
         _check_resource(service, model)
@@ -98,7 +98,7 @@ def _take_as_json(fields: Fields, names: tuple[str, ...]) -> list[str]:
 
 
 def _as_json(value: dict[str, Any]) -> str:
-    """Canonical, since gRPC's objects have no order and only float numbers."""
+    """Writes canonical JSON, since gRPC's objects have no order and only float numbers."""
     plain = json.loads(json.dumps(value), parse_float=_whole_if_possible)
     return json.dumps(plain, ensure_ascii=False, sort_keys=True)
 

@@ -24,7 +24,7 @@ def owns(path: str) -> bool:
 
 
 def error_response(error: RequestError) -> web.Response:
-    """Google's shape."""
+    """Returns the error in Google's shape."""
     body = {"code": error.status, "message": error.message, "status": status_name(error)}
     return json_response({"error": body}, error.status)
 

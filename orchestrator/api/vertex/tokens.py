@@ -20,14 +20,14 @@ async def tokenized(
 
 
 async def slices(ids: list[int]) -> AsyncIterator[list[int]]:
-    """A thread would be worse: the loop would wait for the GIL after each of its system calls."""
+    """Yields slices between turns of the loop. With a thread, the loop would wait for the GIL."""
     for start in range(0, len(ids), _SLICE_TOKENS):
         yield ids[start : start + _SLICE_TOKENS]
         await asyncio.sleep(0)
 
 
 async def count_tokens(tokenizer: Tokenizer, passages: Sequence[Passage]) -> dict[str, Any]:
-    """The fields of a `CountTokensResponse`, by their JSON names."""
+    """Returns the fields of a `CountTokensResponse`, by their JSON names."""
     tokens = billable = 0
     async for passage, ids in tokenized(tokenizer, passages):
         tokens += len(ids)

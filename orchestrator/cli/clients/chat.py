@@ -6,7 +6,7 @@ from typing import Any
 
 import aiohttp
 
-from orchestrator.cli.clients.connection import Remote, plain
+from orchestrator.cli.clients.connection import RouterClient, plain
 from orchestrator.tools.bench.client import Models, read_chunks
 from wire_protocol.errors import StartupError
 
@@ -14,15 +14,15 @@ ANSWER_SECONDS = 3600
 HELP = "/clear starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
 
-class Conversation:
-    def __init__(self, remote: Remote, system: str | None, options: dict[str, Any]) -> None:
-        self._remote = remote
+class ChatSession:
+    def __init__(self, router: RouterClient, system: str | None, options: dict[str, Any]) -> None:
+        self._router = router
         self._options = options
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = self._opening
         if "model" not in options:
-            if not (models := remote.call("/v1/models", Models).data):
-                raise StartupError(f"{remote.url} lists no model. Name one with --model.")
+            if not (models := router.call("/v1/models", Models).data):
+                raise StartupError(f"{router.url} lists no model. Name one with --model.")
             options["model"] = models[0].id
         self.model: str = options["model"]
 
@@ -33,12 +33,12 @@ class Conversation:
         """Prints the answer as it comes. A turn that does not finish is forgotten."""
         messages = [*self._messages, {"role": "user", "content": prompt}]
         body = self._options | {"messages": messages, "stream": True}
-        answer = self._remote.read("/v1/chat/completions", _print_answer, body)
+        answer = self._router.read("/v1/chat/completions", _print_answer, body)
         self._messages = [*messages, {"role": "assistant", "content": answer}]
 
 
 async def _print_answer(response: aiohttp.ClientResponse) -> str:
-    """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    """Prints and returns the answer. Reasoning goes to standard error, so that pipes skip it."""
     pieces: list[str] = []
     try:
         async for chunk in read_chunks(response):
@@ -52,28 +52,28 @@ async def _print_answer(response: aiohttp.ClientResponse) -> str:
     return "".join(pieces)
 
 
-def run_chat(conversation: Conversation, prompt: str | None) -> None:
+def run_chat(session: ChatSession, prompt: str | None) -> None:
     if prompt is None and sys.stdin.isatty():
-        _converse(conversation)
+        _converse(session)
         return
     if prompt is None:
         prompt = sys.stdin.buffer.read().decode(errors="replace").strip()
     if not prompt:
         raise StartupError('The prompt is empty. Give one, as in: twinpool chat "Hello"')
-    conversation.ask(prompt)
+    session.ask(prompt)
 
 
-def _converse(conversation: Conversation) -> None:
+def _converse(session: ChatSession) -> None:
     import readline  # noqa: F401  (gives `input` its editing and history)
 
-    print(f"Chatting with {plain(conversation.model)}. {HELP}")
+    print(f"Chatting with {plain(session.model)}. {HELP}")
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while (line := input("\n> ").strip()) != "/exit":
             if line == "/clear":
-                conversation.clear()
+                session.clear()
             elif line:
                 try:
-                    conversation.ask(line)
+                    session.ask(line)
                 except KeyboardInterrupt:
                     pass
                 except StartupError as error:

@@ -27,10 +27,10 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
     """Show a running router's workers and load. Exits with 1 unless it can take requests."""
-    from orchestrator.cli.clients.connection import Remote
+    from orchestrator.cli.clients.connection import RouterClient
     from orchestrator.cli.clients.status import show_status
 
-    if not show_status(Remote(url, api_key), as_json):
+    if not show_status(RouterClient(url, api_key), as_json):
         raise typer.Exit(1)
 
 
@@ -49,11 +49,11 @@ def drain(
     """Give WORKER no more work, move its streams elsewhere, and wait until it is empty."""
     from urllib.parse import quote
 
-    from orchestrator.cli.clients.connection import Remote, plain
+    from orchestrator.cli.clients.connection import RouterClient, plain
 
-    remote = Remote(url, admin_key, "--admin-key", timeout)
+    router = RouterClient(url, admin_key, "--admin-key", timeout)
     name = quote(worker, safe="", errors="replace")
-    remote.call(f"/workers/{name}/{'resume' if resume else 'drain'}", object, body={})
+    router.call(f"/workers/{name}/{'resume' if resume else 'drain'}", object, body={})
     print(plain(worker), "takes work again." if resume else "is empty, and takes no work.")
 
 
@@ -76,9 +76,11 @@ def chat(
     ] = None,
 ) -> None:
     """Chat with a running router's model."""
-    from orchestrator.cli.clients.chat import ANSWER_SECONDS, Conversation, run_chat
-    from orchestrator.cli.clients.connection import Remote
+    from orchestrator.cli.clients.chat import ANSWER_SECONDS, ChatSession, run_chat
+    from orchestrator.cli.clients.connection import RouterClient
 
     given = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
     options = {name: value for name, value in given.items() if value is not None}
-    run_chat(Conversation(Remote(url, api_key, timeout=ANSWER_SECONDS), system, options), prompt)
+    run_chat(
+        ChatSession(RouterClient(url, api_key, timeout=ANSWER_SECONDS), system, options), prompt
+    )

@@ -13,7 +13,7 @@ from wire_protocol.errors import StartupError
 
 T = TypeVar("T")
 
-# All that a terminal would act on but for tabs and newlines, and what reorders the text around it.
+# This matches the controls that a terminal acts on, but for tab and newline, and bidi overrides.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -21,7 +21,7 @@ def plain(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
-class Remote:
+class RouterClient:
     def __init__(
         self, url: str, key: str | None, key_option: str = "--api-key", timeout: float = 10
     ) -> None:
@@ -45,7 +45,7 @@ class Remote:
         reader: Callable[[aiohttp.ClientResponse], Awaitable[T]],
         body: dict[str, Any] | None = None,
     ) -> T:
-        """Sends a POST if there is a body. Any failure is a `StartupError` of one line."""
+        """Sends a GET, or a POST if there is a body. Any failure is a one-line `StartupError`."""
 
         async def exchange() -> T:
             async with (

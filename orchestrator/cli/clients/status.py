@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from orchestrator.cli.clients.connection import Remote, plain
+from orchestrator.cli.clients.connection import RouterClient, plain
 
 _STATE_STYLES = {"ready": "green", "dead": "red"}
 
@@ -19,7 +19,7 @@ class Pages(msgspec.Struct):
     held: int
 
 
-class Rank(msgspec.Struct):
+class RankStatus(msgspec.Struct):
     id: str
     dp_rank: int
     role: str
@@ -30,22 +30,22 @@ class Rank(msgspec.Struct):
     pages: Pages | None = None
 
 
-class Request(msgspec.Struct):
+class RequestTimes(msgspec.Struct):
     ttft: float | None
     mean_gap: float | None
 
 
 class Overview(msgspec.Struct):
-    workers: list[Rank]
+    workers: list[RankStatus]
     open: int
     waiting: int
-    requests: list[Request]
+    requests: list[RequestTimes]
     stopping: bool = False
 
 
-def show_status(remote: Remote, as_json: bool) -> bool:
+def show_status(router: RouterClient, as_json: bool) -> bool:
     """Returns whether the router takes requests, and has a rank that is ready for them."""
-    overview = remote.call("/overview", Overview)
+    overview = router.call("/overview", Overview)
     if overview.stopping:  # A rank that is up will get no more work.
         for rank in overview.workers:
             rank.state = "stopping" if rank.state == "ready" else rank.state
@@ -65,7 +65,7 @@ def show_status(remote: Remote, as_json: bool) -> bool:
     state = f"{ready} of {len(overview.workers)} ranks are ready"
     if overview.stopping:
         state = "stopping, and refusing new requests"
-    console.print(f"{remote.url}: {state}", style="bold")
+    console.print(f"{router.url}: {state}", style="bold")
     if overview.workers:
         console.print("", _table(overview.workers), "")
     console.print(f"Requests: {overview.open} open, {overview.waiting} waiting in the router")
@@ -80,7 +80,7 @@ def _median(values: list[float | None]) -> float | None:
     return median(known) if known else None
 
 
-def _table(ranks: list[Rank]) -> Table:
+def _table(ranks: list[RankStatus]) -> Table:
     names = [Column(name, overflow="fold") for name in ("Worker", "Rank", "Role", "State", "Host")]
     loads = [Column(name, justify="right") for name in ("Running", "Waiting", "KV held", "Cached")]
     table = Table(*names, *loads, box=None, pad_edge=False)

@@ -1,8 +1,8 @@
 """Parses the text of a chat's reply into events: reasoning, text and tool calls."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable
 
+from engine_core.sampling.grammars import grammar_fields
 from orchestrator.api.core.chat.events import (
     ChatEvent,
     ChatFinish,
@@ -11,11 +11,12 @@ from orchestrator.api.core.chat.events import (
     ToolCallArguments,
     ToolCallStart,
 )
+from orchestrator.api.core.chat.prompt import ChatPrompt
+from orchestrator.api.core.chat.request import ChatRequest
 from orchestrator.api.core.generation import Choice, Ending
+from orchestrator.api.core.service import Service
 from orchestrator.text import harmony
-from orchestrator.text.chat import ChatFormat
 from orchestrator.text.reasoning import ReasoningParser
-from orchestrator.text.tokenizer import Tokenizer
 from orchestrator.text.tool_parser import CallDelta, ToolCallParser
 
 
@@ -100,43 +101,46 @@ class ChatParser:
         return events
 
 
-@dataclass
 class ReplyFormat:
-    """What must be known of a prompt to parse the replies to it."""
+    """Makes the parsers for the replies to one prompt, whose grammar has been set."""
 
-    chat: ChatFormat
-    tokenizer: Tokenizer
-    tool_names: Collection[str]  # of the tools that may be called
-    is_thinking: bool  # whether the prompt has opened a thinking block
-    in_header: bool  # whether it has opened the header of a Harmony message
-    parallel: bool
-    splits_reasoning: bool
-    starts_text: bool  # False if the reply continues a text, so that its first space counts
+    def __init__(
+        self, service: Service, chat: ChatRequest, prompt: ChatPrompt, starts_text: bool
+    ) -> None:
+        """`starts_text` is False if a space that opens the reply must be kept."""
+        self._service = service
+        self._parallel = chat.tool_choice.parallel
+        self._splits_reasoning = chat.separate_reasoning
+        self._names = {tool.name for tool in prompt.callable_tools}
+        self._is_padded = starts_text and service.tokenizer.pads_first_word
+        self._in_header = harmony.awaits_header(prompt.text)
+        # A grammar waits for the reasoning only where its tags are tokens.
+        opener, params = service.chat.thinking_tags.opener, chat.base.sampling_params
+        can_think = opener in service.tokenizer.added_ids or not grammar_fields(params)
+        self._is_thinking = can_think and prompt.text.rstrip().endswith(opener)
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The special tokens that a parser must see."""
-        chat = self.chat
+        chat = self._service.chat
         if chat.is_harmony:
             return harmony.MARKERS
-        return (*chat.thinking_tags, *(chat.tool_format.markers if self.tool_names else ()))
+        return (*chat.thinking_tags, *(chat.tool_format.markers if self._names else ()))
 
     def parser(self, choice: Choice) -> ChatParser:
-        chat, special_ids = self.chat, self.tokenizer.special_ids
-        format = chat.tool_format
+        chat, special_ids = self._service.chat, self._service.tokenizer.special_ids
+        format, tags = chat.tool_format, chat.thinking_tags
         if chat.is_harmony:
             channels = harmony.HarmonyParser(
-                self.tool_names,
+                self._names,
                 lambda char: choice.token_at(char).id in special_ids,
-                in_header=self.in_header,
-                parallel=self.parallel,
-                splits_reasoning=self.splits_reasoning,
+                in_header=self._in_header,
+                parallel=self._parallel,
+                splits_reasoning=self._splits_reasoning,
             )
             return ChatParser(choice, channels, format.new_id)
-        tags = chat.thinking_tags
         tagged = _TaggedParser(
-            ReasoningParser(tags, self.is_thinking) if self.splits_reasoning else None,
-            ToolCallParser(format, self.tool_names, self.parallel) if self.tool_names else None,
+            ReasoningParser(tags, self._is_thinking) if self._splits_reasoning else None,
+            ToolCallParser(format, self._names, self._parallel) if self._names else None,
         )
-        is_padded = self.starts_text and self.tokenizer.pads_first_word
-        return ChatParser(choice, tagged, format.new_id, is_padded)
+        return ChatParser(choice, tagged, format.new_id, self._is_padded)

@@ -11,7 +11,6 @@ from orchestrator.api.core.chat.prompt import render_chat
 from orchestrator.api.core.chat.request import ChatRequest
 from orchestrator.api.core.service import Service
 from orchestrator.api.errors import spelled_as
-from orchestrator.text.harmony import awaits_header
 from wire_protocol.request import TokenizedGenerateReqInput
 
 
@@ -28,6 +27,7 @@ async def prepare_chat(service: Service, chat: ChatRequest) -> PreparedChat:
     chat.spelling.setdefault("input_ids", chat.spelling.get("messages", "messages"))
     # A first space is real if the reply continues a text, or if a grammar may have forced it.
     is_free = grammar_fields(params)[:1] in ([], ["json_schema"])
+    starts_text = is_free and not chat.continue_final_message
     with spelled_as(chat.spelling):
         prompt = await render_chat(chat, service.chat)
         constrain(service, chat, prompt)
@@ -38,20 +38,7 @@ async def prepare_chat(service: Service, chat: ChatRequest) -> PreparedChat:
         request = await service.prepare(
             raw, clamp_length=chat.clamp_length, add_special_tokens=chat.add_special_tokens
         )
-    # A grammar waits for the reasoning only where its tags are tokens.
-    opener = service.chat.thinking_tags.opener
-    can_think = opener in service.tokenizer.added_ids or not grammar_fields(params)
-    format = ReplyFormat(
-        service.chat,
-        service.tokenizer,
-        tool_names={tool.name for tool in prompt.callable_tools},
-        is_thinking=can_think and prompt.text.rstrip().endswith(opener),
-        in_header=awaits_header(prompt.text),
-        parallel=chat.tool_choice.parallel,
-        splits_reasoning=chat.separate_reasoning,
-        starts_text=is_free and not chat.continue_final_message,
-    )
-    return PreparedChat(request, format)
+    return PreparedChat(request, ReplyFormat(service, chat, prompt, starts_text))
 
 
 async def tokenize_chat(service: Service, chat: ChatRequest) -> list[int]:
