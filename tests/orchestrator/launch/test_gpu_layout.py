@@ -130,7 +130,7 @@ class Reporter:
 
 with private_cluster(4, ["GPU-a", "GPU-b", "GPU-c"]):
     import ray
-    from orchestrator.launch import actors
+    from orchestrator.launch.ray import actors
 
     actors._RemoteRank = ray.remote(Reporter)
     launch = actors.Launch(
