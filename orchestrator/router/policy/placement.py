@@ -60,8 +60,7 @@ class Candidates:
     def __post_init__(self) -> None:
         request = self.demand.request
         self.pins = Pins(request.disagg_prefill_dp_rank, request.data_parallel_rank)
-        self._max_output_tokens = request.sampling_params.max_new_tokens or 0
-        self.is_brief = self._max_output_tokens <= thresholds.BRIEF_OUTPUT_TOKENS
+        self.max_output_tokens = request.sampling_params.max_new_tokens or 0
         self._prefix_pages, holders = self.fleet.prefixes.deepest(self.demand.keys)
         self._holders = list(islice(reversed(holders), thresholds.SAMPLED_HOLDER_RANKS))
         self._can_decode: dict[RankView, bool] = {}
@@ -148,7 +147,7 @@ class Candidates:
     @cached_property
     def _decode_seconds(self) -> float:
         demand, costs = self.demand, self.fleet.pool(None, None)[0].beat.costs
-        tokens = min(self._max_output_tokens, self.load_stats.mean_output_tokens)
+        tokens = min(self.max_output_tokens, self.load_stats.mean_output_tokens)
         return tokens * costs.streams(demand.streams, demand.streams * demand.tokens)
 
     def _queue_entry(self, rank: RankView, seconds: float, cached: int) -> QueuedPrompt:

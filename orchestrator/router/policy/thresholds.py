@@ -42,7 +42,9 @@ LONG_QUEUE_SHARE, FULL_DECODE_SHARE = 0.25, 0.5
 # wait this much of the time to its deadline. More uses spare time, and leaves streams less room.
 PACKED_CHUNK_SHARE, PACKED_WAIT_SHARE = 0.2, 0.6
 SPARE_PACKED_RANKS = 4  # These take streams if the packed ranks fill up between two ticks.
-BRIEF_OUTPUT_TOKENS = 20  # With so few, one slow gap would be their 95th percentile.
+# An answer that is limited to this length is not packed, since joining a full rank takes up to two
+# steps, a tenth of such an answer. Higher ends more answers sooner, and frees fewer ranks.
+UNPACKED_OUTPUT_TOKENS = 20
 
 # -- Admission
 LOOKAHEAD_REQUESTS = 8  # This many are tried on a tick, as pins differ. Each costs a placement.

@@ -39,9 +39,8 @@ def _prefill_ranks(candidates: Candidates, decode: RankView) -> list[RankView]:
 
 
 def _skips_handoff(candidates: Candidates, prefill: RankView, decode: RankView) -> bool:
-    """Under `auto`, a stream stays where it was prefilled, unless a proper handoff has room."""
+    """Under `auto`, a stream stays if it can, unless it would go from prefill to decode pool."""
     if candidates.disaggregate != "auto" or candidates.pins.decode not in (None, prefill.dp_rank):
         return False
-    is_proper = prefill.group.role == Role.PREFILL and decode.group.role == Role.DECODE
-    is_proper &= not (candidates.is_brief and (decode.load.prompts or decode.load.streams))
-    return not (is_proper and candidates.can_decode(decode)) and candidates.can_decode(prefill)
+    roles_match = prefill.group.role == Role.PREFILL and decode.group.role == Role.DECODE
+    return not (roles_match and candidates.can_decode(decode)) and candidates.can_decode(prefill)

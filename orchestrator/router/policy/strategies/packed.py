@@ -13,7 +13,8 @@ def place(candidates: Candidates) -> Placement | None:
     packed = candidates.sample_from(stats.packed_ranks)
     fullest_first = sorted(packed, key=candidates.gap_seconds, reverse=True) + stats.spare_ranks
     usable = (rank for rank in fullest_first if rank.matches(None, None))
-    if candidates.is_brief or not (decode := next(filter(candidates.can_decode, usable), None)):
+    is_short = candidates.max_output_tokens <= thresholds.UNPACKED_OUTPUT_TOKENS
+    if is_short or not (decode := next(filter(candidates.can_decode, usable), None)):
         return colocated.place(candidates)
 
     ranks = [rank for rank in candidates.sample(None, None) if decode.can_pull(rank)]
