@@ -19,9 +19,11 @@ from msgspec.structs import replace
 from engine_core.config.model import ModelConfig
 from orchestrator.router.fleet import Fleet
 from orchestrator.router.policy.load import QueuedPrompt
+from orchestrator.router.policy.load_stats import Size
 from orchestrator.router.policy.placement import Demand, Placement
 from orchestrator.router.policy.placer import Placer
 from orchestrator.router.policy.targets import Targets
+from orchestrator.router.policy.thresholds import SUSTAINED_SECONDS
 from orchestrator.router.profile import Profile
 from orchestrator.tools.bench.workload import at_rate
 from orchestrator.tools.planner.plan import fitting
@@ -151,7 +153,10 @@ def time_placement(profile: Profile, ranks: int = 1000, rounds: int = 2000) -> N
         rank.load.streams, rank.load.context = number % 100, number % 100 * 1000
         rank.load.prompts = [QueuedPrompt((0, 2), 0.1, 2) for _ in range(4)]
     report("in a burst")
-    placer.load_stats.assume_full_load(0)
+    placer.load_stats.take(0)
+    placer.load_stats.count_arrival(Size(seconds=SUSTAINED_SECONDS * ranks), 0, now=0)
+    placer.load_stats.take(0)
+    assert placer.load_stats.is_sustained
     report("under sustained load")
     for rank in fleet:
         rank.step_budget = Targets(gap=0.022).step_budget(beat.costs)

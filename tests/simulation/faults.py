@@ -20,6 +20,7 @@ from orchestrator.router.policy.load_stats import Size
 from orchestrator.router.policy.targets import Targets
 from orchestrator.tools.planner.world import ROUTER, World
 from tests.simulation import toy_model
+from tests.support.simulated import sustain_load
 from wire_protocol.commands import CommandCall, FlushCache
 from wire_protocol.costs import Costs
 from wire_protocol.mailbox import decode, encode
@@ -292,7 +293,7 @@ class FaultyWorld(World):
         load_stats = self.lifecycle.placer.load_stats
         for _ in range(self.rng.choice([0, 1000])):
             load_stats.count_arrival(Size(0, 0.05), 0.05, self.now)
-        load_stats.assume_full_load(self.now)
+        sustain_load(self)
 
     def flush(self, node):
         self.visit(node, node.rank.pages.flush)

@@ -4,6 +4,7 @@ import itertools
 import random
 
 from orchestrator.router.policy.targets import Targets
+from orchestrator.router.policy.thresholds import SUSTAINED_SECONDS
 from orchestrator.router.profile import Profile
 from orchestrator.tools.planner.replay import Arrangement, Replay
 from orchestrator.tools.workloads import Item
@@ -15,6 +16,14 @@ _ids = itertools.count(10**6)
 
 def deployment(disaggregate="auto", prefill=1, decode=1, profile=CPU, **targets):
     return Replay(profile, Arrangement(disaggregate, prefill, decode), Targets(**targets), 16)
+
+
+def sustain_load(world):
+    """Makes the router act as it does after a long spell of full load."""
+    stats, ranks = world.lifecycle.placer.load_stats, world.lifecycle.fleet.pool(None, None)
+    stats._offered_seconds = SUSTAINED_SECONDS * len(ranks)
+    stats._taken = stats._last_work = world.now
+    stats.take(world.now)
 
 
 def fresh(tokens):

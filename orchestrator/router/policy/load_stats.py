@@ -59,12 +59,6 @@ class LoadStats:
         count = bisect_left(self._sizes, size)
         return max(1.0, size.seconds * count / self._totals[count]) if count else 1.0
 
-    def assume_full_load(self, now: float) -> None:
-        """As if traffic had been running up to `now`."""
-        self._offered_seconds = thresholds.SUSTAINED_SECONDS * len(self._fleet.pool(None, None))
-        self._taken = self._last_work = now
-        self.take(now)
-
     def take(self, now: float) -> None:
         """Updates every figure. With T = SUSTAINED_SECONDS, load is sustained while:
 

@@ -140,16 +140,15 @@ class Study:
     def attainment(
         self, arrangement: Arrangement, rate: float, replay: type[Replay] = Replay
     ) -> float:
-        """The router starts as one does that has been under load, though with empty ranks.
+        """Returns the share of requests that meet both targets, on a server that starts idle.
 
-        Once it cannot pass, the replay stops, and this is the share of those sent so far.
+        A replay stops once it cannot pass, and the share is then of the requests sent so far.
         """
         items = self.paced(rate)
         gc.collect()
         gc.disable()  # a replay makes many objects and few cycles
         try:
             world = replay(self.profile, arrangement, self.targets, self.page_tokens)
-            world.lifecycle.placer.load_stats.assume_full_load(world.now)
             return world.play(items, most_missed=round((1 - ATTAINMENT) * len(items), 6))
         finally:
             gc.enable()

@@ -177,3 +177,11 @@ def test_heartbeats_carry_links_only_until_the_router_has_them(monkeypatch):
     world.run(until=lambda: len(beats) == 40)
     (again,) = fleet.groups[first.group.id].ranks.values()
     assert again is not first and all(map(again.can_pull, others))
+
+
+def test_a_short_answer_is_handed_off_to_a_busy_rank_like_any_other():
+    world = deployment()
+    world.submit(fresh(16), 300)
+    client = world.submit(fresh(100), 8)
+    finish(world)
+    assert route(client).transferred_tokens == 100

@@ -1,14 +1,16 @@
 from statistics import fmean
 
+import pytest
+
 from orchestrator.router.policy.thresholds import SUSTAINED_IDLE_SECONDS
-from tests.support.simulated import deployment, finish, fresh, poisson, route
+from tests.support.simulated import deployment, finish, fresh, poisson, route, sustain_load
 
 TIGHT_GAP, LOOSE_GAP = 0.022, 0.1
 
 
 def loaded(disaggregate, gap):
     world = deployment(disaggregate, 3, 3, gap=gap)
-    world.lifecycle.placer.load_stats.assume_full_load(world.now)
+    sustain_load(world)
     return world
 
 
@@ -40,3 +42,13 @@ def test_load_is_found_to_be_sustained_and_handoffs_resume_after_it():
     client = world.submit(fresh(100), 30)
     finish(world)
     assert route(client).transferred_tokens == 100
+
+
+@pytest.mark.parametrize(("output", "is_packed"), [(8, False), (100, True)])
+def test_only_a_long_answer_joins_the_packed_streams(output, is_packed):
+    world = loaded("auto", TIGHT_GAP)
+    talker, later = world.submit(fresh(16), 400), world.now + 2
+    world.run(until=lambda: world.now > later)
+    client = world.submit(fresh(200), output)
+    finish(world)
+    assert (route(client).decode_worker == route(talker).decode_worker) == is_packed
