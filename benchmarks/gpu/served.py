@@ -18,14 +18,14 @@ from orchestrator.api.http.access import Access
 from orchestrator.api.http.site import serving, settle_collector
 from orchestrator.api.http_app import build_app
 from orchestrator.tools.bench.load import Endpoint, run_load
-from orchestrator.tools.bench.report import Targets
+from orchestrator.tools.bench.report import GoodputTargets
 from orchestrator.tools.bench.workload import WORDS
 from orchestrator.tools.workloads import Item
 from wire_protocol.ranks import Role
 
 REQUEST_SECONDS = 40
 WARM_UP_TOKENS = 16
-NO_TARGETS = Targets(ttft_s=REQUEST_SECONDS, gap_s=REQUEST_SECONDS)
+NO_TARGETS = GoodputTargets(ttft_s=REQUEST_SECONDS, gap_s=REQUEST_SECONDS)
 
 
 class Load(NamedTuple):

@@ -56,7 +56,7 @@ def bench(
     import uvloop
 
     from orchestrator.tools.bench.load import Endpoint, run_load
-    from orchestrator.tools.bench.report import Targets, print_report
+    from orchestrator.tools.bench.report import GoodputTargets, print_report
     from orchestrator.tools.bench.workload import at_rate, parse_lengths, synthetic_mix
     from orchestrator.tools.workloads import read_trace
 
@@ -78,7 +78,9 @@ def bench(
         url=url, model=model, api_key=api_key, chat=chat, ignore_eos=ignore_eos, timeout=timeout
     )
     limit = concurrency if rate or trace else concurrency or DEFAULT_CONCURRENCY
-    report = uvloop.run(run_load(endpoint, workload, limit, Targets(ttft_target, gap_target)))
+    report = uvloop.run(
+        run_load(endpoint, workload, limit, GoodputTargets(ttft_target, gap_target))
+    )
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
     else:

@@ -1,1 +1,1 @@
-"""What a router shows of its work: metrics, traces, request ids and the page at `/`."""
+"""These show a router's work: metrics, traces, request ids and the page at `/`."""

@@ -1,4 +1,4 @@
-"""The last few minutes in short slots, so that the page has plots as soon as it opens."""
+"""Keeps the last few minutes in short slots, so that the page has plots as soon as it opens."""
 
 import math
 from collections import deque
@@ -14,7 +14,7 @@ KEPT_SLOTS = 150
 class Spread(msgspec.Struct):
     p50: float
     p99: float
-    target: float | None  # the median of those that the requests had
+    target: float | None  # This is the median of the requests' targets.
 
     @classmethod
     def of(cls, values: list[float], targets: list[float]) -> "Spread | None":
@@ -34,7 +34,7 @@ class Slot(msgspec.Struct):
     prompt_tokens: int
     cached_tokens: int
     in_target: int
-    judged: int  # ended requests that had a target to meet
+    judged: int  # This many requests ended that had a target to meet.
 
 
 @dataclass(slots=True)

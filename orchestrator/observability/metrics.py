@@ -39,7 +39,7 @@ def _buckets(least: float, most: float) -> list[float]:
 
 
 class BulkHistogram:
-    """For token gaps, which are too many to pay for `Histogram.observe` one at a time."""
+    """A histogram for token gaps, which are too many to pay for `Histogram.observe` on each."""
 
     def __init__(self, name: str, described: str, bounds: Sequence[float]) -> None:
         self._name = name
@@ -60,13 +60,13 @@ class BulkHistogram:
 @dataclass
 class FrontState:
     number: int
-    pid: int | None = None  # None between one process and the next
+    pid: int | None = None  # It is None between one process and the next.
     open_requests: Sized = ()
     restarts: int = 0
 
 
 class FrontMetrics:
-    """Of the processes of `--routers`."""
+    """The metrics of the front processes that `--routers` starts."""
 
     def __init__(self) -> None:
         self.states: list[FrontState] = []
@@ -74,9 +74,9 @@ class FrontMetrics:
     def collect(self) -> Iterator[Metric]:
         name, labels = "twinpool_front_{}".format, ["front"]
         restarts = CounterMetricFamily(name("restarts"), "Processes replaced.", labels=labels)
-        cpu = CounterMetricFamily(name("cpu_seconds"), "Of its present process.", labels=labels)
-        memory = GaugeMetricFamily(name("memory_bytes"), "Its resident memory.", labels=labels)
-        requests = GaugeMetricFamily(name("open_requests"), "Those that it holds.", labels=labels)
+        cpu = CounterMetricFamily(name("cpu_seconds"), "CPU time of its process.", labels=labels)
+        memory = GaugeMetricFamily(name("memory_bytes"), "Resident memory.", labels=labels)
+        requests = GaugeMetricFamily(name("open_requests"), "Requests in progress.", labels=labels)
         for state in self.states:
             front = [str(state.number)]
             restarts.add_metric(front, state.restarts)
@@ -148,7 +148,7 @@ class RankMetrics:
         state = _rank_gauge("state", "1 for the state that a rank is in.", "state")
         pages = _rank_gauge("kv_pages", "Pages of a rank's KV pool.", "state")
         drafts = CounterMetricFamily(
-            "twinpool_rank_draft_tokens", "Guessed tokens.", labels=[*RANK_LABELS, "state"]
+            "twinpool_rank_draft_tokens", "Draft tokens.", labels=[*RANK_LABELS, "state"]
         )
         plain = {
             "running": _rank_gauge("running", "Sequences that a rank is working on."),

@@ -1,7 +1,7 @@
 """Turns request records into metrics, history, traces and log lines.
 
-A token costs routing one `append`. The rest is done here in bulk: when a request ends, when a slot
-of the history does, and when somebody looks.
+A token costs the router one `append`. The rest is done here in bulk: when a request ends, when a
+slot of the history does, and when somebody looks.
 """
 
 import logging
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 RECENT_REQUESTS = 60
 RECENT_REFUSALS = 20
 ENDS_AT_ONCE = 64
-OLDEST_ARRIVAL_SECONDS = 600.0  # a client may set `created_time`, and its clock may be wrong
+OLDEST_ARRIVAL_SECONDS = 600.0  # A client may set `created_time`, and its clock may be wrong.
 
 
 def _for_each_tenant(length: int) -> dict[str, deque[RequestRecord]]:
@@ -34,14 +34,14 @@ def _for_each_tenant(length: int) -> dict[str, deque[RequestRecord]]:
 
 
 class Monitor:
-    """Use it from one thread."""
+    """The open and recent request records, and the figures drawn from them. Use one thread."""
 
     def __init__(self) -> None:
-        self.kv_bytes_per_token = 0  # if it is known
-        self.observers: list[Callable[[RequestRecord], None]] = []  # of records that have ended
+        self.kv_bytes_per_token = 0  # It stays 0 if the engine does not say.
+        self.observers: list[Callable[[RequestRecord], None]] = []  # Each gets ended records.
         self.metrics = Metrics()
         self.history = History(time.monotonic())
-        self.is_stopping = False  # the server is, and takes no new request
+        self.is_stopping = False  # A server that is stopping takes no new request.
         self.open_records: dict[RequestRecord, None] = {}
         self._ended = _for_each_tenant(RECENT_REQUESTS)
         # These are kept apart, so that a flood of them cannot hide the requests that were served.
@@ -49,11 +49,11 @@ class Monitor:
         self._uncounted_ends: list[tuple[RequestRecord, float]] = []
         self._uncounted_gaps: list[float] = []
         self._uncounted_tokens = 0
-        self._labelled = cache(Counter.labels)  # which checks its arguments, and takes a lock
+        self._labelled = cache(Counter.labels)  # Each uncached call checks labels and takes a lock.
 
     @property
     def recent(self) -> list[RequestRecord]:
-        """The last to end, in the order of their ends, and then all open ones, oldest first."""
+        """The records that ended last, in that order, and then the open ones, oldest first."""
         ended = sorted(
             chain(*self._ended.values(), *self._refused.values()),
             key=lambda record: record.ended or 0,
@@ -126,14 +126,14 @@ class Monitor:
         self.metrics.output_tokens.inc(tokens)
         self.metrics.open.set(len(self.open_records))
         self.metrics.waiting.set(self.waiting)
-        # Tokens of one step come together, and their gaps of 0 would hide how long a reader waits.
+        # Tokens of one step come together, and their gaps of 0 would hide how long a user waits.
         self.history.latest.gaps += gaps[bisect_right(gaps, 0) :]
         self.history.latest.output_tokens += tokens
         if self.history.is_due(now := time.monotonic()):
             self.history.roll(now)
 
     def _take_tokens(self, record: RequestRecord) -> None:
-        """Leaves each choice its latest time, which its next gap starts from."""
+        """Counts the new tokens. Each choice keeps its latest time, where its next gap starts."""
         if record.first_token is None:
             if not any(record.token_times):
                 return

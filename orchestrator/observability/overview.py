@@ -28,7 +28,7 @@ def overview(monitor: Monitor, workers: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _listed(records: list[RequestRecord]) -> list[RequestRecord]:
-    """Open ones come first. The oldest of them are kept, so none goes before it has ended."""
+    """Open records come first. The oldest are kept, so none leaves the list before it ends."""
     running = [record for record in records if not record.outcome][:LISTED_OPEN]
     return [*reversed(running), *(record for record in reversed(records) if record.outcome)]
 

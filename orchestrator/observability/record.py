@@ -9,9 +9,9 @@ KEPT_PLACEMENTS = 8
 
 class Outcome(enum.StrEnum):
     COMPLETED = "completed"
-    CANCELLED = "cancelled"  # its client left
-    REFUSED = "refused"  # the server was too busy, or had no worker for it
-    INVALID = "invalid"  # a worker found the request at fault
+    CANCELLED = "cancelled"  # Its client left.
+    REFUSED = "refused"  # The server was too busy, or had no worker for it.
+    INVALID = "invalid"  # A worker found the request at fault.
     FAILED = "failed"
 
     @classmethod
@@ -21,8 +21,8 @@ class Outcome(enum.StrEnum):
         return cls.FAILED if status >= 500 else cls.INVALID
 
 
-class Handoff(NamedTuple):
-    transport: str | None  # None if the receiver had all of the KV already
+class HandoffRecord(NamedTuple):
+    transport: str | None  # It is None if the receiver had all of the KV already.
     tokens: int
     seconds: float
 
@@ -35,11 +35,11 @@ class Phase(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class RequestRecord:
-    """Routing fills in what it knows, as it learns it. Times are those of `time.monotonic`."""
+    """The router fills this in as the request goes on. Times are those of `time.monotonic`."""
 
-    id: str  # safe to log
+    id: str  # It is safe to log.
     arrived: float
-    # For each choice, when its tokens came. Routing only appends; the monitor takes them away.
+    # The router appends the time of each choice's tokens, and the monitor takes them away.
     token_times: list[list[float]]
     traceparent: str | None = None
     tenant: str = ""
@@ -47,12 +47,12 @@ class RequestRecord:
     gap_target: float | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    dispatched: float | None = None  # when a worker was first given it
-    decode_began: float | None = None  # when its prompt's KV had reached another worker
-    prefill_worker: str | None = None  # the rank that gave its first token
-    decode_worker: str | None = None  # the rank that it ended on
-    placements: list[tuple[str, str]] = field(default_factory=list)  # the first and the latest
-    handoffs: list[Handoff] = field(default_factory=list)
+    dispatched: float | None = None  # A worker was first given the request then.
+    decode_began: float | None = None  # The prompt's KV had reached another worker then.
+    prefill_worker: str | None = None  # This rank gave the first token.
+    decode_worker: str | None = None  # The request ended on this rank.
+    placements: list[tuple[str, str]] = field(default_factory=list)  # The middle ones are cut.
+    handoffs: list[HandoffRecord] = field(default_factory=list)
     recoveries: int = 0
     preemptions: int = 0
 
@@ -63,7 +63,7 @@ class RequestRecord:
     gap_seconds: float = 0.0
     ended: float | None = None
     outcome: Outcome | None = None
-    refusal: str | None = None  # why; other errors may quote the request, and are not kept
+    refusal: str | None = None  # Only a refusal's message is kept, as others may quote the request.
 
     def place(self, prefill: str, decode: str) -> None:
         """Notes the ranks of an attempt. A recovery, a pre-emption and a drain each make one."""
@@ -83,7 +83,7 @@ class RequestRecord:
         return self.gap_seconds / self.gaps if self.gaps else None
 
     def phases(self, now: float) -> list[Phase]:
-        """Those that it has reached. Each starts where the one before it ends."""
+        """Returns the phases reached so far. Each starts where the one before it ends."""
         end = now if self.ended is None else self.ended
         starts = [("queue", self.arrived), ("prefill", self.dispatched)]
         if self.decode_began is not None:

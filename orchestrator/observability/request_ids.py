@@ -37,7 +37,7 @@ def resume(request_id: str | None, traceparent: str | None) -> None:
 
 
 def headers() -> dict[str, str]:
-    """Those with which another process's `begin` takes up this request."""
+    """Returns the headers with which another process's `begin` takes up this request."""
     if not (caller := current()):
         return {}
     trace = {TRACE_HEADER: caller.traceparent} if caller.traceparent else {}
@@ -49,7 +49,7 @@ def current() -> Caller | None:
 
 
 def mint() -> str:
-    """For a reply that the client has not named: the request's id, then `ID-1` and so on."""
+    """Names a reply that the client has not named: the request's id, then `ID-1` and so on."""
     if not (caller := current()):
         return _random_id()
     caller.minted += 1
@@ -57,7 +57,7 @@ def mint() -> str:
 
 
 def log_name(reply_id: str | None = None) -> str:
-    """What logs call a reply. It contains the request's id too, so that either one finds them."""
+    """Returns a reply's name in logs. It has the request's id too, so a search finds either."""
     name = _UNSAFE.sub("_", (reply_id or "")[: 2 * LONGEST_ID])
     if (caller := current()) and caller.request_id not in name:
         return f"{caller.request_id}/{name}" if name else caller.request_id

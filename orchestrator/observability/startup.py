@@ -13,7 +13,7 @@ from wire_protocol.errors import StartupError
 log = logging.getLogger("twinpool.requests")
 
 ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
-FLUSH_SECONDS = 2.0  # so that a collector which is down cannot hold up the exit
+FLUSH_SECONDS = 2.0  # A collector that is down must not hold up the exit.
 
 
 @contextlib.contextmanager

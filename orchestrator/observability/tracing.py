@@ -52,7 +52,7 @@ class Tracing:
         root.end(nanoseconds(record.ended))
 
     def shutdown(self) -> None:
-        """Blocks while it sends what is left."""
+        """Blocks until the remaining spans are sent."""
         self._provider.shutdown()
 
 
@@ -72,7 +72,7 @@ def _exporter() -> SpanExporter:
 
 
 def _attributes(record: RequestRecord) -> dict[str, dict[str, Any]]:
-    """By span."""
+    """Returns the attributes of each span, by its name."""
     spans: dict[str, dict[str, Any]] = {
         "router": {
             "twinpool.request_id": record.id,

@@ -13,7 +13,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from engine_core.kv_cache.page_keys import extend_keys, reuse_limit
-from orchestrator.observability.record import Handoff, RequestRecord
+from orchestrator.observability.record import HandoffRecord, RequestRecord
 from orchestrator.router.attempts import Attempts
 from orchestrator.router.commands import Commands
 from orchestrator.router.contract import Listener
@@ -230,7 +230,9 @@ class Lifecycle:
                     job.listener.on_prompt(event)
             case HandoffReport():
                 self.attempts.count_handed_off(attempt)
-                handoff = Handoff(event.transport, event.transferred_tokens, event.handoff_ms / 1e3)
+                handoff = HandoffRecord(
+                    event.transport, event.transferred_tokens, event.handoff_ms / 1e3
+                )
                 job.record.handoffs.append(handoff)
                 if not attempt.request.output_ids:
                     job.record.decode_began = now

@@ -16,10 +16,10 @@ import dateutil.parser
 
 from wire_protocol.errors import StartupError
 
-BLOCK_TOKENS = 512  # that each of Mooncake's `hash_ids` stands for
+BLOCK_TOKENS = 512  # Each of Mooncake's `hash_ids` stands for this many.
 MOST_TOKENS = 10_000_000
 
-# The columns as `_plain` spells them.
+# The columns are named as `_plain` spells them.
 _TIME, _BLOCKS = "timestamp", "hashids"
 _MOONCAKE, _AZURE = ("inputlength", "outputlength"), ("contexttokens", "generatedtokens")
 _EXPECTED = (
@@ -30,20 +30,22 @@ _WHOLE = re.compile(r"-?\d+(\.0+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*(?:(?!\1)[.,]0+)?")
 _GROUPED_TIME = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s])\d{3}(\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")
-_CELL_ERROR = re.compile(r"#{2,}|#[^\s\d#]\S*")  # as #N/A, #DIV/0! and a column too narrow
+_CELL_ERROR = re.compile(r"#{2,}|#[^\s\d#]\S*")  # These are #N/A, #DIV/0!, ### and the like.
 
-Record = tuple[str, dict[str, Any]]  # where it is in the file, and its fields
+Record = tuple[str, dict[str, Any]]  # A record has its place in the file, and its fields.
 
 
 class Item(NamedTuple):
-    arrival: float  # seconds after the start
+    """One request of a workload."""
+
+    arrival: float  # This is in seconds after the start.
     input_tokens: int
     output_tokens: int
-    blocks: tuple[int, ...] = ()  # prompts share a prefix as far as these agree
+    blocks: tuple[int, ...] = ()  # Prompts share a prefix as far as these agree.
     block_tokens: float = BLOCK_TOKENS
 
     def pieces(self) -> Iterator[tuple[int | None, int]]:
-        """The prompt, as runs of (block, tokens). No other prompt shares a run without a block."""
+        """Yields the prompt as runs of (block, tokens). A run with no block is never shared."""
         start = 0
         for index, block in enumerate(self.blocks, 1):
             end = min(self.input_tokens, round(index * self.block_tokens))
@@ -61,7 +63,7 @@ def read_trace(
     input_scale: float = 1.0,
     output_scale: float = 1.0,
 ) -> list[Item]:
-    """The earliest `requests`, with their times and lengths multiplied by the scales."""
+    """Reads the earliest `requests`, with their times and lengths multiplied by the scales."""
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
             data = file.read()
@@ -107,7 +109,7 @@ def _records(lines: list[str]) -> Iterator[Record]:
 
 
 def _json_records(lines: list[str], first: int) -> Iterator[Record]:
-    """Objects on a line each, spread over lines, or in an array."""
+    """Reads objects that have a line each, spread over lines, or stand in an array."""
     text = "\n".join("" if index < first else line for index, line in enumerate(lines))
     between = re.compile(r"(?:[\s,\[\]\ufeff]|(?:#|//).*)*+")
     decoder, position, line = json.JSONDecoder(), 0, 1
@@ -158,18 +160,18 @@ def _ungroup_times(records: list[Record], delimiter: str) -> None:
     for (where, fields), text in zip(records, times, strict=True):
         if _TWO_WAYS.fullmatch(text):
             if delimiter == "," and "." in text and not marks:
-                continue  # where commas part the cells, points mark decimals
+                continue  # Where commas part the cells, points mark decimals.
             if len(marks) != 1:
                 raise ValueError(f"{where}: {_two_ways(text, 'time')}")
             if text[-4] in marks:
-                fields[_TIME] = f"{text}0"  # four decimals cannot be taken for thousands
+                fields[_TIME] = f"{text}0"  # Four decimals cannot be taken for thousands.
                 continue
         if grouped := _GROUPED_TIME.fullmatch(text):
             fields[_TIME] = text.replace(grouped[1], "")
 
 
 def _decimal_mark(text: str) -> str | None:
-    """The one that this number shows, or rules in by grouping its thousands with the other."""
+    """Returns the decimal mark that a number shows, or implies by how it groups thousands."""
     if (grouped := _GROUPED_TIME.fullmatch(text)) and grouped[1] in ".,":
         return "," if grouped[1] == "." else "."
     return decimal[1] if (decimal := re.search(r"([.,])\d+$", text)) else None

@@ -224,6 +224,13 @@ class FaultyWorld(World):
         seconds = self.rng.uniform(0.1, 1) if self.chance(0.1) else 0.002
         self.after(seconds, partial(self.visit, node, finish))
 
+    def end_step(self, node, batch, results):
+        def finish():
+            node.stepping = False
+            node.rank.end_step(batch, results, self.now)
+
+        self.visit(node, finish)
+
     def probe(self, node, peer):
         link = Link("simulated") if self.can_read(node, peer) else Link(None, "out of reach")
         self.after(0.002, partial(self.visit, node, lambda: node.rank.end_probe(peer, link)))

@@ -5,7 +5,7 @@ import contextlib
 from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.observability.monitor import Monitor
-from orchestrator.observability.record import Handoff, Outcome
+from orchestrator.observability.record import HandoffRecord, Outcome
 from tests.support.scripted_pools import http_endpoint, scripted_service
 
 
@@ -33,7 +33,7 @@ def finish_request(monitor, name="first", ttft_target=None, gap_target=None):
     record.dispatched, record.decode_began = start + 0.125, start + 0.5
     record.place("prefill-0 rank 0", "decode-0 rank 0")
     record.token_times[0] += [start + 0.375, start + 0.625, start + 0.875]
-    record.handoffs.append(Handoff("shm", 24, 0.125))
+    record.handoffs.append(HandoffRecord("shm", 24, 0.125))
     monitor.close(record, Outcome.COMPLETED)
     return record
 

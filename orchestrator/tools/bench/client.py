@@ -14,14 +14,14 @@ from orchestrator.tools.bench.workload import prompt_for
 from orchestrator.tools.workloads import Item
 from wire_protocol.errors import StartupError
 
-LONGEST_REASON = 200
+MAX_REASON_CHARS = 200
 
 
 class Failure(Exception):
     """Why a request got no complete answer, as one printable line."""
 
     def __init__(self, reason: str) -> None:
-        line = " ".join(reason[: 2 * LONGEST_REASON].split())[:LONGEST_REASON]
+        line = " ".join(reason[: 2 * MAX_REASON_CHARS].split())[:MAX_REASON_CHARS]
         super().__init__("".join(filter(str.isprintable, line)))
 
 
@@ -29,7 +29,7 @@ class Failure(Exception):
 class Answer:
     input_tokens: int
     output_tokens: int
-    times: list[float]  # of each piece of text, from the request
+    times: list[float]  # Each piece of text came this many seconds after the request.
 
 
 class _Delta(msgspec.Struct):
@@ -73,7 +73,7 @@ _chunks = msgspec.json.Decoder(_Chunk)
 @dataclass(frozen=True, kw_only=True)
 class Client:
     session: aiohttp.ClientSession
-    base: str  # up to and including `/v1`
+    base: str  # This URL ends with `/v1`.
     chat: bool
     ignore_eos: bool
 
@@ -122,7 +122,7 @@ def api_base(url: str) -> str:
 
 
 def bearer(key: str | None, option: str) -> dict[str, str]:
-    key = key and key.strip().partition("\n")[0].strip()  # the server's variable may list several
+    key = key and key.strip().partition("\n")[0].strip()  # The variable may list several keys.
     if key and not key.isprintable():
         raise StartupError(f"Bad value for {option}. It holds a control character.")
     return {"Authorization": f"Bearer {key}"} if key else {}
@@ -148,7 +148,7 @@ async def request(
 
 
 async def read_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[_Chunk]:
-    """Of a stream, which must reach a finish_reason."""
+    """Yields a stream's chunks, and fails if it ends with no finish_reason."""
     finished = False
     async for line in response.content:
         name, _, data = line.partition(b":")

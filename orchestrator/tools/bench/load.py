@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from orchestrator.tools.bench.client import Answer, Client, Failure, api_base, bearer
-from orchestrator.tools.bench.report import Report, Targets, summarize
+from orchestrator.tools.bench.report import GoodputTargets, Report, summarize
 from orchestrator.tools.workloads import Item
 from wire_protocol.errors import StartupError
 
@@ -28,7 +28,7 @@ class Endpoint:
 
 
 async def run_load(
-    endpoint: Endpoint, workload: list[Item], concurrency: int | None, targets: Targets
+    endpoint: Endpoint, workload: list[Item], concurrency: int | None, targets: GoodputTargets
 ) -> Report:
     """With no `concurrency`, each request is sent as it arrives, however many are running."""
     base = api_base(endpoint.url)
@@ -65,7 +65,7 @@ async def _play(
         "{task.fields[failed]} failed",
         console=console,
         transient=True,
-        refresh_per_second=4,  # drawing must not show up in the timings
+        refresh_per_second=4,  # Drawing must not show up in the timings.
         disable=not console.is_terminal,
     )
     bar = progress.add_task("", total=len(workload), failed=0)

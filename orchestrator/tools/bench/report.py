@@ -14,7 +14,7 @@ from orchestrator.tools.bench.client import Answer, Failure
 REASONS_SHOWN = 10
 
 
-class Targets(msgspec.Struct, frozen=True):
+class GoodputTargets(msgspec.Struct, frozen=True):
     ttft_s: float
     gap_s: float
 
@@ -44,7 +44,7 @@ class Report(msgspec.Struct, kw_only=True):
     requests_per_s: float
     input_tokens_per_s: float
     output_tokens_per_s: float
-    targets: Targets
+    targets: GoodputTargets
     met_targets: int
     goodput_per_s: float
     ttft_s: Spread | None
@@ -53,7 +53,7 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 def spread(values: list[float]) -> Spread | None:
-    """Percentiles by nearest rank, so each is a value that was measured."""
+    """Takes percentiles by nearest rank, so each is a value that was measured."""
     if not values:
         return None
     ordered = sorted(values)
@@ -62,7 +62,7 @@ def spread(values: list[float]) -> Spread | None:
 
 
 def summarize(
-    model: str, outcomes: list[Answer | Failure], seconds: float, targets: Targets
+    model: str, outcomes: list[Answer | Failure], seconds: float, targets: GoodputTargets
 ) -> Report:
     answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
     failures = Counter(str(outcome) for outcome in outcomes if isinstance(outcome, Failure))

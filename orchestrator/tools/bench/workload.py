@@ -1,4 +1,4 @@
-"""What to send, and when."""
+"""Makes the prompts and arrival times of a run."""
 
 import random
 import re
@@ -14,7 +14,7 @@ _WORDS = """
     head house service friend father power hour game line end member law car city name team idea
 """
 WORDS = _WORDS.split()
-_RUN = random.getrandbits(64)  # so that a second run finds nothing in the server's prefix cache
+_RUN = random.getrandbits(64)  # A second run must find nothing in the prefix cache.
 
 
 def parse_lengths(text: str, option: str) -> range:
@@ -29,7 +29,7 @@ def parse_lengths(text: str, option: str) -> range:
 def synthetic_mix(
     count: int, rate: float | None, inputs: range, outputs: range, seed: int
 ) -> list[Item]:
-    """Poisson arrivals at `rate` a second, or all at once. The sizes do not depend on the rate."""
+    """Makes Poisson arrivals at `rate` a second, or all at once. Sizes do not depend on it."""
     draws = random.Random(seed)
     items, clock = [], 0.0
     for _ in range(count):
@@ -41,13 +41,13 @@ def synthetic_mix(
 
 
 def at_rate(items: list[Item], rate: float) -> list[Item]:
-    """The same arrivals, on a clock that gives them a mean of `rate` a second."""
+    """Rescales the arrivals to a mean of `rate` a second."""
     stretch = (len(items) - 1) / rate / (items[-1].arrival or 1)
     return [item._replace(arrival=item.arrival * stretch) for item in items]
 
 
 def prompt_for(item: Item) -> str:
-    """Within a run, equal blocks are equal words."""
+    """Returns the item's text. Within a run, equal blocks are equal words."""
     words = []
     for block, tokens in item.pieces():
         words += random.Random(None if block is None else f"{_RUN} {block}").choices(

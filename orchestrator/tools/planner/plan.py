@@ -19,7 +19,7 @@ from engine_core.loading.model_files import fetch_model, read_json
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.profile import Profile
 from orchestrator.tools.planner.replay import Arrangement
-from orchestrator.tools.planner.report import Plan
+from orchestrator.tools.planner.report import PlanReport
 from orchestrator.tools.planner.roofline import estimate
 from orchestrator.tools.planner.search import (
     PRECISION,
@@ -36,7 +36,7 @@ from wire_protocol.errors import StartupError
 
 _AS_PUBLISHED = ModelOptions()
 MOST_WORKERS = 1024
-MOST_PROCESSES = 16  # no more arrangements than this are tried at once
+MOST_PROCESSES = 16  # No more arrangements than this are tried at once.
 DEFAULT_GPU = "h100"
 
 
@@ -53,7 +53,7 @@ class Question:
     model_options: ModelOptions = _AS_PUBLISHED
 
 
-def make_plan(question: Question, trace: list[Item]) -> Plan:
+def make_plan(question: Question, trace: list[Item]) -> PlanReport:
     if not 2 <= question.workers <= MOST_WORKERS:
         raise StartupError(f"--workers must be from 2 to {MOST_WORKERS}.")
     config = load_config(question.model, question.model_options)
@@ -68,7 +68,7 @@ def make_plan(question: Question, trace: list[Item]) -> Plan:
     splits = [arrangement for arrangement in rates if arrangement.disaggregate == "always"]
     # Auto comes first, and wins a tie or a loss by one step: it alone follows the traffic.
     best = next(choice for choice in rates if rates[choice] * PRECISION**1.5 >= max(rates.values()))
-    return Plan(
+    return PlanReport(
         model=question.model,
         hardware=hardware,
         workers=question.workers,
@@ -137,7 +137,7 @@ def _measure(study: Study, workers: int, jobs: int | None) -> dict[Arrangement, 
             yield curve
 
     processes = min(jobs or len(os.sched_getaffinity(0)), MOST_PROCESSES)
-    ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN  # this process gets it, and ends the others
+    ignore_ctrl_c = signal.SIGINT, signal.SIG_IGN  # This process gets it, and ends the others.
     with multiprocessing.Pool(processes, signal.signal, ignore_ctrl_c) as pool, progress:
         return sweep(workers, study.estimate, measure)
 

@@ -13,8 +13,8 @@ from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel, work_of
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.profile import Profile
-from orchestrator.tools.planner.streams import OUTPUT_TOKEN, Client, Coasting
-from orchestrator.tools.planner.world import Node, World
+from orchestrator.tools.planner.streams import OUTPUT_TOKEN, Coasting, SimulatedClient
+from orchestrator.tools.planner.world import SimulatedRank, World
 from orchestrator.tools.workloads import Item
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Token
@@ -25,7 +25,7 @@ from worker_host.heartbeat import Identity
 from worker_host.rank import Rank
 
 MESSAGE_SECONDS = 0.0001
-IDLE_SECONDS = 2.0  # a longer pause with nothing to do is cut short
+IDLE_SECONDS = 2.0  # A longer pause with nothing to do is cut short.
 _DRAWN, _NOT_DRAWN = SpanResult([Token(OUTPUT_TOKEN)]), SpanResult()
 
 
@@ -43,7 +43,7 @@ class Arrangement(NamedTuple):
 @dataclass(slots=True)
 class _Device:
     coasting: Coasting
-    host: list[Node]  # the ranks that it shares cores with, and itself
+    host: list[SimulatedRank]  # These ranks, its own among them, share their cores.
 
 
 class _Pages(PagePool):
@@ -68,22 +68,22 @@ class Replay(World):
         self.profile, self.page_tokens = profile, page_tokens
         self.judged_by = targets
         self.sent = self.met = self.missed = 0
-        self._devices: dict[Node, _Device] = {}
+        self._devices: dict[SimulatedRank, _Device] = {}
         self._gap_target = targets.token_gap(profile.costs)
         self._fresh_ids = itertools.count(OUTPUT_TOKEN + 1)
         self._block_ids: dict[int, int] = defaultdict(self._fresh_ids.__next__)
         roles = [Role.PREFILL] * arrangement.prefill + [Role.DECODE] * arrangement.decode
-        host: list[Node] = []
+        host: list[SimulatedRank] = []
         for number, role in enumerate(roles):
             if number % profile.ranks_per_host == 0:
                 host = []
             node = self.add_rank(f"{role}-{number}", 0, role, self._build_rank)
             host.append(node)
             self._devices[node] = _Device(Coasting(node.rank.pages), host)
-        self.run(until=lambda: self.now > 3 * HEARTBEAT_SECONDS)  # every link has been probed
+        self.run(until=lambda: self.now > 3 * HEARTBEAT_SECONDS)  # By then all links are probed.
 
     def play(self, items: list[Item], most_missed: float = math.inf) -> float:
-        """The share of requests that met both targets. It stops once too many have missed."""
+        """Returns the share of requests that met both targets, stopping if too many miss."""
         previous = 0.0
         for item in items:
             self._wait(item.arrival - previous)
@@ -94,11 +94,11 @@ class Replay(World):
         self.run(until=lambda: self.met + self.missed == self.sent or self.missed > most_missed)
         return 1 - self.missed / self.sent
 
-    def submit(self, prompt: list[int], output_tokens: int) -> Client:
+    def submit(self, prompt: list[int], output_tokens: int) -> SimulatedClient:
         costs, params = self.profile.costs, SamplingParams(max_new_tokens=output_tokens, seed=0)
         self._gap_target = self.judged_by.token_gap(costs)
         ttft_target = self.judged_by.first_token(costs, len(prompt))
-        client = Client(
+        client = SimulatedClient(
             self._clock, self._count, self.now, ttft_target, self._gap_target, output_tokens
         )
         self.sent += 1
@@ -112,20 +112,20 @@ class Replay(World):
         self.after(ttft_target, partial(_expire, client))
         return client
 
-    def client_of(self, sequence: Sequence) -> Client | None:
+    def client_of(self, sequence: Sequence) -> SimulatedClient | None:
         attempt = self.lifecycle.attempts.by_rid.get(str(sequence.request.rid))
         listener = attempt.job.listener if attempt else None
-        return listener if isinstance(listener, Client) else None
+        return listener if isinstance(listener, SimulatedClient) else None
 
     def send(self, sender: Address, to: Address, message: Message) -> None:
         self.after(MESSAGE_SECONDS, partial(self.deliver, to, message))
 
-    def copy(self, node: Node, copy: Copy) -> None:
+    def copy(self, node: SimulatedRank, copy: Copy) -> None:
         seconds = self.profile.costs.copy * len(copy.targets) * self.page_tokens
         finish = partial(node.rank.end_copy, copy, "simulated", self.now + seconds)
         self.after(seconds, partial(self.visit, node, finish))
 
-    def begin_step(self, node: Node, has_news: bool = True) -> None:
+    def begin_step(self, node: SimulatedRank, has_news: bool = True) -> None:
         device, costs = self._devices[node], self.profile.costs
         coasting, width = device.coasting, self._width(node, device)
         seconds = costs.streams(coasting.streams, coasting.context)
@@ -136,7 +136,7 @@ class Replay(World):
             node.stepping, node.has_news = True, False
             self.after(seconds, partial(self._finish_step, node, batch, seconds))
 
-    def _finish_step(self, node: Node, batch: Batch | None, seconds: float) -> None:
+    def _finish_step(self, node: SimulatedRank, batch: Batch | None, seconds: float) -> None:
         coasting = self._devices[node].coasting
         node.has_news |= coasting.count_step(seconds > self._gap_target, self.now + MESSAGE_SECONDS)
         node.stepping = False
@@ -147,7 +147,7 @@ class Replay(World):
         else:
             self.begin_step(node, has_news=False)
 
-    def _report_step(self, node: Node, batch: Batch) -> None:
+    def _report_step(self, node: SimulatedRank, batch: Batch) -> None:
         results = [_DRAWN if span.draws else _NOT_DRAWN for span in batch.spans]
         node.rank.end_step(batch, results, self.now)
         for span in batch.spans:
@@ -156,7 +156,7 @@ class Replay(World):
             if goes_on and (client := self.client_of(sequence)):
                 self._devices[node].coasting.add(sequence, client)
 
-    def _width(self, node: Node, device: _Device) -> float:
+    def _width(self, node: SimulatedRank, device: _Device) -> float:
         if not (own := self.profile.cores):
             return 1.0
         busy = [other for other in device.host if other.stepping or other is node]
@@ -184,11 +184,11 @@ class Replay(World):
     def _clock(self) -> float:
         return self.now
 
-    def _count(self, client: Client) -> None:
+    def _count(self, client: SimulatedClient) -> None:
         self.met += bool(client.met)
         self.missed += not client.met
 
 
-def _expire(client: Client) -> None:
+def _expire(client: SimulatedClient) -> None:
     if client.ttft is None:
         client.judge(met=False)

@@ -1,4 +1,4 @@
-"""The outcome of a plan, for a person or a script."""
+"""Reports the outcome of a plan, to a person or a script."""
 
 import itertools
 import math
@@ -15,29 +15,29 @@ CHART_COLUMNS, CHART_ROWS, CHART_FLOOR = 64, 11, 0.8
 MARKS = [("A", "green"), ("C", "cyan"), ("S", "yellow")]
 
 
-class Plan(msgspec.Struct, kw_only=True):
+class PlanReport(msgspec.Struct, kw_only=True):
     simulated: bool = True
     model: str
     hardware: str
     workers: int
     profile: Profile
     requests_in_trace: int
-    requests: int  # that every replay had at least
-    too_long: int  # left out, as no worker could hold them
+    requests: int  # Every replay had at least this many.
+    too_long: int  # These were left out, as no worker could hold them.
     context_length: int
-    too_slow_alone: int  # replayed, though even an idle worker would answer them late
+    too_slow_alone: int  # These were replayed, though even an idle worker would answer them late.
     recorded_rate: float
     ttft_target_s: float | None  # None means that it grows with the prompt
     shortest_ttft_target_s: float
     gap_target_s: float
     goodput: dict[str, float]
-    curves: dict[str, list[tuple[float, float]]]  # (requests a second, share within both targets)
+    curves: dict[str, list[tuple[float, float]]]  # A point is (requests a second, share in time).
     best_split: str
-    recommended: str | None  # None if nothing meets the targets
+    recommended: str | None  # It is None if nothing meets the targets.
     serve: str | None
 
 
-def print_plan(plan: Plan) -> None:
+def print_plan(plan: PlanReport) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print(f"Simulated: {plan.model} on {plan.workers} workers ({plan.hardware})")
     for line in _conditions(plan):
@@ -62,7 +62,7 @@ def print_plan(plan: Plan) -> None:
     )
 
 
-def _conditions(plan: Plan) -> list[str]:
+def _conditions(plan: PlanReport) -> list[str]:
     ttft = f"{plan.shortest_ttft_target_s:.3g} s"
     if plan.ttft_target_s is None:
         ttft += " (more for long prompts)"
@@ -106,6 +106,6 @@ def _chart(curves: dict[str, list[tuple[float, float]]]) -> list[Text]:
 
 
 def _row(share: float) -> int:
-    """Rounded down, so that a rate which fails is never drawn on the line."""
+    """Returns a share's row, rounded down so that a rate which fails is never on the line."""
     depth = (1 - share) / (1 - CHART_FLOOR) * (CHART_ROWS - 1)
     return min(CHART_ROWS - 1, math.ceil(round(depth, 6)))

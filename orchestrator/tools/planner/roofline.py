@@ -9,26 +9,26 @@ from wire_protocol.costs import GPU_CHUNK_TOKENS, Costs
 from wire_protocol.errors import StartupError
 
 
-class Gpu(NamedTuple):
-    flops: float  # dense, at 16 bits
-    bandwidth: float  # of its memory, in bytes a second
-    memory: float
-    network: float  # bytes a second, of the NIC that usually comes with it
+class GpuSpec(NamedTuple):
+    flops: float  # This is for dense products at 16 bits.
+    memory_bytes_per_second: float
+    memory_bytes: float
+    network_bytes_per_second: float  # This is for the NIC that usually comes with the card.
 
 
 GPUS = {
-    "a100": Gpu(312e12, 2.04e12, 80e9, 25e9),
-    "b200": Gpu(2250e12, 8.0e12, 180e9, 50e9),
-    "h100": Gpu(989e12, 3.35e12, 80e9, 50e9),
-    "h200": Gpu(989e12, 4.8e12, 141e9, 50e9),
-    "l4": Gpu(121e12, 0.3e12, 24e9, 12.5e9),
-    "l40s": Gpu(362e12, 0.864e12, 48e9, 12.5e9),
+    "a100": GpuSpec(312e12, 2.04e12, 80e9, 25e9),
+    "b200": GpuSpec(2250e12, 8.0e12, 180e9, 50e9),
+    "h100": GpuSpec(989e12, 3.35e12, 80e9, 50e9),
+    "h200": GpuSpec(989e12, 4.8e12, 141e9, 50e9),
+    "l4": GpuSpec(121e12, 0.3e12, 24e9, 12.5e9),
+    "l40s": GpuSpec(362e12, 0.864e12, 48e9, 12.5e9),
 }
 
-# The shares of each peak that are assumed.
+# These shares of each peak are assumed.
 MATMUL, ATTENTION, BANDWIDTH, MEMORY, NETWORK = 0.6, 0.5, 0.8, 0.9, 0.8
-SHARDING = 0.9  # of the speed that is kept each time the TP size doubles
-LAUNCH_SECONDS = 0.0005  # for a step, beside reading the weights
+SHARDING = 0.9  # This share of the speed is kept each time the TP size doubles.
+LAUNCH_SECONDS = 0.0005  # A step pays this, beside reading the weights.
 
 
 def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
@@ -37,9 +37,9 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
     if config.heads % tp_size:
         raise StartupError(f"--tp-size must divide the model's {config.heads} attention heads.")
     shards = tp_size * SHARDING ** (tp_size.bit_length() - 1)
-    flops, bandwidth = gpu.flops * shards, gpu.bandwidth * BANDWIDTH * shards
+    flops, bandwidth = gpu.flops * shards, gpu.memory_bytes_per_second * BANDWIDTH * shards
     kv_bytes = config.kv_bytes_per_token * max(1.0, tp_size / config.kv_heads)
-    memory = gpu.memory * MEMORY * tp_size
+    memory = gpu.memory_bytes * MEMORY * tp_size
     if (pool := int((memory - config.weight_bytes) / kv_bytes)) < 1024:
         raise StartupError(
             f"The model does not fit: its weights take {config.weight_bytes / 1e9:.0f} GB of the "
@@ -57,7 +57,7 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
         draw=head / (flops * MATMUL),
         pair=4 * config.layers * config.heads * config.head_dim / (flops * ATTENTION),
         context=kv_bytes / bandwidth,
-        copy=kv_bytes / (gpu.network * NETWORK * tp_size),
+        copy=kv_bytes / (gpu.network_bytes_per_second * NETWORK * tp_size),
         chunk_tokens=GPU_CHUNK_TOKENS,
     )
     return Profile(costs=costs, kv_cache_tokens=pool)

@@ -16,28 +16,28 @@ from orchestrator.tools.planner.replay import Arrangement, Replay
 from orchestrator.tools.workloads import Item
 
 ATTAINMENT = 0.9
-PRECISION = 1.04  # every rate that is tried is a power of this, so that arrangements meet the same
-ROUGH_STEPS = 4  # of those powers: how closely a split is measured when it is far from the best
-SHARE_PER_STEP = 0.012  # by which attainment usually falls
-LONGEST_FIRST_STRIDE, LONGEST_STRIDE = 5, 20  # steps
-WIDEST_SEARCH = 100  # times above or below the estimate
+PRECISION = 1.04  # Rates are powers of this step, so that all arrangements are tried at the same.
+ROUGH_STEPS = 4  # A split that is far from the best is measured only this closely.
+SHARE_PER_STEP = 0.012  # Attainment usually falls by this much with each step.
+MAX_FIRST_STRIDE_STEPS, MAX_STRIDE_STEPS = 5, 20
+WIDEST_SEARCH = 100  # The search gives up at this many times above or below the estimate.
 # Queues and unfinished answers can hide an overload for a while. So a replay lasts
 # this many TTFT targets, and this many mean answers at the gap target.
 LEAST_SPAN, LEAST_ANSWERS = 20, 4
-MOST_REPLAYED = 28_000  # requests, to that end
-PAGES_PER_PROMPT, LARGEST_PAGE = 16, 512  # larger pages than the server's make a replay quicker
+MOST_REPLAYED = 28_000  # No replay is lengthened beyond this many requests.
+PAGES_PER_PROMPT, LARGEST_PAGE = 16, 512  # Larger pages than the server's make a replay quicker.
 COARSE_SPLITS = 8
 STRETCHES = 4
-REQUESTS_PER_WORKER, MOST_EXCERPTED = 400, 8000  # in the excerpt of a long trace
-LONG_PROMPT = 8192  # tokens, that take as long to replay as one more request
+REQUESTS_PER_WORKER, MOST_EXCERPTED = 400, 8000  # These size the excerpt of a long trace.
+LONG_PROMPT = 8192  # This many tokens take as long to replay as one more request.
 
-Curve = dict[float, float]  # the share of requests that met both targets, by rate
+Curve = dict[float, float]  # It maps a rate to the share of requests that met both targets.
 
 
 class Task(NamedTuple):
     arrangement: Arrangement
     guess: float
-    rival: float = 0.0  # a goodput that is known; far below it, a rough answer will do
+    rival: float = 0.0  # Far below this known goodput, a rough answer will do.
 
 
 def goodput(curve: Curve) -> float:
@@ -54,8 +54,8 @@ def next_rate(curve: Curve, guess: float, steps: int = 1) -> float | None:
         is_close = _step(high) - _step(low) <= steps
         return None if is_close else PRECISION ** ((_step(low) + _step(high)) // 2)
     distance = round(abs(curve[low or high] - ATTAINMENT) / SHARE_PER_STEP)
-    doubling = min(2 ** (len(curve) - 1), LONGEST_STRIDE)
-    stride = max(steps, min(distance, LONGEST_FIRST_STRIDE), doubling)
+    doubling = min(2 ** (len(curve) - 1), MAX_STRIDE_STEPS)
+    stride = max(steps, min(distance, MAX_FIRST_STRIDE_STEPS), doubling)
     rate = PRECISION ** (_step(low) + stride if low else _step(high) - stride)
     return rate if 1 / WIDEST_SEARCH < rate / guess < WIDEST_SEARCH else None
 
@@ -69,13 +69,13 @@ def _step(rate: float) -> int:
 
 
 def least_requests(trace: list[Item], workers: int) -> int:
-    """How many make an excerpt: fewer if prompts are long, as those are slow to replay."""
+    """Returns an excerpt's length, which is less if prompts are long and so slow to replay."""
     weight = fmean(1 + item.input_tokens / LONG_PROMPT for item in trace)
     return round(min(MOST_EXCERPTED, REQUESTS_PER_WORKER * workers) / weight)
 
 
 def excerpt(items: list[Item], requests: float) -> list[Item]:
-    """Evenly spaced stretches of a long trace, joined, so that a change in its mix still shows."""
+    """Joins evenly spaced stretches of a long trace, so that a change in its mix still shows."""
     length = max(2, round(requests / STRETCHES))
     if STRETCHES * length >= len(items):
         return items
@@ -100,7 +100,7 @@ class Study:
 
     @cached_property
     def items(self) -> list[Item]:
-        """What every replay has at least."""
+        """The requests that every replay has at least."""
         return excerpt(self.trace, self.least_requests)
 
     @property
@@ -116,7 +116,7 @@ class Study:
         return max(PAGE_TOKENS, size) if fits else PAGE_TOKENS
 
     def too_slow_alone(self) -> int:
-        """How many requests an idle worker would answer late, even with every core of its host."""
+        """Counts the requests that an idle worker would answer late, even with a whole host."""
         costs = self.profile.costs
         speedup = costs.speedup(self.profile.ranks_per_host if self.profile.cores else 1)
         return sum(
@@ -146,7 +146,7 @@ class Study:
         """
         items = self.paced(rate)
         gc.collect()
-        gc.disable()  # a replay makes many objects and few cycles
+        gc.disable()  # A replay makes many objects and few cycles.
         try:
             world = replay(self.profile, arrangement, self.targets, self.page_tokens)
             return world.play(items, most_missed=round((1 - ATTAINMENT) * len(items), 6))
@@ -154,7 +154,7 @@ class Study:
             gc.enable()
 
     def paced(self, rate: float) -> list[Item]:
-        """Enough of the trace, with its clock changed.
+        """Returns enough of the trace for a replay, rescaled to `rate`.
 
         It repeats only as a whole, which keeps its mix, and with prefixes of its own each time.
         """
@@ -176,19 +176,19 @@ class Study:
         ]
 
     def estimate(self, arrangement: Arrangement) -> float:
-        """The rate that would keep the workers busy, as a place to start."""
-        costs, reading, writing = self.profile.costs, 0.0, 0.0
+        """Returns the rate that would keep the workers 85% busy, where a search starts."""
+        costs, prefill_s, decode_s = self.profile.costs, 0.0, 0.0
         for item, cached in self._with_reuse():
-            reading += costs.lone_prompt(cached, item.input_tokens)
-            writing += item.output_tokens * costs.streams(1, item.input_tokens)
-        writing /= max(0.1, 1 - costs.step / self.targets.step_budget(costs))
+            prefill_s += costs.lone_prompt(cached, item.input_tokens)
+            decode_s += item.output_tokens * costs.streams(1, item.input_tokens)
+        decode_s /= max(0.1, 1 - costs.step / self.targets.step_budget(costs))
         _, prefill, decode = arrangement
         if arrangement.disaggregate == "always":
-            return 0.85 * len(self.items) * min(prefill / reading, decode / writing)
-        return 0.85 * len(self.items) * (prefill + decode) / (reading + writing)
+            return 0.85 * len(self.items) * min(prefill / prefill_s, decode / decode_s)
+        return 0.85 * len(self.items) * (prefill + decode) / (prefill_s + decode_s)
 
     def _with_reuse(self) -> Iterator[tuple[Item, int]]:
-        """Each request, and the tokens of it that an unbounded cache would hold."""
+        """Yields each request, and the tokens of it that an unbounded cache would hold."""
         seen: set[int] = set()
         for item in self.items:
             shared = len(list(itertools.takewhile(seen.__contains__, item.blocks)))
@@ -201,7 +201,7 @@ def sweep(
     estimate: Callable[[Arrangement], float],
     measure: Callable[[list[Task]], Iterable[Curve]],
 ) -> dict[Arrangement, Curve]:
-    """Auto, colocated and the splits: of many, evenly spaced ones and then those near the best.
+    """Measures auto, colocated, evenly spaced splits, and then the splits near the best.
 
     Each search starts from its estimate, corrected by the results so far.
     """

@@ -20,11 +20,11 @@ GAP_PERCENTILE = 0.95
 
 
 @dataclass(slots=True, eq=False)
-class Client:
+class SimulatedClient:
     """Judges one request as its tokens come."""
 
     clock: Callable[[], float]
-    on_verdict: Callable[["Client"], None]
+    on_verdict: Callable[["SimulatedClient"], None]
     sent: float
     ttft_target: float
     gap_target: float
@@ -64,13 +64,13 @@ class Client:
 @dataclass(slots=True)
 class _Coast:
     sequence: Sequence
-    client: Client
+    client: SimulatedClient
     steps: int
     slow_steps_before: int
 
 
 class Coasting:
-    """The streams of one rank that coast."""
+    """The coasting streams of one rank."""
 
     def __init__(self, pages: PagePool) -> None:
         self.streams = self.context = 0
@@ -78,8 +78,8 @@ class Coasting:
         self._steps = self._slow_steps = 0
         self._ending: dict[int, list[_Coast]] = defaultdict(list)
 
-    def add(self, sequence: Sequence, client: Client) -> None:
-        """Until its page is full, or only its last token is left."""
+    def add(self, sequence: Sequence, client: SimulatedClient) -> None:
+        """Lets a stream coast until its page is full, or only its last token is left."""
         left = client.output_tokens - sequence.generated - 1
         if (steps := min(left, -sequence.computed % self._pages.page_tokens)) > 0:
             sequence.paused = True
@@ -104,7 +104,7 @@ class Coasting:
         self.context -= len(sequence.tokens) + coast.steps
         choice = client.job.choices[0]
         if not sequence.pages or not choice.attempt:
-            return  # it was pre-empted, and has gone on elsewhere
+            return  # It was pre-empted, and has gone on elsewhere.
         tokens = [OUTPUT_TOKEN] * coast.steps
         sequence.tokens += tokens
         self._pages.advance(sequence, sequence.computed + coast.steps)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from bootstrap.receiver import Copy
-from engine_core.batch import Batch, SpanResult
 from orchestrator.router.lifecycle import Lifecycle
 from orchestrator.router.policy.targets import Targets
 from wire_protocol.outputs import StepOutput
@@ -22,13 +21,13 @@ ROUTER = Address("router", 1)
 
 
 @dataclass(slots=True, eq=False)
-class Node:
-    """One incarnation of a rank."""
+class SimulatedRank:
+    """One incarnation of a simulated rank."""
 
     identity: Identity
     rank: Rank
     stepping: bool = False
-    has_news: bool = False  # something has happened to the rank since its step began
+    has_news: bool = False  # Something has happened to the rank since its step began.
 
     @property
     def address(self) -> Address:
@@ -38,7 +37,7 @@ class Node:
 class World(ABC):
     def __init__(self, disaggregate: str, targets: Targets, seed: int) -> None:
         self.now = 0.0
-        self.nodes: dict[Address, Node] = {}
+        self.nodes: dict[Address, SimulatedRank] = {}
         self.lifecycle = Lifecycle(
             disaggregate, targets, partial(self.send, ROUTER), random.Random(seed)
         )
@@ -51,14 +50,14 @@ class World(ABC):
         """Calls `deliver` whenever the network would."""
 
     @abstractmethod
-    def begin_step(self, node: Node) -> None:
-        """Starts the rank's next step, if it has one. `Node.stepping` is true until it ends."""
+    def begin_step(self, node: SimulatedRank) -> None:
+        """Starts the rank's next step, if it has one. `node.stepping` is true until it ends."""
 
     @abstractmethod
-    def copy(self, node: Node, copy: Copy) -> None:
+    def copy(self, node: SimulatedRank, copy: Copy) -> None:
         """Calls `Rank.end_copy` through `visit` when the copy would be done."""
 
-    def probe(self, node: Node, peer: Peer) -> None:
+    def probe(self, node: SimulatedRank, peer: Peer) -> None:
         node.rank.end_probe(peer, Link("simulated"))
 
     def after(self, seconds: float, action: Callable[[], None]) -> None:
@@ -71,14 +70,14 @@ class World(ABC):
 
     def add_rank(
         self, group: str, dp_rank: int, role: Role, build: Callable[[Identity], Rank]
-    ) -> Node:
+    ) -> SimulatedRank:
         number = next(self._order) + 1
         settings = RankSettings(
             model="", group=group, dp_rank=dp_rank, role=role, router=ROUTER, kv_cache_tokens=0
         )
         peer = Peer(str(number), Address(group, number), "", (), 0, b"")
         identity = Identity(settings, peer, number, self.now)
-        node = self.nodes[peer.address] = Node(identity, build(identity))
+        node = self.nodes[peer.address] = SimulatedRank(identity, build(identity))
         self.after(0, partial(self._tick_rank, node))
         return node
 
@@ -90,7 +89,7 @@ class World(ABC):
         elif isinstance(message, Heartbeat):
             self.lifecycle.on_heartbeat(message, self.now)
 
-    def visit(self, node: Node, action: Callable[[], None]) -> None:
+    def visit(self, node: SimulatedRank, action: Callable[[], None]) -> None:
         """Runs `action` on the rank's I/O thread, then does what the rank asks for."""
         if node.address not in self.nodes:
             return
@@ -101,14 +100,7 @@ class World(ABC):
             self.begin_step(node)
             self._act(node)
 
-    def end_step(self, node: Node, batch: Batch, results: list[SpanResult]) -> None:
-        def finish() -> None:
-            node.stepping = False
-            node.rank.end_step(batch, results, self.now)
-
-        self.visit(node, finish)
-
-    def _act(self, node: Node) -> None:
+    def _act(self, node: SimulatedRank) -> None:
         for action in node.rank.take_actions(self.now):
             match action:
                 case SendMessage():
@@ -122,7 +114,7 @@ class World(ABC):
         self.lifecycle.tick(self.now)
         self.after(HEARTBEAT_SECONDS, self._tick_router)
 
-    def _tick_rank(self, node: Node) -> None:
+    def _tick_rank(self, node: SimulatedRank) -> None:
         def tick() -> None:
             node.rank.tick(self.now)
             self.after(HEARTBEAT_SECONDS, partial(self._tick_rank, node))

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as MockHost
 
 from orchestrator.tools.bench.client import Answer, Failure
-from orchestrator.tools.bench.report import Targets, spread, summarize
+from orchestrator.tools.bench.report import GoodputTargets, spread, summarize
 from orchestrator.tools.bench.workload import parse_lengths, synthetic_mix
 from wire_protocol.errors import StartupError
 
@@ -125,7 +125,7 @@ def test_goodput_counts_only_requests_that_meet_both_targets():
         Answer(10, 2, [1.0, 2.0]),  # writes slowly
         Failure("no"),
     ]
-    report = summarize("m", outcomes, 10.0, Targets(ttft_s=2.0, gap_s=0.25))
+    report = summarize("m", outcomes, 10.0, GoodputTargets(ttft_s=2.0, gap_s=0.25))
     assert (report.goodput_per_s, report.requests_per_s, report.failed) == (0.3, 0.5, 1)
     assert (report.output_tokens_per_s, report.gap_s.p50, report.gap_s.max) == (1.3, 0.25, 1.0)
 
