@@ -14,7 +14,7 @@ from orchestrator.router.policy import thresholds
 from orchestrator.router.policy.roles import decode_use
 from wire_protocol.ranks import Role
 
-FORGET_SECONDS = 1.0  # after a stopped group's death, so that its last heartbeats have come
+FORGET_SECONDS = 1.0  # A stopped group stays on record until its last heartbeats have come.
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Pool:
     """The groups that may be started in one role, whichever role they take later."""
 
     role: Role
-    ids: tuple[str, ...]  # the first `least` are running already
+    ids: tuple[str, ...]  # The first `least` of them are running already.
     least: int
     dp_size: int
 
@@ -39,10 +39,10 @@ class _Capacity:
 
     role: Role | None
     pools: Sequence[Pool]
-    coping: float
-    short: float
-    needed: float  # no group was spare
-    changed: float  # in its number of ranks
+    coping: float  # They had enough ranks.
+    short: float  # They had too few.
+    needed: float  # No group was spare.
+    changed: float  # Their number of ranks changed.
     ranks: int = 0
 
 
@@ -63,8 +63,8 @@ class Scaler:
         self._running = {name: pool for pool in pools for name in pool.ids[: pool.least]}
         self._leaving: set[str] = set()
         self._measured = now
-        self._in_use = dict.fromkeys(Role, 0.0)  # ranks
-        self._queued = 0.0
+        self._ranks_in_use = dict.fromkeys(Role, 0.0)
+        self._queued_share = 0.0  # Requests wait in the router for this share of the time.
         roles_are_kept = lifecycle.placer.hands_off and not lifecycle.placer.is_flexible
         self._capacities = [
             _Capacity(role, [p for p in pools if role in (None, p.role)], now, now, now, now)
@@ -72,7 +72,7 @@ class Scaler:
         ]
 
     def decide(self, now: float, evicted: Collection[str] = ()) -> Changes:
-        """`evicted` names the groups whose nodes are about to go. They are drained and replaced."""
+        """Returns the changes. `evicted` groups are losing their nodes, and are replaced."""
         changes = Changes()
         self._measure(now)
         self._forget_stopped(now)
@@ -90,29 +90,27 @@ class Scaler:
         return changes
 
     def _resize(self, capacity: _Capacity, now: float, changes: Changes) -> None:
+        """Grows to `demand / GROW_TO_SHARE` ranks once `demand / ranks > GROW_ABOVE_SHARE`.
+
+        It drops a group once `demand / (ranks - group size) < SHRINK_BELOW_SHARE`.
+        """
         ranks, demand = len(self._fleet.pool(capacity.role, None)), self._demand(capacity.role)
         if ranks != capacity.ranks:
             capacity.ranks, capacity.changed = ranks, now
-        blamed = self._queued > thresholds.OFTEN_QUEUED_SHARE and capacity.role in (
-            None,
-            max(Role, key=self._fullness),
-        )
-        if blamed or self._fullness(capacity.role) > thresholds.GROW_ABOVE_SHARE:
+        is_fullest = capacity.role in (None, max(Role, key=self._fullness))
+        causes_queue = is_fullest and self._queued_share > thresholds.OFTEN_QUEUED_SHARE
+        if causes_queue or self._fullness(capacity.role) > thresholds.GROW_ABOVE_SHARE:
             capacity.short = now
         else:
             capacity.coping = now
         surplus = self._least_useful(capacity)
-        if (
-            self._queued > thresholds.SELDOM_QUEUED_SHARE
-            or not surplus
-            or demand >= thresholds.SHRINK_BELOW_SHARE * (ranks - surplus.size)
-        ):
+        is_spare = surplus and demand < thresholds.SHRINK_BELOW_SHARE * (ranks - surplus.size)
+        if not is_spare or self._queued_share > thresholds.SELDOM_QUEUED_SHARE:
             capacity.needed = now
 
         if now - max(capacity.coping, capacity.changed) >= thresholds.SETTLE_SECONDS:
-            self._grow(
-                capacity, max(1, math.ceil(demand / thresholds.GROW_TO_SHARE) - ranks), changes
-            )
+            wanted_ranks = math.ceil(demand / thresholds.GROW_TO_SHARE)
+            self._grow(capacity, max(1, wanted_ranks - ranks), changes)
         if now - capacity.short >= thresholds.CANCEL_SECONDS:
             self._cancel(capacity)
         settled = now - capacity.changed >= min(thresholds.SETTLE_SECONDS, self._shrink_seconds)
@@ -120,17 +118,17 @@ class Scaler:
             self._retire(surplus.id)
 
     def _measure(self, now: float) -> None:
-        """A rank that reads prompts is wholly in use, since it does so whenever it can."""
+        """Updates moving averages. A rank that prefills counts as full, as it never idles then."""
         weight = 1 - math.exp((self._measured - now) / thresholds.USE_SMOOTHING_SECONDS)
         self._measured = now
-        self._queued += weight * (bool(self._lifecycle.admission) - self._queued)
+        self._queued_share += weight * (bool(self._lifecycle.admission) - self._queued_share)
         for role in Role:
             ranks = self._fleet.pool(role, None)
             in_use = sum(1 if rank.load.prompts else decode_use(rank) for rank in ranks)
-            self._in_use[role] += weight * (in_use - self._in_use[role])
+            self._ranks_in_use[role] += weight * (in_use - self._ranks_in_use[role])
 
     def _demand(self, role: Role | None) -> float:
-        return self._in_use[role] if role else sum(self._in_use.values())
+        return self._ranks_in_use[role] if role else sum(self._ranks_in_use.values())
 
     def _fullness(self, role: Role | None) -> float:
         return self._demand(role) / max(1, len(self._fleet.pool(role, None)))
@@ -150,7 +148,10 @@ class Scaler:
                     self._retire(name)
 
     def _least_useful(self, capacity: _Capacity) -> Group | None:
-        """Never one whose role an operator set, nor a role's last unless its pool may be empty."""
+        """Returns the group with the fewest streams, of those that may be stopped.
+
+        That excludes a role that an operator set, and a role's last group if its pool needs one.
+        """
         candidates = []
         for pool in capacity.pools:
             up = [self._fleet.groups[name] for name in self._members(pool) if self._is_up(name)]
@@ -198,8 +199,8 @@ class Scaler:
                 continue
             deaths = [rank.died for rank in group.ranks.values()]
             if not all(died is not None and now - died > FORGET_SECONDS for died in deaths):
-                self._fleet.set_draining(group, True)  # it may have first spoken as it was stopped
+                self._fleet.set_draining(group, True)  # It may have joined just as it was stopped.
             elif len(self._fleet.groups) > 1:
                 self._fleet.forget(group)
-            else:  # requests are sized by what some rank has said, so one stays on record
+            else:  # Requests are sized by some rank's heartbeat, so one group stays on record.
                 self._fleet.set_draining(group, False)

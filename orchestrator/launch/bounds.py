@@ -1,15 +1,15 @@
-"""The groups that a deployment starts with, and those that it may grow to. Free of I/O."""
+"""The groups that a deployment starts with, and those that it may grow to. It does no I/O."""
 
 from dataclasses import replace
 
 from orchestrator.launch.autoscaler import Pool
-from orchestrator.launch.layout import Group, Layout
+from orchestrator.launch.layout import GroupLayout, Layout
 from wire_protocol.config.settings import ServeSettings
 from wire_protocol.ranks import Role
 
 
 def at_maximum(settings: ServeSettings) -> ServeSettings:
-    """One machine is divided once, so groups that may come later get their shares now."""
+    """Returns the settings with both pools at full size, as a machine is divided only once."""
     return replace(
         settings,
         prefill=settings.max_prefill or settings.prefill,
@@ -20,7 +20,7 @@ def at_maximum(settings: ServeSettings) -> ServeSettings:
 class Bounds:
     def __init__(self, settings: ServeSettings, planned: Layout) -> None:
         """Groups beyond those of `planned` are shaped like the first of their pool."""
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, GroupLayout] = {}
         self.pools: list[Pool] = []
         for role, least, most in (
             (Role.PREFILL, settings.prefill, settings.max_prefill),

@@ -1,4 +1,4 @@
-"""Decides the groups on CPUs, each rank's cores, and the size of the KV pools. Free of I/O."""
+"""Decides the groups on CPUs, each rank's cores, and the size of the KV pools. It does no I/O."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from orchestrator.launch.layout import (
     GIB,
     CpuShare,
     Layout,
-    Node,
+    RayNode,
     asked_tokens,
     build_layout,
     whole_pages,
@@ -27,12 +27,12 @@ from wire_protocol.config.settings import ServeSettings
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 
-CORES_PER_RANK = 16  # a machine with more gets more groups rather than wider ones
-RANK_OVERHEAD = GIB // 4  # Python, torch and one step's activations
+CORES_PER_RANK = 16  # A machine with more gets more groups, and not wider ones.
+RANK_OVERHEAD_BYTES = GIB // 4  # This holds Python, torch and one step's activations.
 # A pool that nobody asked for stays modest, since the machine may be someone's laptop.
 DEFAULT_POOL_BYTES = 4 * GIB
 DEFAULT_POOL_TOKENS = 65_536
-SMALLEST_DEFAULT_POOL = 512
+SMALLEST_POOL_TOKENS = 512
 
 
 def on_own_cpus(
@@ -43,7 +43,9 @@ def on_own_cpus(
     machine: Machine,
 ) -> Layout:
     by_cores = int(min(len(machine.cores), machine.cpu_quota)) // CORES_PER_RANK
-    by_memory = machine.free_memory // (config.weight_bytes + RANK_OVERHEAD + DEFAULT_POOL_BYTES)
+    by_memory = machine.free_memory // (
+        config.weight_bytes + RANK_OVERHEAD_BYTES + DEFAULT_POOL_BYTES
+    )
     pools = pool_shapes(settings, config, roles)
     default = max(1, min(by_cores, by_memory) // total_shards(pools))
     shapes = group_shapes(group_counts(settings, pools, default))
@@ -54,7 +56,10 @@ def on_own_cpus(
 
 
 def on_cluster_cpus(
-    settings: ServeSettings, config: ModelConfig, draft: ModelConfig | None, nodes: Sequence[Node]
+    settings: ServeSettings,
+    config: ModelConfig,
+    draft: ModelConfig | None,
+    nodes: Sequence[RayNode],
 ) -> Layout:
     roles = pool_roles(settings)
     counts = group_counts(settings, pool_shapes(settings, config, roles), default=1)
@@ -69,17 +74,17 @@ def on_cluster_cpus(
 
 
 def _shard_memory(
-    settings: ServeSettings, role: Role, threads: int, nodes: Sequence[Node]
+    settings: ServeSettings, role: Role, threads: int, nodes: Sequence[RayNode]
 ) -> int | None:
-    """None if the pool has no node yet, and no option says what its nodes will have."""
+    """Returns the bytes for each shard, or None if neither a node nor an option tells them."""
     if gib := settings.prefill_memory_gib if role is Role.PREFILL else settings.decode_memory_gib:
         return int(gib * GIB)
     usable = [node for node in nodes if role in node.roles and node.cpus >= threads]
     return min((node.memory * threads // node.cpus for node in usable), default=None)
 
 
-def _most_threads(role: Role, shapes: list[Shape], nodes: Sequence[Node]) -> int:
-    """For each shard, such that the pool's nodes hold every group that may land on them."""
+def _most_threads(role: Role, shapes: list[Shape], nodes: Sequence[RayNode]) -> int:
+    """Returns the most threads a shard can have while the pool's nodes hold all their groups."""
     nodes = [node for node in nodes if role in node.roles]
     roles = {role}.union(*(node.roles for node in nodes if node.cpus))
     shapes = [shape for shape in shapes if shape.role in roles]
@@ -102,14 +107,14 @@ def _share_cpus(machine: Machine, ranks: int) -> list[CpuShare]:
 
 
 def _split_cores(cores: Sequence[Core], ranks: int) -> list[tuple[int, ...]]:
-    """One thread for each physical core: SMT siblings are used only when cores run out."""
+    """Returns each rank's CPUs, one for each core. SMT siblings are used only if cores run out."""
     if len(cores) < ranks:
         depth = max(map(len, cores))
         cpus = [core[level] for level in range(depth) for core in cores if level < len(core)]
         return [(cpus[rank % len(cpus)],) for rank in range(ranks)]
     cpus = [core[0] for core in cores]
     if len(cpus) >= 4 * ranks and all(len(core) == 1 for core in cores):
-        cpus.pop()  # for the router, since one interrupted thread holds up a whole step
+        cpus.pop()  # The router gets one, since an interrupted thread holds up a whole step.
     size, extra = divmod(len(cpus), ranks)
     starts = [rank * size + min(rank, extra) for rank in range(ranks + 1)]
     return [tuple(cpus[starts[rank] : starts[rank + 1]]) for rank in range(ranks)]
@@ -122,10 +127,13 @@ def _pool_tokens(
     memory: Mapping[Role, int | None],
     draft: ModelConfig | None,
 ) -> int:
-    """Every rank has a pool of this size, so it must fit the `memory` of a shard in each pool."""
+    """Returns the one size of every rank's KV pool, which must fit each role's `memory`.
+
+    By default it is `(memory - weights - overhead) / 2`, up to the `DEFAULT_POOL` limits.
+    """
     sizes = {shape.role: shape.leader_bytes(config, draft) for shape in shapes}
     limits = [
-        (available, weights + RANK_OVERHEAD, token_bytes)
+        (available, weights + RANK_OVERHEAD_BYTES, token_bytes)
         for role, (weights, token_bytes) in sizes.items()
         if (available := memory[role]) is not None
     ]
@@ -135,7 +143,7 @@ def _pool_tokens(
             *(DEFAULT_POOL_BYTES // token_bytes for _, token_bytes in sizes.values()),
             *((available - fixed) // 2 // token_bytes for available, fixed, token_bytes in limits),
         )
-        one_sequence = (settings.max_model_len or SMALLEST_DEFAULT_POOL) + PAGE_TOKENS - 1
+        one_sequence = (settings.max_model_len or SMALLEST_POOL_TOKENS) + PAGE_TOKENS - 1
         tokens = whole_pages(max(tokens, one_sequence))
     for available, fixed, token_bytes in limits:
         if fixed + (pool := tokens * token_bytes) > available:

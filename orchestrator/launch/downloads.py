@@ -13,7 +13,7 @@ Settings = TypeVar("Settings", bound=EngineOptions)
 
 
 async def fetch(model: str, weights: bool, revision: str | None) -> Path:
-    """Not on the loop's own threads, which it waits for: Ctrl-C abandons a download."""
+    """Downloads on a thread that the event loop will not wait for, so that Ctrl-C abandons it."""
     thread = ThreadPoolExecutor(1, "download")
     fetched = thread.submit(fetch_model, model, weights, revision)
     thread.shutdown(wait=False)

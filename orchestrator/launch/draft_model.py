@@ -1,4 +1,4 @@
-"""Checks that `--draft-model` can guess for the model, before any weights are downloaded."""
+"""Checks that `--draft-model` can draft for the model, before any weights are downloaded."""
 
 from pathlib import Path
 
@@ -26,5 +26,5 @@ async def read_draft(
 
 
 def _vocabulary(folder: Path) -> object:
-    """Without the added tokens, in which the models of a family often differ."""
+    """Reads the vocabulary without added tokens, in which a family's models often differ."""
     return read_json(folder / "tokenizer.json").get("model", {}).get("vocab")

@@ -1,4 +1,4 @@
-"""Chooses the TP size and the number of groups on GPUs, where no option does. Free of I/O."""
+"""Chooses the TP size and the number of groups on GPUs, where no option does. It does no I/O."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ USEFUL_POOL_TOKENS, USEFUL_POOL_SHARE = 131_072, 0.25
 @dataclass(frozen=True)
 class GpuHost:
     gpus: int
-    roles: tuple[Role, ...] = tuple(Role)  # the pools that may use it
+    roles: tuple[Role, ...] = tuple(Role)  # These pools may use it.
 
 
 class _FreeGpus:
@@ -63,7 +63,7 @@ def choose_shapes(
     hosts: Sequence[GpuHost],
     gpu_bytes: float | None,
 ) -> list[Shape]:
-    """Each pool's shape, at the smallest TP size that leaves a useful KV pool.
+    """Returns each pool's shape, at the smallest TP size that leaves a useful KV pool.
 
     If none does, it is the size that leaves the most. `gpu_bytes` is what a shard may use of its
     GPU, and with that unknown, nothing is split.
@@ -72,7 +72,7 @@ def choose_shapes(
     if not gpu_bytes:
         return options[0]
     for tp_size in range(2, max(host.gpus for host in hosts) + 1):
-        with contextlib.suppress(StartupError):  # the model does not divide by it
+        with contextlib.suppress(StartupError):  # The model may not divide by this size.
             options.append(pool_shapes(settings, config, roles, tp_size))
 
     def hold_weights(pools: list[Shape]) -> bool:
@@ -94,7 +94,7 @@ def choose_shapes(
 def fill_gpus(
     settings: ServeSettings, pools: Sequence[Shape], hosts: Sequence[GpuHost]
 ) -> dict[Shape, int]:
-    """The groups in each pool. Those that no option sizes grow in turn while a group fits."""
+    """Counts each pool's groups. Pools that no option sizes grow in turn while a group fits."""
     counts, free = _fewest_groups(settings, pools), _FreeGpus(hosts)
     if not free.take_all(counts):
         return counts
@@ -109,7 +109,7 @@ def fill_gpus(
 
 
 def _fewest_groups(settings: ServeSettings, pools: Sequence[Shape]) -> dict[Shape, int]:
-    """The prefill pool may be left out, unless some option counts on it."""
+    """Returns each pool's least count. That of prefill is 0, unless some option needs it."""
     needs_prefill = settings.disaggregate == "always" or any(
         (
             settings.prefill is not None,
@@ -133,7 +133,7 @@ def _pool_ratio(
     shape: Shape,
     gpu_bytes: float,
 ) -> float:
-    """The tokens of KV that a rank would have room for, divided by those that it should have."""
+    """Returns the tokens of KV that a rank would have room for, over those that it should have."""
     weight_bytes, token_bytes = shape.leader_bytes(config, draft)
     room = (gpu_bytes * (1 - OVERHEAD_SHARE) - OVERHEAD_BYTES - weight_bytes) / token_bytes
     useful = min(USEFUL_POOL_TOKENS, math.ceil(USEFUL_POOL_SHARE * gpu_bytes / token_bytes))

@@ -1,4 +1,4 @@
-"""Gives the groups their GPUs, and refuses those that cannot fit. Free of I/O."""
+"""Gives the groups their GPUs, and refuses those that cannot fit. It does no I/O."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from engine_core.config.model import ModelConfig
 from orchestrator.launch.gpu_defaults import GpuHost, choose_shapes, fill_gpus
 from orchestrator.launch.hardware import Machine, labelled_gpu_memory
-from orchestrator.launch.layout import GIB, CpuShare, Layout, Node, asked_tokens, build_layout
+from orchestrator.launch.layout import GIB, CpuShare, Layout, RayNode, asked_tokens, build_layout
 from orchestrator.launch.shapes import (
     Shape,
     asked_cpus,
@@ -20,7 +20,7 @@ from wire_protocol.config.settings import ServeSettings
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 
-THREADS_PER_GPU = 2  # one decides, and one launches kernels
+THREADS_PER_GPU = 2  # One schedules, and one launches kernels.
 
 
 def on_own_gpus(
@@ -68,9 +68,12 @@ def on_own_gpus(
 
 
 def on_cluster_gpus(
-    settings: ServeSettings, config: ModelConfig, draft: ModelConfig | None, nodes: Sequence[Node]
+    settings: ServeSettings,
+    config: ModelConfig,
+    draft: ModelConfig | None,
+    nodes: Sequence[RayNode],
 ) -> Layout:
-    """The first group of each pool may wait for busy GPUs. Further groups take only free ones."""
+    """Lays the pools out on Ray's GPUs. Only each pool's first group may wait for busy ones."""
     roles = pool_roles(settings)
     nodes = [node for node in nodes if set(roles) & set(node.roles)]
     hosts = [GpuHost(node.gpus, node.roles) for node in nodes]
@@ -79,11 +82,11 @@ def on_cluster_gpus(
     gpu_bytes = smallest * (settings.gpu_memory_utilization or 1.0)
     pools = choose_shapes(settings, config, draft, roles, hosts, gpu_bytes)
     counts = group_counts(settings, pools, default=1)
-    if nodes:  # or else an autoscaler has yet to add them, and may add as many as are asked for
+    if nodes:  # With none, an autoscaler may yet add as many as are asked for.
         fitting = fill_gpus(settings, pools, hosts)
         counts = {pool: min(count, fitting[pool]) for pool, count in counts.items()}
     idle = 0
-    if not (settings.max_prefill or settings.max_decode):  # which need the free GPUs to grow into
+    if not (settings.max_prefill or settings.max_decode):  # Growth needs the free GPUs.
         threads = max(_gpu_threads(settings, role) for role in roles)
         free = [
             GpuHost(min(n.gpus - n.busy_gpus, (n.cpus - n.busy_cpus) // threads), n.roles)

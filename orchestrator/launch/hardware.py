@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-Core = tuple[int, ...]  # the logical CPUs of one physical core
+Core = tuple[int, ...]  # These are the logical CPUs of one physical core.
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 # Ray names a node's GPUs but not their memory. This is the least that each is sold with, in MiB.
@@ -39,7 +39,7 @@ class Card:
 class Machine:
     cores: tuple[Core, ...]
     free_memory: int
-    cpu_quota: float = math.inf  # CPU time allowed, in cores
+    cpu_quota: float = math.inf  # This is the CPU time allowed, in cores.
     gpus: tuple[Card, ...] = ()
 
 
@@ -54,18 +54,18 @@ def detect_machine(root: Path = Path("/")) -> Machine:
 
 
 def detect_gpus() -> tuple[Card, ...]:
-    """Those that torch could use, found without importing it."""
+    """Finds the GPUs that torch could use, without importing it."""
     if not shutil.which("nvidia-smi") or metadata.version("torch").endswith("+cpu"):
         return ()
     query = ["--query-gpu=uuid,memory.total,memory.free", "--format=csv,noheader,nounits"]
     listing = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True)
-    if listing.returncode:  # the tool is installed, but no driver or no card
+    if listing.returncode:  # The tool is installed, but there is no driver or no card.
         return ()
     return visible_gpus(listing.stdout, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def visible_gpus(listing: str, visible: str | None) -> tuple[Card, ...]:
-    """As in CUDA, `visible` has indices or starts of UUIDs, and ends at one that names nothing."""
+    """Applies CUDA_VISIBLE_DEVICES: indices or starts of UUIDs, up to one that names nothing."""
     cards = []
     for line in listing.splitlines():
         uuid, *sizes = line.split(", ")
@@ -84,7 +84,7 @@ def visible_gpus(listing: str, visible: str | None) -> tuple[Card, ...]:
 
 
 def labelled_gpu_memory(labels: Mapping[str, str]) -> int | None:
-    """The bytes on each GPU of a Ray node with these labels, if they name a known card."""
+    """Returns the bytes on each GPU of a Ray node with these labels, if they name a known card."""
     mebibytes = GPU_MEBIBYTES.get(labels.get(ACCELERATOR_LABEL, ""))
     return mebibytes and mebibytes << 20
 
@@ -108,7 +108,7 @@ def _read(path: Path) -> str:
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
-    """The folders of our cgroups and of their ancestors, since any of them may set a limit."""
+    """Yields the folders of our cgroups and their ancestors, as any of them may set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))

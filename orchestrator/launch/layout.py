@@ -1,4 +1,4 @@
-"""A deployment's groups, with what each rank is given, on either device. Free of I/O."""
+"""A deployment's groups, with what each rank is given, on either device. It does no I/O."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,16 +17,16 @@ GIB = 1 << 30
 @dataclass(frozen=True)
 class CpuShare:
     threads: int
-    cores: tuple[int, ...] = ()  # none where the rank cannot have cores of its own
+    cores: tuple[int, ...] = ()  # It is empty if the rank cannot have cores of its own.
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupLayout:
     id: str
     role: Role
-    ranks: tuple[CpuShare, ...]  # each is for all the shards of its rank
+    ranks: tuple[CpuShare, ...]  # Each share is for all the shards of one rank.
     tp_size: int = 1
-    gpus: tuple[str, ...] = ()  # for each shard, where Ray is not the one to choose
+    gpus: tuple[str, ...] = ()  # There is one for each shard, unless Ray chooses them.
 
     @property
     def shards(self) -> int:
@@ -35,13 +35,13 @@ class Group:
 
 @dataclass(frozen=True)
 class Layout:
-    groups: tuple[Group, ...]
-    kv_cache_tokens: int | None  # None: each rank measures what its GPUs have room for
-    context_length: int  # at most; a smaller pool lowers it
+    groups: tuple[GroupLayout, ...]
+    kv_cache_tokens: int | None  # With None, each rank measures what its GPUs have room for.
+    context_length: int  # A smaller KV pool lowers this.
     shares_experts: bool = False
     gpus_per_shard: float = 0.0
-    memory_share: float = 1.0  # of each GPU, for all the shards on it
-    idle_gpus: int = 0  # those that are free, and that no group will take
+    memory_share: float = 1.0  # All the shards on a GPU may use this share of it together.
+    idle_gpus: int = 0  # These are free, and no group will take them.
 
     @property
     def ranks(self) -> int:
@@ -49,15 +49,15 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Node:
+class RayNode:
     """What one node of a shared Ray cluster offers."""
 
     cpus: int
     memory: int
     gpus: int = 0
     labels: dict[str, str] = field(default_factory=dict, kw_only=True)
-    roles: tuple[Role, ...] = field(default=tuple(Role), kw_only=True)  # the pools that may use it
-    busy_cpus: int = field(default=0, kw_only=True)  # held by other jobs
+    roles: tuple[Role, ...] = field(default=tuple(Role), kw_only=True)  # These pools may use it.
+    busy_cpus: int = field(default=0, kw_only=True)  # Other jobs hold these.
     busy_gpus: int = field(default=0, kw_only=True)
 
 
@@ -68,7 +68,7 @@ def build_layout(
     shares: list[CpuShare],
     tokens: int | None,
 ) -> Layout:
-    """`shares` has one for each shard."""
+    """Names the groups and deals out `shares`, of which there is one for each shard."""
     wanted = settings.max_model_len
     if wanted and wanted > config.max_positions:
         raise StartupError(
@@ -90,7 +90,9 @@ def build_layout(
     for shape, count in Counter(shapes).items():
         for index in range(count):
             ranks = tuple(claim(shape.shard.tp_size) for _ in range(shape.dp_size))
-            groups.append(Group(f"{shape.role}-{index}", shape.role, ranks, shape.shard.tp_size))
+            groups.append(
+                GroupLayout(f"{shape.role}-{index}", shape.role, ranks, shape.shard.tp_size)
+            )
     return Layout(
         tuple(groups),
         tokens,

@@ -1,4 +1,4 @@
-"""Chooses the device, and lays the deployment out on it. Free of I/O."""
+"""Chooses the device, and lays the deployment out on it. It does no I/O."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from engine_core.config.quantization import check_quantization
 from orchestrator.launch.cpu_layout import on_cluster_cpus, on_own_cpus
 from orchestrator.launch.gpu_layout import on_cluster_gpus, on_own_gpus
 from orchestrator.launch.hardware import Machine
-from orchestrator.launch.layout import Layout, Node
+from orchestrator.launch.layout import Layout, RayNode
 from orchestrator.launch.shapes import pool_roles
 from wire_protocol.config.settings import ServeSettings
 from wire_protocol.errors import StartupError
@@ -21,7 +21,7 @@ def plan_machine(
     roles: Sequence[Role] | None = None,
     draft: ModelConfig | None = None,
 ) -> Layout:
-    """The layout for a machine that the deployment has to itself."""
+    """Returns the layout for a machine that the deployment has to itself."""
     roles = roles or pool_roles(settings)
     if _uses_gpus(settings, config, len(machine.gpus)):
         return on_own_gpus(settings, config, draft, roles, machine)
@@ -31,10 +31,10 @@ def plan_machine(
 def plan_cluster(
     settings: ServeSettings,
     config: ModelConfig,
-    nodes: Sequence[Node],
+    nodes: Sequence[RayNode],
     draft: ModelConfig | None = None,
 ) -> Layout:
-    """The layout for a shared cluster, where Ray counts CPUs but assigns no cores.
+    """Returns the layout for a shared cluster, where Ray counts CPUs but assigns no cores.
 
     A pool that starts empty and may grow is given one group, as the pattern for those to come.
     """

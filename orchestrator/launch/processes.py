@@ -13,7 +13,7 @@ from worker_host.distributed.tp_processes import start_process, why_ended
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
-RESTART_SECONDS = 2.0  # between starts, which paces a rank that keeps failing
+RESTART_SECONDS = 2.0  # Starts are this far apart, which paces a rank that keeps failing.
 
 
 class RankProcess:

@@ -15,14 +15,14 @@ class Shape:
 
     role: Role
     dp_size: int
-    shard: Shard  # the first of its group
+    shard: Shard  # This is the first shard of the group.
 
     @property
     def shards(self) -> int:
         return self.dp_size * self.shard.tp_size
 
     def leader_bytes(self, config: ModelConfig, draft: ModelConfig | None) -> tuple[int, int]:
-        """The bytes of weights, and of one token's KV, on a rank's fullest shard."""
+        """Returns the bytes of weights, and of one token's KV, on a rank's fullest shard."""
         weights, token = self.shard.weight_bytes(config), self.shard.kv_bytes_per_token(config)
         if draft:
             return weights + draft.weight_bytes, token + draft.kv_bytes_per_token
@@ -43,7 +43,7 @@ def asked_cpus(settings: ServeSettings, role: Role) -> int | None:
 
 
 def pool_roles(settings: ServeSettings) -> list[Role]:
-    """The pools that may ever have a group."""
+    """Returns the pools that may ever have a group."""
     return [Role.DECODE] if settings.prefill == 0 and not settings.max_prefill else list(Role)
 
 

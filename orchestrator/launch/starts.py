@@ -1,15 +1,15 @@
-"""Turns the options and a layout into what each rank is told. Free of I/O."""
+"""Turns the options and a layout into what each rank is told. It does no I/O."""
 
-from orchestrator.launch.layout import Group, Layout
+from orchestrator.launch.layout import GroupLayout, Layout
 from wire_protocol.config.settings import EngineOptions
 from wire_protocol.ranks import RankSettings
 from wire_protocol.request import Address
 
 
 def rank_starts(
-    options: EngineOptions, layout: Layout, group: Group, router: Address
+    options: EngineOptions, layout: Layout, group: GroupLayout, router: Address
 ) -> list[RankSettings]:
-    """The processes to start for a group. Each starts those that it steps with."""
+    """Returns the settings of a group's leading processes. Each starts its own TP and EP peers."""
     together = len(group.ranks) if layout.shares_experts else 1
     starts = []
     for first in range(0, len(group.ranks), together):
@@ -30,7 +30,7 @@ def rank_starts(
             group=group.id,
             role=group.role,
             router=router,
-            host=router.host,  # a Ray actor puts its own node's address here
+            host=router.host,  # A Ray actor puts its own node's address here.
             dp_rank=first,
             dp_size=together,
             tp_size=group.tp_size,

@@ -1,4 +1,4 @@
-"""The attempts that are under way: starts them on the ranks, ends them, and keeps the accounts."""
+"""Starts and ends attempts on the ranks, and counts each in the loads of its ranks."""
 
 import random
 
@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from orchestrator.router.contract import Route
 from orchestrator.router.fleet import Fleet, RankView
-from orchestrator.router.job import Attempt, Choice, Job, continuation
+from orchestrator.router.job import Attempt, Job, JobChoice, continuation
 from orchestrator.router.policy.placement import Placement
 from wire_protocol.dispatch import Dispatch, Leg, Phase, RemotePrefix
 from wire_protocol.ranks import Abort
@@ -22,13 +22,13 @@ class Attempts:
         self._rng = rng
 
     def on(self, rank: RankView) -> list[Attempt]:
-        """Those that depend on `rank`."""
+        """Returns the attempts that still depend on `rank`."""
         return [attempt for attempt in self._by_rank.get(rank, ()) if rank in attempt.ranks]
 
     def launch(
         self,
         job: Job,
-        choices: list[Choice],
+        choices: list[JobChoice],
         placement: Placement,
         now: float,
         adopt: tuple[str, int] | None = None,
@@ -36,12 +36,12 @@ class Attempts:
         prefill, decode = placement.prefill, placement.decode
         job.attempts_started += 1
         rid = f"{job.id}.{job.attempts_started}"
-        leg = job.paired_leg if job.attempts_started == 1 else None  # a room is used once
+        leg = job.paired_leg if job.attempts_started == 1 else None  # A room is used once.
         due_in_seconds = placement.prompt.due[1] - now
         dispatch = Dispatch(continuation(job, choices, rid), leg, due_in_seconds, adopt)
-        if lender := placement.prefix_holder:
+        if holder := placement.prefix_holder:
             dispatch.remote_prefix = RemotePrefix(
-                self._mint_room(lender), lender.peer, placement.prefix_pages
+                self._mint_room(holder), holder.peer, placement.prefix_pages
             )
         attempt = Attempt(rid, job, choices, prefill, decode, dispatch, now, self._fleet.serial)
         route = Route(
@@ -78,7 +78,7 @@ class Attempts:
         if attempt.prompt:
             costs = attempt.prefill.beat.costs
             attempt.prompt.seconds = costs.prompt(computed, attempt.prompt_tokens) + costs.draw
-            self._count_arrived(attempt)  # its pages are reserved when the first chunk is offered
+            self._count_arrived(attempt)  # Decode reserves pages when the first chunk is offered.
 
     def count_prefilled(self, attempt: Attempt) -> None:
         if attempt.prompt:
@@ -92,7 +92,7 @@ class Attempts:
         attempt.handed_off = True
         self.count_prefilled(attempt)
 
-    def detach(self, choice: Choice, tell_ranks: bool) -> None:
+    def detach(self, choice: JobChoice, tell_ranks: bool) -> None:
         """Stops listening to the choice's attempt, which ends once it has no choice left."""
         if not (attempt := choice.attempt):
             return
@@ -107,7 +107,7 @@ class Attempts:
             abort = Abort(attempt.rid, attempt.choices.index(choice))
         else:
             abort = Abort(attempt.rid)
-            tell_ranks |= len(ranks) > 1  # the other leg would wait for ever
+            tell_ranks |= len(ranks) > 1  # The other leg would wait for ever.
             self._forget(attempt)
         if tell_ranks:
             for rank in ranks:
@@ -138,5 +138,5 @@ class Attempts:
 
 
 def mint_room(rng: random.Random, dp_size: int, dp_rank: int) -> int:
-    """63 bits, never 0, and with the prefill rank as its remainder."""
+    """Returns a random 63-bit room that is never 0, with `room % dp_size == dp_rank`."""
     return rng.randrange(1, 2**63 // dp_size) * dp_size + dp_rank

@@ -9,7 +9,7 @@ from wire_protocol.errors import RequestError
 from wire_protocol.ranks import SILENCE_SECONDS
 from wire_protocol.request import Send
 
-CONFIRM_SECONDS = 2 * SILENCE_SECONDS  # by then, a rank that is only silent counts as dead
+CONFIRM_SECONDS = 2 * SILENCE_SECONDS  # By then, a rank that is only silent counts as dead.
 
 
 class Commands:
@@ -27,7 +27,7 @@ class Commands:
 
     def issue(self, command: AnyCommand, ranks: Iterable[RankView] | None = None) -> None:
         """Sends `command` to `ranks`, or to all, in place of an equal one that is still owed."""
-        self._owed = {rank: self._owed.get(rank, {}) for rank in self._fleet}  # drops those gone
+        self._owed = {rank: self._owed.get(rank, {}) for rank in self._fleet}  # Old ranks go.
         call = CommandCall(self._rng.randrange(1, 2**63), command)
         for rank in self._fleet if ranks is None else ranks:
             self._owed.setdefault(rank, {})[command] = call

@@ -29,16 +29,19 @@ class Route(msgspec.Struct, kw_only=True):
 
 
 class Listener(Protocol):
-    """Called on the router's loop, never from inside `submit`. It may stop or cancel its handle."""
+    """Takes a request's output, on the router's loop and never from inside `submit`.
+
+    Any of its methods may stop or cancel the request's handle.
+    """
 
     def on_prompt(self, report: PromptReport) -> None:
-        """Once, before any token."""
+        """Takes the prompt's report, once and before any token."""
 
     def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
-        """Each position of a choice once, in order. `token` is None if none was asked for."""
+        """Takes each position of a choice once, in order. `token` is None if none was asked for."""
 
     def on_error(self, error: RequestError) -> None:
-        """Ends every choice."""
+        """Takes an error that has ended every choice."""
 
 
 class RequestHandle(Protocol):
@@ -46,10 +49,10 @@ class RequestHandle(Protocol):
         """Ends one choice. The listener hears no more of it."""
 
     def cancel(self) -> None:
-        """Ends every choice. Harmless when they have ended."""
+        """Ends every choice. It does nothing if they have ended already."""
 
     def route(self, choice: int) -> Route:
-        """It is the same object for as long as nothing in it changes."""
+        """Returns where a choice ran, as the same object for as long as nothing in it changes."""
 
 
 class Pools(Protocol):
@@ -70,13 +73,13 @@ class Pools(Protocol):
         """
 
     def workers(self) -> list[dict[str, Any]]:
-        """The entries of `/workers`."""
+        """Returns the entries of `/workers`."""
 
     def rooms(self) -> list[dict[str, Any]]:
-        """The entries of `/rooms`."""
+        """Returns the entries of `/rooms`."""
 
     def profile(self) -> Profile:
-        """The measured speed and size of a rank, for `twinpool plan`."""
+        """Returns the measured speed and size of a rank, for `twinpool plan`."""
 
     async def flush_cache(self) -> None:
         """Returns once every live rank has emptied its prefix cache, or raises a 503."""

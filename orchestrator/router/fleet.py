@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,7 @@ from wire_protocol.request import Address, Peer
 
 # Heartbeats that were in flight when a rank died must not bring it back.
 REVIVAL_DELAY_SECONDS = 0.5
-FROZEN_SECONDS = 30.0  # of silence, after which a restart is a better bet than a thaw
+FROZEN_SECONDS = 30.0  # A rank that is silent for this long is restarted.
 
 
 class State(enum.StrEnum):
@@ -31,9 +32,11 @@ class State(enum.StrEnum):
 
 @dataclass(slots=True, eq=False)
 class Group:
+    """The data-parallel ranks of one worker, which share a role and drain together."""
+
     id: str
     role: Role
-    role_is_fixed: bool = False  # an operator has set it
+    role_is_fixed: bool = False  # An operator has set the role.
     draining: bool = False
     ranks: dict[int, "RankView"] = field(default_factory=dict)
 
@@ -47,7 +50,7 @@ class Group:
 
     @property
     def bootstrap(self) -> Address:
-        """Any rank can host the group's rendezvous, so it outlives each of them."""
+        """The address of the group's bootstrap service, which its first live rank hosts."""
         return next(rank.address for _, rank in sorted(self.ranks.items()) if rank.alive)
 
 
@@ -57,12 +60,14 @@ class RankView:
 
     group: Group
     beat: Heartbeat
-    heard: float
+    heard: float  # This is the time of its last heartbeat.
     died: float | None = None
-    step_budget: float = 0.0
+    step_budget: float = 0.0  # A step may take this many seconds while streams wait on it.
     load: Load = field(default_factory=Load)
-    cache_serial: int = 0  # the prefix index holds its cache events up to this one, with no gap
-    cache_asked: int = 0  # the serial of the last peer list that asked for its whole cache
+    cache_serial: int = 0  # The prefix index holds its cache events up to this one, with no gap.
+    cache_asked: int = 0  # The peer list with this serial last asked for its whole cache.
+    # For a rank with no cache events, these blocks are assumed cached. The oldest comes first.
+    sent_blocks: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
 
     @property
     def dp_rank(self) -> int:
@@ -94,7 +99,7 @@ class RankView:
         return State.DRAINING if has_work or self.beat.pages.held else State.DRAINED
 
     def matches(self, role: Role | None, pin: int | None) -> bool:
-        """Whether it may be given work that is meant for this pool and rank. None is any."""
+        """Whether this rank may take work for this pool and DP rank. None matches any."""
         usable = self.died is None and not self.group.draining
         return usable and role in (None, self.group.role) and pin in (None, self.dp_rank)
 
@@ -129,25 +134,25 @@ class Fleet:
         self.targets = targets
         self.groups: dict[str, Group] = {}
         self.prefixes: PrefixIndex[RankView] = PrefixIndex()
-        self.serial = 0  # of the latest peer list
+        self.serial = 0  # This numbers the latest peer lists.
         self._by_incarnation: dict[str, RankView] = {}
         self._pools: dict[tuple[Role | None, int | None], list[RankView]] = {}
         self._dp_sizes: dict[Role | None, int] = {}
-        self._costs: dict[Role, Costs] = {}  # until the next tick
-        self._linked: set[RankView] = set()  # to every live rank, and to no other
+        self._costs: dict[Role, Costs] = {}  # These are cached until the next tick.
+        self._linked: set[RankView] = set()  # These have links to exactly the live ranks.
         self._checked: float | None = None
 
     def __iter__(self) -> Iterator[RankView]:
         return (rank for group in self.groups.values() for rank in group.ranks.values())
 
     def pool(self, role: Role | None, pin: int | None) -> list[RankView]:
-        """The ranks that match. The list is shared, so do not change it."""
+        """Returns the ranks that match. The list is cached, so callers must not change it."""
         if (role, pin) not in self._pools:
             self._pools[role, pin] = [rank for rank in self if rank.matches(role, pin)]
         return self._pools[role, pin]
 
     def dp_size(self, role: Role | None) -> int:
-        """Of the largest group in a pool, or in all of them if that pool has none."""
+        """Returns the size of the largest group in a pool, or in the fleet if that is empty."""
         if role not in self._dp_sizes:
             groups = self.groups.values()
             pool = [group for group in groups if group.role == role] or groups
@@ -155,7 +160,7 @@ class Fleet:
         return self._dp_sizes[role]
 
     def costs(self, role: Role) -> Costs:
-        """The mean speed of the ranks that would do this phase, or the last known if none is up."""
+        """Returns the mean costs of the ranks that would run this phase, or else of dead ones."""
         if role not in self._costs:
             ranks = self.pool(role, None) or self.pool(None, None) or self
             self._costs[role] = mean_costs([rank.beat.costs for rank in ranks])
@@ -191,14 +196,14 @@ class Fleet:
                 del ranks[rank.dp_rank], self._by_incarnation[rank.peer.incarnation]
 
     def forget(self, group: Group) -> None:
-        """For a group that has been stopped for good, once its ranks are dead."""
+        """Removes a group that has been stopped for good, once its ranks are dead."""
         del self.groups[group.id]
         for rank in group.ranks.values():
             del self._by_incarnation[rank.peer.incarnation]
         self._changed()
 
     def hear(self, beat: Heartbeat, now: float) -> tuple[RankView | None, RankView | None]:
-        """Returns the rank that spoke, unless this is stale, and any rank that it replaces."""
+        """Records a heartbeat. Returns its rank, or None if it is stale, and any rank replaced."""
         group = self.groups.setdefault(beat.group, Group(beat.group, beat.role))
         rank, replaced = group.ranks.get(beat.dp_rank), None
         if beat.omits_links:
@@ -237,14 +242,14 @@ class Fleet:
     def silent(self, now: float) -> list[RankView]:
         stalled = self._checked is not None and now - self._checked > SILENCE_SECONDS / 2
         self._checked = now
-        if stalled:  # the router itself was not listening, so silence proves nothing
+        if stalled:  # The router itself was not listening, so silence proves nothing.
             for rank in self:
                 rank.heard = now
         return [rank for rank in self if rank.alive and now - rank.heard > SILENCE_SECONDS]
 
     def frozen(self) -> list[RankView]:
-        """The ranks whose processes should be ended, if they have not ended by themselves."""
-        now = self._checked  # which leaves out any time in which the router was not listening
+        """Returns the ranks whose processes should be ended, if they have not ended already."""
+        now = self._checked  # This leaves out any time in which the router was not listening.
         return [rank for rank in self if now is not None and now - rank.heard > FROZEN_SECONDS]
 
     def peer_lists(self) -> list[tuple[Address, PeerList]]:
@@ -283,7 +288,7 @@ def mean_costs(costs: list[Costs]) -> Costs:
 
 
 def _with_known_links(beat: Heartbeat, rank: RankView | None) -> Heartbeat:
-    """If they are not the version that it left out, the next peer list makes it send them."""
+    """Fills in the links that a heartbeat left out. If ours are stale, the rank sends them next."""
     if rank and rank.peer.incarnation == beat.peer.incarnation:
         links, version = rank.beat.links, rank.beat.links_version
     else:

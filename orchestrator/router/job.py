@@ -16,14 +16,14 @@ from wire_protocol.request import TokenizedGenerateReqInput
 
 
 @dataclass(slots=True, eq=False)
-class Choice:
+class JobChoice:
     index: int
     route: Route = field(default_factory=Route)
     tokens: list[int] = field(default_factory=list)
     done: bool = False
-    attempt: "Attempt | None" = None  # the only one whose output counts
-    early: dict[int, TokenReport] = field(default_factory=dict)  # those that overtook another
-    failed_attempts: int = 0  # failed attempts since the last one that got to decode
+    attempt: "Attempt | None" = None  # Only this attempt's output counts.
+    early: dict[int, TokenReport] = field(default_factory=dict)  # These came out of order.
+    failed_attempts: int = 0  # The count restarts whenever an attempt gets to decode.
 
 
 @dataclass(slots=True, eq=False)
@@ -31,47 +31,50 @@ class Job:
     id: str
     request: TokenizedGenerateReqInput
     listener: Listener
-    choices: list[Choice]
-    accepted: float
+    choices: list[JobChoice]
+    accepted: float  # This is when the router took the request.
     record: RequestRecord
-    priority: int = 0  # among its tenant's waiting requests; the ranks obey that of `request`
-    round: int = 0  # of its tenant's queue
-    deadline: float = 0.0  # for its first tokens
-    page_keys: list[bytes] = field(default_factory=list)  # of its prompt
+    priority: int = 0  # It orders a tenant's waiting requests. The ranks obey that of `request`.
+    round: int = 0  # This is its round in the fair queue.
+    deadline: float = 0.0  # Its first tokens are due at this time.
+    page_keys: list[bytes] = field(default_factory=list)  # These hash the pages of its prompt.
     prompt_reported: bool = False
     attempts_started: int = 0
-    paired_leg: Leg | None = None  # set if another router sent the other leg to another worker
+    paired_leg: Leg | None = None  # It is set if another router sent the two legs apart.
 
     @property
     def may_be_deferred(self) -> bool:
-        """Not once begun, nor as one leg, which could wait for memory held for its other leg."""
+        """Whether the router may queue this request.
+
+        A started one may not, nor may a single leg: it could deadlock on its other leg's pages.
+        """
         return not (self.attempts_started or self.request.output_ids or self.paired_leg)
 
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """One try at some choices: either all of a fresh request's, or one that is under way."""
+    """One try, on a pair of ranks, at all choices of a new request or one that is under way."""
 
     rid: str
     job: Job
-    choices: list[Choice]  # in the order that the ranks number them
+    choices: list[JobChoice]  # The ranks number them in this order.
     prefill: RankView
     decode: RankView
-    dispatch: Dispatch  # what its prefill rank is sent
+    dispatch: Dispatch  # The prefill rank is sent this.
     started: float
-    peer_list: int  # a heartbeat that cites a later peer list was made after the dispatch arrived
-    prompt: QueuedPrompt | None = None  # its place in the queue, until it is prefilled
-    incoming: bool = False  # whether the decode rank has yet to give it pages
+    peer_list: int  # A heartbeat that cites a later serial was made after the dispatch arrived.
+    prompt: QueuedPrompt | None = None  # It is in the prefill rank's load until it is prefilled.
+    incoming: bool = False  # The decode rank has yet to give it pages.
     handed_off: bool = False
     missing_since: dict[RankView, float] = field(default_factory=dict)
-    gap_since: float | None = None
+    gap_since: float | None = None  # A token has been missing from its stream since this time.
 
     @property
     def request(self) -> TokenizedGenerateReqInput:
         return self.dispatch.request
 
     @property
-    def live_choices(self) -> list[Choice]:
+    def live_choices(self) -> list[JobChoice]:
         return [choice for choice in self.choices if choice.attempt is self]
 
     @property
@@ -80,7 +83,7 @@ class Attempt:
 
     @property
     def ranks(self) -> list[RankView]:
-        """Those that it still depends on."""
+        """The ranks that this attempt still depends on."""
         if self.handed_off or self.prefill is self.decode:
             return [self.decode]
         # A request for one token ends with its prefill.
@@ -96,7 +99,7 @@ class Attempt:
 
 
 def without_prompt_payloads(request: TokenizedGenerateReqInput) -> TokenizedGenerateReqInput:
-    """Leaves out what only prefill reads. `input_digests` stands for it in page keys."""
+    """Drops the inputs that only prefill needs. `input_digests` stands for them in page keys."""
     return replace(request, input_embeds=None, multimodal_inputs=None, input_ids_unpadded=None)
 
 
@@ -107,8 +110,8 @@ def check_encodable(request: TokenizedGenerateReqInput) -> None:
         raise RequestError("an integer in this request does not fit in 64 bits") from None
 
 
-def continuation(job: Job, choices: list[Choice], rid: str) -> TokenizedGenerateReqInput:
-    """The request that yields the tokens which `choices` still lack."""
+def continuation(job: Job, choices: list[JobChoice], rid: str) -> TokenizedGenerateReqInput:
+    """Returns the request that yields the tokens which `choices` still lack."""
     first, params = choices[0], job.request.sampling_params
     assert params.seed is not None
     seed = (params.seed + first.index) % 2**64

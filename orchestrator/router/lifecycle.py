@@ -1,6 +1,6 @@
 """The life of each request. Messages and the time go in; messages and listener calls come out.
 
-Only this starts an attempt, and always from the tokens that it has accepted. So a handoff, a
+Only `Lifecycle` starts an attempt, and always from the tokens that it has accepted. So a handoff, a
 pre-emption, a drain and a crash all end the same way: the sequence is continued somewhere.
 """
 
@@ -18,7 +18,7 @@ from orchestrator.router.attempts import Attempts
 from orchestrator.router.commands import Commands
 from orchestrator.router.contract import Listener
 from orchestrator.router.fleet import Fleet, Group, RankView, State
-from orchestrator.router.job import Attempt, Choice, Job
+from orchestrator.router.job import Attempt, Job, JobChoice
 from orchestrator.router.policy.admission import Admission
 from orchestrator.router.policy.load import QueuedPrompt
 from orchestrator.router.policy.placement import Demand, Placement
@@ -43,10 +43,10 @@ from wire_protocol.request import Send, TokenizedGenerateReqInput
 
 log = logging.getLogger(__name__)
 
-MAX_FAILED_ATTEMPTS = 5  # so that a request which kills its workers cannot kill them all
+MAX_FAILED_ATTEMPTS = 5  # A request that kills its workers must not kill them all.
 # With no timeout of its own, a request waits for a restart this long, plus this many load times.
 WORKER_WAIT_SECONDS, WORKER_WAIT_LOADS = 60.0, 2
-LOST_MESSAGE_SECONDS = 1.0  # a message that is known to be due is given up after this
+LOST_MESSAGE_SECONDS = 1.0  # A message that is known to be due counts as lost after this.
 LOST_LEG = (
     "the handoff failed: the other leg was refused, cancelled or too late, or no prefill worker "
     "with this cluster secret answers at bootstrap_host and bootstrap_port"
@@ -55,10 +55,10 @@ LOST_LEG = (
 
 @dataclass(slots=True)
 class _Stranded:
-    """Choices that no rank which is up may take."""
+    """Choices that are waiting for a worker, because no live rank may take them."""
 
     job: Job
-    choices: list[Choice]
+    choices: list[JobChoice]
     since: float
 
 
@@ -77,8 +77,8 @@ class Lifecycle:
         self.attempts = Attempts(self.fleet, send, rng)
         self.commands = Commands(self.fleet, send, rng)
         self.admission = Admission(self.placer.load_stats, refuses=targets.ttft is not None)
-        self.jobs: dict[Job, int] = {}  # to the length of each prompt
-        self.prompt_tokens = 0  # of them all
+        self.jobs: dict[Job, int] = {}  # Each open job maps to the tokens in its prompt.
+        self.prompt_tokens = 0  # This is the sum over all open jobs.
         self.tenant_count = max(tenant_count, 1)
         self._send = send
         self._rng = rng
@@ -92,9 +92,9 @@ class Lifecycle:
         record: RequestRecord | None = None,
         paired_leg: Leg | None = None,
     ) -> Job:
-        """Raises a 429 if the request cannot meet a TTFT target that the operator has set."""
+        """Starts or queues a request. Raises a 429 if it cannot meet the operator's TTFT target."""
         count = request.sampling_params.n
-        choices = [Choice(index, tokens=list(request.output_ids)) for index in range(count)]
+        choices = [JobChoice(index, tokens=list(request.output_ids)) for index in range(count)]
         record = record or RequestRecord("", now, [[] for _ in choices])
         # The first part lets a client's id find every log line; the second makes it unique.
         name = f"{record.id}~{self._rng.getrandbits(64):016x}"
@@ -123,7 +123,7 @@ class Lifecycle:
         self.prompt_tokens += len(prompt)
         return job
 
-    def stop(self, job: Job, choices: Iterable[Choice]) -> None:
+    def stop(self, job: Job, choices: Iterable[JobChoice]) -> None:
         for choice in choices:
             choice.done = True
             self.attempts.detach(choice, tell_ranks=True)
@@ -158,7 +158,7 @@ class Lifecycle:
 
     def on_death(self, rank: RankView, now: float) -> None:
         if rank.alive:
-            if rank.state != State.DRAINED:  # which is how a rank is meant to go
+            if rank.state != State.DRAINED:  # A drained rank was meant to stop.
                 log.warning("lost %s", rank.name)
             self.fleet.set_dead(rank, now)
             for attempt in self.attempts.on(rank):
@@ -209,7 +209,7 @@ class Lifecycle:
             elif not job.may_be_deferred:
                 self._continue(job, choices, now, since=entry.since)
             elif self.placer.place(self._demand(job, choices, job.deadline), now):
-                self.admission.defer(job)  # or all that have waited would swamp the first rank up
+                self.admission.defer(job)  # Started together, they would swamp the first rank up.
             else:
                 self._stranded.append(entry)
 
@@ -254,7 +254,7 @@ class Lifecycle:
         job, choice = attempt.job, attempt.choices[report.choice]
         decoded = report.position > len(attempt.request.output_ids)
         if choice.attempt is not attempt:
-            if decoded:  # perhaps its abort was lost
+            if decoded:  # The abort of this attempt may have been lost.
                 self._send(attempt.decode.address, Abort(attempt.rid, report.choice))
             return
         if decoded:
@@ -281,7 +281,7 @@ class Lifecycle:
         if attempt.gap_since and not any(other.early for other in attempt.live_choices):
             attempt.gap_since = None
 
-    def _demand(self, job: Job, choices: list[Choice], deadline: float) -> Demand:
+    def _demand(self, job: Job, choices: list[JobChoice], deadline: float) -> Demand:
         request, generated = job.request, len(choices[0].tokens)
         tokens = len(request.input_ids or ()) + generated
         page_tokens = next(iter(self.fleet)).beat.page_tokens
@@ -306,7 +306,7 @@ class Lifecycle:
             elif refusal := self.admission.refusal(job, placement):
                 self.fail(job, refusal)
 
-    def _move(self, attempt: Attempt, choice: Choice, now: float) -> None:
+    def _move(self, attempt: Attempt, choice: JobChoice, now: float) -> None:
         if len(choice.tokens) == len(attempt.request.output_ids):
             return
         # One choice goes ahead, so that the others find their shared prompt cached there.
@@ -324,14 +324,14 @@ class Lifecycle:
     def _restart(
         self,
         attempt: Attempt,
-        choices: list[Choice],
+        choices: list[JobChoice],
         now: float,
         failed: bool,
         colocate: bool = False,
     ) -> None:
         choices = [choice for choice in choices if choice.attempt is attempt]
         if choices and attempt.job.paired_leg and attempt.dispatch.leg and not attempt.handed_off:
-            self.fail(attempt.job, RequestError(LOST_LEG, status=503))  # its router can pair anew
+            self.fail(attempt.job, RequestError(LOST_LEG, status=503))  # Its router can retry.
             return
         for choice in choices:
             self.attempts.detach(choice, tell_ranks=True)
@@ -354,12 +354,12 @@ class Lifecycle:
     def _continue(
         self,
         job: Job,
-        choices: list[Choice],
+        choices: list[JobChoice],
         now: float,
         colocate: bool = False,
         since: float | None = None,
     ) -> None:
-        """Work that has begun is never deferred, and keeps its first deadline, so it goes first."""
+        """Starts new attempts at once. Begun work keeps its first deadline, so it goes first."""
         choices = [choice for choice in choices if not choice.done]
         fresh = len(choices) == len(job.choices) and not any(c.tokens for c in choices)
         for together in [choices] if fresh else [[choice] for choice in choices]:
@@ -384,7 +384,7 @@ class Lifecycle:
             if not attempt or rank not in attempt.ranks:
                 self._send(rank.address, Abort(rid))
         for attempt in self.attempts.on(rank):
-            # A source lets go at the commit. Its reader says how that went, however late we hear.
+            # A source drops the request at the commit, and its KV receiver reports the outcome.
             may_be_done = rank is not attempt.ranks[-1] and not attempt.prompt
             if may_be_done or attempt.rid in held or rank.beat.peer_list <= attempt.peer_list:
                 attempt.missing_since.pop(rank, None)

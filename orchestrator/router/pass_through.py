@@ -6,7 +6,6 @@ and matched by its bytes, and a rank is assumed to cache the latest prompts that
 
 import contextlib
 import math
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -34,7 +33,6 @@ class Reservation(NamedTuple):
 class PassThrough:
     def __init__(self, placer: Placer) -> None:
         self._placer = placer
-        self._sent: dict[RankView, OrderedDict[bytes, None]] = defaultdict(OrderedDict)
 
     @contextlib.contextmanager
     def reserve(self, prompt: bytes, pins: Pins, whole: bool, now: float) -> Iterator[Reservation]:
@@ -70,7 +68,7 @@ class PassThrough:
                 decode.load.context -= tokens
 
     def _remember(self, rank: RankView, keys: list[bytes]) -> None:
-        sent, changes = self._sent[rank], dict.fromkeys(keys, True)
+        sent, changes = rank.sent_blocks, dict.fromkeys(keys, True)
         for key in reversed(keys):  # In this order, a prefix outlives its continuations.
             sent[key] = None
             sent.move_to_end(key)

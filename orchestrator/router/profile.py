@@ -1,4 +1,4 @@
-"""What a replay needs to know of a worker: measured by a running server, or estimated."""
+"""A rank's speed and size, for the planner. A running server measures them for `/profile`."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -16,13 +16,13 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     costs: Costs
     kv_cache_tokens: Count
-    cores: Annotated[int, msgspec.Meta(ge=0)] = 0  # of a CPU rank; 0 if it lends and borrows none
+    cores: Annotated[int, msgspec.Meta(ge=0)] = 0  # It is 0 unless CPU ranks share idle cores.
     ranks_per_host: Count = 1
-    model: str | None = None  # that it was measured on
+    model: str | None = None  # The costs were measured on this model.
 
     @classmethod
     def measured(cls, fleet: Fleet) -> Self:
-        """The mean of the ranks that are up."""
+        """Returns the mean costs, and the smallest sizes, of the live ranks."""
         beats = [rank.beat for rank in fleet if rank.alive]
         if not beats:
             raise RequestError("no worker is up", status=503)

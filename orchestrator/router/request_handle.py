@@ -1,4 +1,4 @@
-"""A dialect's hold on one job, which also opens and closes the job's record."""
+"""The handle by which a dialect follows one job. It also opens and closes the job's record."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ class _Nobody:
 
 
 class RouterHandle:
-    """Stands between a job and its listener, so that a listener that raises ends only its own."""
+    """Stands between a job and its listener, so that a listener's bug ends only that job."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class RouterHandle:
             self._monitor.close(self._job.record, Outcome.COMPLETED)
 
     def _let_go_if_closed(self) -> None:
-        """Without these cycles, a request's memory is freed at once and not by the collector."""
+        """Breaks the reference cycles, so that a request is freed without the garbage collector."""
         if self._job.record.outcome:
             self._listener = self._job.listener = _Nobody()
 

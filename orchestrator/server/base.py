@@ -75,7 +75,7 @@ class Server(ABC, Generic[HttpSettings]):
             self._progress.stop()
 
     def _handle_signals(self, work: asyncio.Task[None]) -> None:
-        """A signal ends only `work`, so no number of them can cut the clean-up short."""
+        """Makes signals end only `work`, so that no number of them can cut the clean-up short."""
 
         def on_signal(number: signal.Signals) -> None:
             if number == signal.SIGTERM and self._serving:

@@ -1,4 +1,4 @@
-"""What `twinpool serve` tells its operator."""
+"""Prints the progress of a server's start and stop for its operator."""
 
 import json
 import shlex
@@ -13,7 +13,7 @@ from wire_protocol.ranks import Link
 
 
 class Progress:
-    """A spinner on a terminal, and one plain line for each step anywhere else."""
+    """Shows a spinner on a terminal, and one plain line for each step anywhere else."""
 
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

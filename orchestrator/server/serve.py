@@ -54,7 +54,7 @@ class RayServer(RouterServer[ServeSettings]):
             raise loss
 
     async def _drain_without_ray(self, deployment: Deployment, router: Router) -> RayLost | None:
-        """Returns the loss if it is why we stop. Whatever runs this server then starts it anew."""
+        """Drains once Ray is lost. Returns the loss, unless the server was stopping anyway."""
         loss = await asyncio.shield(deployment.lost)
         was_stopping = self._drain.is_set()
         self._drain.set()
@@ -64,7 +64,7 @@ class RayServer(RouterServer[ServeSettings]):
         return None if was_stopping else loss
 
     async def _scale(self, deployment: Deployment, router: Router) -> None:
-        """Runs with fixed pools too, to replace groups that are frozen or whose node is leaving."""
+        """Resizes the pools, and replaces groups that are frozen or whose node is leaving."""
         delay = self._settings.scale_down_delay or SHRINK_SECONDS
         pools = deployment.bounds.pools
         scaler = Scaler(router.lifecycle, router.begin_drain, pools, delay, time.monotonic())

@@ -59,7 +59,7 @@ class LegHandle:
 
 @dataclass(slots=True)
 class _Call:
-    """One HTTP request."""
+    """The legs of one HTTP request."""
 
     legs: list[Leg]  # With none, the request runs whole.
     is_listed: bool = False  # If not, prompt i uses the one room plus i.

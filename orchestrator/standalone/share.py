@@ -1,4 +1,4 @@
-"""The part of its machine that a worker takes."""
+"""Decides which part of its machine a worker takes."""
 
 import re
 from dataclasses import replace
@@ -24,7 +24,7 @@ def plan_worker(
     machine: Machine,
     draft: ModelConfig | None = None,
 ) -> Layout:
-    """By default it takes what `serve` would give its pool, so a pair fits on one host."""
+    """Returns the layout. By default it is one pool's under `serve`, so a pair fits on a host."""
     role = Role(settings.role)
     shared = {name: getattr(settings, name) for name in options_of(EngineOptions)}
     pair = ServeSettings(prefill=1, decode=1, **shared)
@@ -36,7 +36,7 @@ def plan_worker(
     try:
         layout = plan(replace(machine, gpus=gpus))
     except StartupError:
-        plan(machine, roles=[role])  # raises if sharing is not the cause
+        plan(machine, roles=[role])  # This raises if sharing is not the cause.
         problem = "This worker does not fit in half of the machine."
         raise StartupError(f"{problem} Take all of it with --cores all.") from None
     return replace(layout, groups=tuple(group for group in layout.groups if group.role is role))

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from orchestrator.api.http import listener
 from orchestrator.cli import main as cli
-from orchestrator.launch.layout import GIB, Node
+from orchestrator.launch.layout import GIB, RayNode
 from orchestrator.launch.plan import plan_cluster
 from orchestrator.server import serve
 from tests.deploy import chart_options
@@ -187,7 +187,7 @@ def test_the_kv_pool_fits_pods_that_have_yet_to_join(
     release = Release(cluster).install("--set", values)
     settings = settings_of(release, tmp_path, monkeypatch)
     config = SimpleNamespace(**DENSE, weight_bytes=2 * GIB, kv_bytes_per_token=1 << 17)
-    tokens = plan_cluster(settings, config, [Node(0, 4 * GIB)]).kv_cache_tokens
+    tokens = plan_cluster(settings, config, [RayNode(0, 4 * GIB)]).kv_cache_tokens
     needed = shards * (config.weight_bytes + tokens * config.kv_bytes_per_token)
     limits = [container(group)["resources"]["limits"]["memory"] for group in release.workers]
     least = min(int(limit.removesuffix("Gi")) for limit in limits) * GIB

@@ -34,12 +34,12 @@ class WorkerInfo(msgspec.Struct, kw_only=True):
     state: WorkerState
     secret_tag: str
     bootstrap: Address
-    router: str | None  # the incarnation of the router that it serves
-    model: str  # a hub name or an absolute path
-    revision: str | None = None  # the commit, for a hub name
+    router: str | None  # This is the incarnation of the router that it serves.
+    model: str  # This is a hub name or an absolute path.
+    revision: str | None = None  # For a hub name, this is the commit.
     hf_overrides: dict[str, Any] | None = None
     model_name: str
-    fingerprint: str | None  # None until a rank is up
+    fingerprint: str | None  # It is None until a rank is up.
     context_length: int
     dp_size: int
 
@@ -63,7 +63,7 @@ def cluster_secret(settings: ClusterOptions) -> bytes:
 
 
 def secret_tag(secret: bytes) -> str:
-    """Enough to tell that two secrets differ, and too short to confirm a guess at one."""
+    """Returns a hash that shows when two secrets differ, but is too short to confirm a guess."""
     return hashlib.sha256(b"tag" + secret).hexdigest()[:4]
 
 
@@ -81,7 +81,7 @@ def _read_or_make(path: Path) -> str:
 
 
 def advertised_address(settings: ClusterOptions) -> str:
-    """The IP address at which other hosts reach this one."""
+    """Returns the IP address at which other hosts reach this one."""
     name = settings.advertise_host or socket.gethostname()
     try:
         found = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)

@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orchestrator.launch.layout import Group, Layout
+from orchestrator.launch.layout import GroupLayout, Layout
 from orchestrator.launch.ray.labels import Selector, describe
 from orchestrator.launch.starts import rank_starts
 from wire_protocol.config.settings import EngineOptions
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """What every rank is told."""
+    """The settings that all ranks share."""
 
     options: EngineOptions
     router: Address
@@ -34,21 +34,21 @@ class Launch:
     selectors: dict[Role, Selector] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return f"Launch(model={self.options.model!r}, ...)"  # never the secret
+        return f"Launch(model={self.options.model!r}, ...)"  # It must never show the secret.
 
 
 class RankActors:
-    """Ray restarts a rank that dies, and the rank then rejoins the router by itself."""
+    """The actors of every rank. Ray restarts one that dies, and it then rejoins the router."""
 
     def __init__(self, layout: Layout, launch: Launch, placement_seconds: float) -> None:
         self._layout = layout
         self._launch = launch
         self._placement_seconds = placement_seconds
         self._deadline = time.monotonic() + placement_seconds
-        self._placements: dict[Group, Any] = {}
-        self._actors: dict[Group, list[Any]] = {}  # Ray ends an actor whose handle is dropped
-        self._failures: dict[Any, str] = {}  # the rank's name, by a call that ends when it fails
-        self._ended: dict[tuple[str, int], str] = {}  # each rank's last frozen incarnation
+        self._placements: dict[GroupLayout, Any] = {}
+        self._actors: dict[GroupLayout, list[Any]] = {}  # Ray ends an actor with no handle.
+        self._failures: dict[Any, str] = {}  # Each call returns when the named rank fails.
+        self._ended: dict[tuple[str, int], str] = {}  # These incarnations were ended as frozen.
         # Narrow groups that went first could leave no node with room for a wide one.
         for group in sorted(
             layout.groups, key=lambda group: len(self._starts(group)) / group.shards
@@ -57,8 +57,8 @@ class RankActors:
             for actor, settings in zip(self._actors[group], self._starts(group), strict=True):
                 self._failures[actor.failure.remote()] = f"Rank {settings.dp_rank} of {group.id}"
 
-    def add(self, group: Group) -> None:
-        """While Ray has no room for the group, its autoscaler looks for a node."""
+    def add(self, group: GroupLayout) -> None:
+        """Starts a group. While Ray has no room for it, Ray's autoscaler looks for a node."""
         starts, selector = self._starts(group), self._launch.selectors.get(group.role)
         placement = self._placements[group] = placement_group(
             [self._bundle(settings) for settings in starts],
@@ -70,20 +70,20 @@ class RankActors:
             for index, settings in enumerate(starts)
         ]
 
-    def remove(self, group: Group) -> None:
-        """Also undoes an `add` or a `remove` that failed halfway."""
+    def remove(self, group: GroupLayout) -> None:
+        """Stops a group, even after an `add` or a `remove` that failed halfway."""
         for actor in self._actors.pop(group, ()):
             ray.kill(actor)
         if group in self._placements:
             remove_placement_group(self._placements[group])
             del self._placements[group]
 
-    def is_abandoned(self, group: Group) -> bool:
+    def is_abandoned(self, group: GroupLayout) -> bool:
         """Whether Ray has given up on one of its actors, as it does when a creation fails."""
         return any(_record(actor).get("State") == "DEAD" for actor in self._actors.get(group, ()))
 
-    def restart_frozen(self, group: Group, beat: Heartbeat) -> None:
-        """Only the process that fell silent is ended, and never a successor that is loading."""
+    def restart_frozen(self, group: GroupLayout, beat: Heartbeat) -> None:
+        """Restarts the process that sent `beat`, and never a successor that is still loading."""
         rank = group.id, beat.dp_rank
         if self._ended.get(rank) == beat.peer.incarnation:
             return
@@ -97,8 +97,8 @@ class RankActors:
         self._ended[rank] = beat.peer.incarnation
 
     def evicted(self) -> list[str]:
-        """The groups on nodes that Ray is draining, as it does once their pods are told to end."""
-        leaving = ray._private.state.state.get_draining_nodes().keys()  # it has no public twin
+        """Returns the groups on nodes that Ray is draining, as it does when their pods must end."""
+        leaving = ray._private.state.state.get_draining_nodes().keys()  # No public call has it.
         table = ray.util.placement_group_table
         return [
             group.id
@@ -129,8 +129,8 @@ class RankActors:
         for group in list(self._placements):
             self.remove(group)
 
-    def _starts(self, group: Group) -> list[RankSettings]:
-        group = replace(group, gpus=())  # Ray chooses the GPUs
+    def _starts(self, group: GroupLayout) -> list[RankSettings]:
+        group = replace(group, gpus=())  # Ray chooses the GPUs.
         return rank_starts(self._launch.options, self._layout, group, self._launch.router)
 
     def _bundle(self, settings: RankSettings) -> dict[str, float]:
@@ -159,7 +159,7 @@ class RankActors:
 
 
 def _record(actor: Any) -> dict[str, Any]:
-    """The public state API needs the dashboard, which a private cluster does not run."""
+    """Reads Ray's actor table. The public API needs the dashboard, which may not be running."""
     return dict(ray._private.state.state.actor_table(actor._actor_id.hex()))
 
 

@@ -15,12 +15,12 @@ from typing import Any
 
 import psutil
 
-from orchestrator.launch.layout import Node
+from orchestrator.launch.layout import RayNode
 from orchestrator.launch.ray.janitor import end_processes, start_janitor
 from wire_protocol.errors import StartupError
 
-OBJECT_STORE_BYTES = 80 << 20  # near Ray's minimum, since no object is ever stored
-LONGEST_TEMP_ROOT = 24  # Ray's socket paths below it must fit in 107 bytes
+OBJECT_STORE_BYTES = 80 << 20  # This is near Ray's minimum, since no object is ever stored.
+LONGEST_TEMP_ROOT = 24  # Ray's socket paths below it must fit in 107 bytes.
 
 DRIVER_ENVIRONMENT = {
     # Under `uv run`, Ray would otherwise rebuild the environment for each worker.
@@ -48,7 +48,7 @@ def submitted_as_job() -> bool:
 
 
 @contextlib.contextmanager
-def joined_cluster() -> Iterator[tuple[str, list[Node]]]:
+def joined_cluster() -> Iterator[tuple[str, list[RayNode]]]:
     """Yields this node's address, and what each node of the cluster offers."""
     os.environ.update(DRIVER_ENVIRONMENT)
     import ray
@@ -63,16 +63,16 @@ def joined_cluster() -> Iterator[tuple[str, list[Node]]]:
         ray.shutdown()
 
 
-def survey_nodes() -> list[Node]:
+def survey_nodes() -> list[RayNode]:
     import ray
 
-    free = ray._private.state.available_resources_per_node()  # it has no public twin
+    free = ray._private.state.available_resources_per_node()  # No public call has it.
     return [_node(node, free.get(node["NodeID"], {})) for node in ray.nodes() if node["Alive"]]
 
 
-def _node(entry: dict[str, Any], free: dict[str, float]) -> Node:
+def _node(entry: dict[str, Any], free: dict[str, float]) -> RayNode:
     cpus, memory, gpus = (int(entry["Resources"].get(kind, 0)) for kind in ("CPU", "memory", "GPU"))
-    return Node(
+    return RayNode(
         cpus,
         memory,
         gpus,
@@ -84,7 +84,7 @@ def _node(entry: dict[str, Any], free: dict[str, float]) -> Node:
 
 @contextlib.contextmanager
 def private_cluster(cpus: int, gpus: Sequence[str] = ()) -> Iterator[None]:
-    """A cluster on loopback that leaves nothing behind.
+    """Starts a cluster on loopback that leaves nothing behind.
 
     The kernel ends Ray's processes when the calling thread ends, so that thread must last.
     """
@@ -98,7 +98,7 @@ def private_cluster(cpus: int, gpus: Sequence[str] = ()) -> Iterator[None]:
             os.environ.pop(variable, None)
         os.environ.update(DRIVER_ENVIRONMENT | PRIVATE_ENVIRONMENT)
         os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex(32))
-        if gpus:  # Ray hands out these names, and a UUID means the same in every process
+        if gpus:  # Ray hands out these names, and a UUID means the same in every process.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         import ray
 

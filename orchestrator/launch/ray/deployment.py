@@ -1,4 +1,4 @@
-"""Both pools on Ray, as the router's event loop sees them."""
+"""Starts, resizes and repairs both pools on Ray, without blocking the router's event loop."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-RESOURCE_SECONDS = 300.0  # long enough for an autoscaler to add a node
+RESOURCE_SECONDS = 300.0  # This is long enough for an autoscaler to add a node.
 RETRY_SECONDS = 10.0
 CLEAN_UP_SECONDS = 60.0
 JOB_OPTIONS = (
@@ -57,12 +57,12 @@ class Deployment:
     undoes even a step that was interrupted halfway.
     """
 
-    layout: Layout  # at the start
+    layout: Layout  # These groups run at the start.
     bounds: Bounds
     _actors: "RankActors"
 
     def __init__(self, settings: ServeSettings) -> None:
-        self.host = LOOPBACK  # where ranks reach this process
+        self.host = LOOPBACK  # Ranks reach this process here.
         self.private = not submitted_as_job()
         for option in JOB_OPTIONS:
             if self.private and getattr(settings, option):
@@ -75,13 +75,13 @@ class Deployment:
         self.lost: asyncio.Future[RayLost] = asyncio.Future()
         self._watcher: asyncio.Task[None] | None = None
         self._wanted: set[str] = set()
-        self._unsettled: dict[str, float] = {}  # groups that differ from that, and when to try each
+        self._unsettled: dict[str, float] = {}  # Each is to be started or stopped at this time.
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """What is left undone here, the janitor or Ray does once this process has ended."""
+        """Stops the ranks. The janitor or Ray does whatever is left once this process has ended."""
         if self._watcher:
             self._watcher.cancel()
         if self.lost.done():
@@ -119,7 +119,7 @@ class Deployment:
         return [] if self.private else await self._call(self._actors.evicted)
 
     async def apply(self, changes: Changes) -> None:
-        """A change that fails is kept, and a later call tries it again."""
+        """Starts and stops groups. A change that fails is kept, and a later call tries it again."""
         self._wanted = self._wanted - {*changes.stop} | {*changes.start}
         self._unsettled |= dict.fromkeys(changes.stop + changes.start, -math.inf)
         for name in [name for name, due in self._unsettled.items() if due <= time.monotonic()]:
@@ -173,7 +173,7 @@ class Deployment:
         self._undo.callback(self._actors.close)
 
     async def _call(self, function: Callable[[], T]) -> T:
-        """Raises `RayLost` rather than wait for a call that can no longer return."""
+        """Runs a call on Ray's thread, and raises `RayLost` if it can no longer return."""
         call = asyncio.wrap_future(self._thread.submit(function))
         ends: list[asyncio.Future[Any]] = [call, self.lost]
         try:

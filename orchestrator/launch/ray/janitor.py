@@ -16,16 +16,16 @@ from collections.abc import Collection
 import psutil
 
 EXIT_SECONDS = 5.0
-FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0  # new processes are rare once the cluster has started
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 5.0  # New processes are rare after the start.
 
 
 def start_janitor(folder: str) -> subprocess.Popen[bytes]:
-    """Leaving the returned context starts the clean-up, and waits for it."""
+    """Starts the janitor. Leaving the returned context starts the clean-up, and waits for it."""
     return subprocess.Popen(
         [sys.executable, "-P", __file__, str(os.getpid()), folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        start_new_session=True,  # out of the reach of Ctrl-C
+        start_new_session=True,  # Ctrl-C must not reach it.
     )
 
 
@@ -48,12 +48,12 @@ def end_processes(processes: Collection[psutil.Process]) -> None:
 def _watch(router_pid: int, folder: str) -> None:
     # An orphan cannot be traced to the router, so its family is noted while it lives.
     family: set[psutil.Process] = set()
-    pause = FIRST_PAUSE
+    pause = FIRST_PAUSE_SECONDS
     with contextlib.suppress(psutil.NoSuchProcess):
         router = psutil.Process(router_pid)
         while not select.select([sys.stdin], [], [], pause)[0]:
             family = {*filter(is_alive, family), *router.children(recursive=True)}
-            pause = min(LONGEST_PAUSE, pause * 1.05)
+            pause = min(LONGEST_PAUSE_SECONDS, pause * 1.05)
     end_processes(family - {psutil.Process()})
     shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,20 +1,20 @@
-"""Decides which nodes of a shared cluster each pool may use. Free of I/O."""
+"""Decides which nodes of a shared cluster each pool may use. It does no I/O."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orchestrator.launch.layout import Node
+from orchestrator.launch.layout import RayNode
 from wire_protocol.ranks import Role
 
 DEFAULT_LABEL = "pool"
 
-Selector = dict[str, str]  # in Ray's syntax, where "!x" is anything but x
+Selector = dict[str, str]  # This is Ray's syntax, where "!x" is anything but x.
 
 
 def select_nodes(
-    label: str | None, nodes: Sequence[Node]
-) -> tuple[dict[Role, Selector], list[Node]]:
-    """Each pool's selector, and the nodes, marked with the pools that may use them.
+    label: str | None, nodes: Sequence[RayNode]
+) -> tuple[dict[Role, Selector], list[RayNode]]:
+    """Returns each pool's selector, and the nodes, marked with the pools that may use them.
 
     A `label` that was named is required, since an autoscaler may have yet to add its nodes.
     """
@@ -27,7 +27,7 @@ def select_nodes(
         elif other in values and len(values) > 1:
             wanted[role] = f"!{other}"
 
-    def roles(node: Node) -> tuple[Role, ...]:
+    def roles(node: RayNode) -> tuple[Role, ...]:
         return tuple(role for role in Role if _matches(wanted.get(role), node.labels.get(key)))
 
     selectors = {role: {key: value} for role, value in wanted.items()}

@@ -33,7 +33,7 @@ def take_over_gcs_timeout() -> float:
 
 
 async def until_ray_is_lost(gcs_seconds: float) -> RayLost:
-    """Failures are counted and not timed, since a stall of this process proves nothing."""
+    """Probes Ray until it has gone. It counts failures, as a stall here would mislead a timer."""
     import ray
 
     worker: Any = ray._private.worker.global_worker

@@ -7,7 +7,7 @@ import pytest
 from engine_core.config.model import ModelConfig
 from orchestrator.launch.bounds import Bounds, at_maximum
 from orchestrator.launch.hardware import ACCELERATOR_LABEL, Card, Machine
-from orchestrator.launch.layout import GIB, Node
+from orchestrator.launch.layout import GIB, RayNode
 from orchestrator.launch.plan import plan_cluster, plan_machine
 from orchestrator.launch.ray.labels import select_nodes
 from orchestrator.launch.starts import rank_starts
@@ -52,7 +52,7 @@ def machine(gpus, memory=H100):
 
 def node(gpus, card="H100", cpus=64, pool=None, **busy):
     labels = {ACCELERATOR_LABEL: card} | ({"pool": pool} if pool else {})
-    return Node(cpus, 512 * GIB, gpus, labels=labels, **busy)
+    return RayNode(cpus, 512 * GIB, gpus, labels=labels, **busy)
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def on_machine(load):
 def on_cluster(load):
     def plan(model, nodes, **options):
         settings = ServeSettings(model="m", **options)
-        _, nodes = select_nodes(settings.pool_label, [Node(0, GIB), *nodes])
+        _, nodes = select_nodes(settings.pool_label, [RayNode(0, GIB), *nodes])
         return Bounds(settings, plan_cluster(settings, load(model), nodes))
 
     return plan

@@ -9,7 +9,7 @@ import pytest
 
 from engine_core.config.model import ModelConfig
 from orchestrator.launch.hardware import Card, Machine, visible_gpus
-from orchestrator.launch.layout import GIB, Node
+from orchestrator.launch.layout import GIB, RayNode
 from orchestrator.launch.plan import plan_cluster, plan_machine
 from orchestrator.launch.starts import rank_starts
 from tests.support.server import serve, wait_until
@@ -97,7 +97,7 @@ def test_what_cannot_be_placed_is_refused(plan, gpus, options, message):
 
 @pytest.mark.parametrize(("gpus", "each"), [([0, 0], 0), ([0, 1], 0.5), ([1, 1], 1)])
 def test_a_shared_cluster_uses_its_gpus(mixtral, gpus, each):
-    nodes = [Node(8, 32 * GIB, count) for count in gpus]
+    nodes = [RayNode(8, 32 * GIB, count) for count in gpus]
     layout = plan_cluster(ServeSettings(model="m", prefill=1), ModelConfig.load(mixtral), nodes)
     assert layout.gpus_per_shard == each
 
@@ -115,7 +115,7 @@ def test_cuda_visible_devices_is_honoured(visible, expected):
 PLACE_ON_FAKE_GPUS = """
 import json, os, time
 from orchestrator.launch.ray.connection import private_cluster, survey_nodes
-from orchestrator.launch.layout import CpuShare, Group, Layout
+from orchestrator.launch.layout import CpuShare, GroupLayout, Layout
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 from wire_protocol.request import Address
@@ -139,7 +139,7 @@ with private_cluster(4, ["GPU-a", "GPU-b", "GPU-c"]):
     )
 
     def place(share, **tp_sizes):
-        groups = [Group(name, Role.DECODE, (CpuShare(2),), tp) for name, tp in tp_sizes.items()]
+        groups = [GroupLayout(id, Role.DECODE, (CpuShare(2),), tp) for id, tp in tp_sizes.items()]
         return actors.RankActors(Layout(tuple(groups), None, 64, gpus_per_shard=share), launch, 0)
 
     placed = [place(1, wide=2)]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.launch.hardware import Machine
-from orchestrator.launch.layout import GIB, CpuShare, Node
+from orchestrator.launch.layout import GIB, CpuShare, RayNode
 from orchestrator.launch.plan import plan_cluster, plan_machine
 from wire_protocol.config.settings import ServeSettings
 from wire_protocol.errors import StartupError
@@ -105,7 +105,7 @@ def test_what_cannot_fit_is_refused(options, message):
     ("cpus", "threads"), [([0, 8, 8], 4), ([12], 3), ([2, 64], 16), ([1], 1), ([0], 1)]
 )
 def test_on_a_cluster_ranks_are_as_wide_as_lets_each_group_fit_a_node(cpus, threads):
-    nodes = [Node(count, 32 * GIB) for count in cpus]
+    nodes = [RayNode(count, 32 * GIB) for count in cpus]
     layout = plan_cluster(ServeSettings(model="m", dp_size=2), SMALL, nodes)
     assert shares(layout) == [CpuShare(threads)] * 4
 
@@ -116,7 +116,7 @@ def test_each_pool_is_held_to_the_memory_of_its_own_shards():
 
     fitting = pytest.approx(GIB / 4 / SMALL.kv_bytes_per_token, abs=16)
     assert tokens(prefill_memory_gib=1) == fitting != tokens()
-    assert tokens([Node(4, 64 * GIB)], decode_memory_gib=1) == fitting
+    assert tokens([RayNode(4, 64 * GIB)], decode_memory_gib=1) == fitting
     assert tokens(decode_memory_gib=1, prefill_memory_gib=8) == fitting
     with pytest.raises(StartupError, match=r"and has 0\.5 GiB"):
         tokens(decode_memory_gib=0.5)

@@ -6,7 +6,7 @@ ASK_FOR_TOO_MUCH = """
 import time
 
 from orchestrator.launch.ray.connection import private_cluster
-from orchestrator.launch.layout import CpuShare, Group, Layout
+from orchestrator.launch.layout import CpuShare, GroupLayout, Layout
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 from wire_protocol.request import Address
@@ -15,7 +15,7 @@ from wire_protocol.config.settings import EngineOptions
 with private_cluster(1):
     from orchestrator.launch.ray.actors import Launch, RankActors
 
-    layout = Layout((Group("decode-0", Role.DECODE, (CpuShare(4), CpuShare(4))),), 64, 64)
+    layout = Layout((GroupLayout("decode-0", Role.DECODE, (CpuShare(4), CpuShare(4))),), 64, 64)
     launch = Launch(
         options=EngineOptions(model="m"),
         router=Address("127.0.0.1", 0),

@@ -3,7 +3,7 @@ import pytest
 from engine_core.config.model import ModelConfig
 from orchestrator.launch.bounds import Bounds, at_maximum
 from orchestrator.launch.hardware import Machine
-from orchestrator.launch.layout import GIB, Node
+from orchestrator.launch.layout import GIB, RayNode
 from orchestrator.launch.plan import plan_cluster, plan_machine
 from orchestrator.launch.ray.deployment import Deployment
 from orchestrator.launch.ray.labels import describe, select_nodes
@@ -18,7 +18,7 @@ def config(tmp_path_factory):
 
 
 def node(cpus, pool=None, gpus=0):
-    return Node(cpus, 64 * GIB, gpus, labels={"pool": pool} if pool else {})
+    return RayNode(cpus, 64 * GIB, gpus, labels={"pool": pool} if pool else {})
 
 
 @pytest.mark.parametrize(

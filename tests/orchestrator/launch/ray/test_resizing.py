@@ -5,7 +5,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from orchestrator.launch.autoscaler import Changes
-from orchestrator.launch.layout import CpuShare, Group
+from orchestrator.launch.layout import CpuShare, GroupLayout
 from orchestrator.launch.ray import deployment as deployment_module
 from orchestrator.server import serve
 from wire_protocol.config.settings import ServeSettings
@@ -57,7 +57,7 @@ def test_failed_starts_and_stops_are_tried_again(monkeypatch, call):
 
     async def run():
         async with deployment_module.Deployment(ServeSettings(model="m")) as deployment:
-            groups = {name: Group(name, Role.DECODE, (CpuShare(1),)) for name in "abc"}
+            groups = {name: GroupLayout(name, Role.DECODE, (CpuShare(1),)) for name in "abc"}
             deployment.bounds, deployment._actors = Mock(groups=groups), actors
             for changes, running in (
                 (Changes(start=["a", "b"]), {"a", "b"}),
