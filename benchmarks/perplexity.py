@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -24,8 +23,10 @@ from engine_core.loading.model_files import fetch_model
 from engine_core.loading.weights import FileCheckpoint
 from engine_core.models.decoder import Decoder
 from engine_core.ops.cpu.backend import CpuOps
-from engine_core.ops.cpu.packing import PackedMatrix
-from engine_core.ops.interface import Ops, Projection
+from engine_core.ops.interface import Matrix
+from engine_core.ops.reference.backend import Ops, operation
+from engine_core.quantization.base import Projection
+from engine_core.quantization.rounded import FP8
 from engine_core.runner.engine import Engine
 
 PASSAGE_TOKENS = 512
@@ -35,27 +36,11 @@ PAGES = PASSAGE_TOKENS // PAGE_TOKENS
 class EmulatedFp8(CpuOps):
     """Rounds the same weights and inputs as a GPU does, but its other activations stay in fp32."""
 
-    def matrix(self, *parts: Projection, exact: bool = False) -> PackedMatrix:
-        return super().matrix(*(Projection(as_fp8(part.weight), part.bias) for part in parts))
-
-    def gated_matrix(self, gate: Projection, up: Projection, exact: bool = False) -> PackedMatrix:
-        parts = (Projection(as_fp8(part.weight), part.bias) for part in (gate, up))
-        return super().gated_matrix(*parts)
-
-    def vocabulary(self, weight: Tensor) -> PackedMatrix:
-        return super().matrix(Projection(weight), exact=True)
-
-    def repeat(self, work: Any, plan: Any, buffers: Any) -> None:
-        work(plan, buffers)
-
-    def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor, add: bool = False) -> None:
-        is_head = matrix.outputs == self._config.vocab_size
-        super().linear(x if is_head else as_fp8(x), matrix, out, add)
-
-
-def as_fp8(rows: Tensor) -> Tensor:
-    scaled, scales = Projection(rows).scaled(torch.finfo(torch.float8_e4m3fn).max, slice(None))
-    return scaled.to(torch.float8_e4m3fn).float() * scales[:, None]
+    @operation
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
+        if getattr(matrix, "method", None) is FP8:
+            x = FP8.dequantize(*FP8.quantize(Projection(x), slice(None)))
+        super().linear(x, matrix, out, add)
 
 
 @dataclass
@@ -71,8 +56,8 @@ class Variant:
     def logprobs(self, tokens: list[int], threads: int) -> Tensor:
         with self.ops.step(threads):
             self.ops.write_tables([TableWrite(0, 0, [*range(PAGES)])])
-            plan = self.ops.plan([(0, 0, len(tokens))])
-            hidden = self.decoder.forward(self.decoder.embed(tokens), plan, [len(tokens)])
+            metadata = self.ops.plan([(0, 0, len(tokens))])
+            hidden = self.decoder.forward(self.decoder.embed(tokens), metadata, [len(tokens)])
             return self.decoder.logits(hidden).log_softmax(1)
 
 
@@ -83,9 +68,9 @@ def load_variants(folder: Path, device: str) -> list[Variant]:
             folder, ModelConfig.load(folder, quantization), PAGES, device, gpu_share=None
         )
         variants.append(Variant(quantization or "None", engine.ops, engine.decoder))
-    config = ModelConfig.load(folder)
+    config = ModelConfig.load(folder, "fp8")
     if device == "cpu" and not config.experts:
-        ops = EmulatedFp8(config, HostKvPool(config, PAGES))
+        ops = EmulatedFp8(config, HostKvPool(config.cache_specs, PAGES))
         decoder = Decoder(config, FileCheckpoint(folder), ops, ProcessGroups(Shard()))
         variants.append(Variant("fp8, emulated", ops, decoder))
     return variants

@@ -20,6 +20,7 @@ import numpy as np
 from benchmarks.table.rows import Figure, Row, failure, growth, inverse
 from bootstrap.transports.choices import open_transports
 from engine_core.batch import PAGE_TOKENS
+from engine_core.config.cache_spec import CacheSpec
 from engine_core.kv_cache.kv_pool import HostKvPool, KvPool
 
 SECONDS = 0.25  # of pulls for each figure
@@ -87,7 +88,7 @@ def _rows_of(shape: Shape) -> Iterator[Row]:
 
 def _filled_pool(shape: Any, mark: int) -> HostKvPool:
     """Every word of page `n` is `mark * n`."""
-    pool = HostKvPool(shape, shape.pages)
+    pool = HostKvPool([CacheSpec(shape.kv_heads, shape.head_dim)] * shape.layers, shape.pages)
     words = _words(pool)
     words[:] = mark * np.arange(len(words))[:, None]
     return pool

@@ -12,30 +12,33 @@ from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput
 
 PAGE_TOKENS = 16
+MAX_ROWS_WITH_DRAFTS = 256  # Drafts may fill a step up to this, which bounds its logits.
 
 
 def hide_from_collector(flat: list[int] | list[bytes]) -> None:
-    """Such a list can be in no cycle, and reading every stream's would stall them all."""
+    """Untracks a list that can be in no cycle. Scanning every stream's would stall the rank."""
     ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(flat))
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """One choice of a request. Its request, `choice` and `tokens` determine all the rest."""
+    """One choice of a request. `request`, `choice` and `tokens` determine all its other state."""
 
     request: TokenizedGenerateReqInput
-    tokens: list[int]  # the prompt, then what was generated
+    tokens: list[int]  # This has the prompt, and then what was generated.
     prompt_length: int
-    choice: int = 0  # draws use the request's seed plus this
+    choice: int = 0  # Draws use the request's seed plus this.
     pages: list[int] = field(default_factory=list)
-    computed: int = 0  # leading tokens whose KV is in `pages`
+    computed: int = 0  # This many leading tokens have their KV in `pages`.
     page_keys: list[bytes] = field(default_factory=list)
-    deadline: float = 0.0  # for its next token, on the rank's clock
-    paused: bool = False  # left out of steps, while its grammar is at work or a prefix is pulled
-    dropped: bool = False  # the rank is done with it, so work on other threads may stop
-    # The runner's caches, such as penalty counts. It rebuilds any that are missing or behind.
+    deadline: float = 0.0  # Its next token is due at this time on the rank's clock.
+    paused: bool = False  # It sits out steps while its grammar or a remote prefix is awaited.
+    dropped: bool = False  # The rank is done with it, so work on other threads may stop.
+    # The runner keeps caches here, such as penalty counts, and rebuilds any missing or stale one.
     derived: dict[str, Any] = field(default_factory=dict)
-    in_flight: list["Span"] = field(default_factory=list)  # of steps that have not ended, in order
+    in_flight: list["Span"] = field(
+        default_factory=list
+    )  # These are in unfinished steps, in order.
 
     def __post_init__(self) -> None:
         for flat in (self.tokens, self.page_keys, self.request.input_ids or []):
@@ -51,7 +54,7 @@ class Sequence:
 
     @property
     def pending(self) -> "Span | None":
-        """The span in flight that its next one must follow."""
+        """The span in flight that this sequence's next span must follow."""
         return self.in_flight[-1] if self.in_flight and not self.in_flight[-1].cancelled else None
 
     @property
@@ -60,7 +63,7 @@ class Sequence:
 
 
 class Ask(NamedTuple):
-    """Of the draft model: compute positions `start:end`, then guess so many tokens."""
+    """Asks the draft model to compute positions `start:end`, and then draft `tokens` tokens."""
 
     start: int
     end: int
@@ -80,12 +83,14 @@ class Span(msgspec.Struct, eq=False):
     start: int
     end: int
     draws: int
-    awaits_token: bool = False  # the step in flight draws the token at `start`
-    # Guesses at a stream's next tokens, which are computed too. The runner may drop them.
+    awaits_token: bool = False  # The step in flight draws the token at `start`.
+    # These draft tokens follow `end`, and are computed too. The runner may drop them.
     draft: list[int] = []
     ask: Ask | None = None
-    declined: bool = False  # the draft model failed on this sequence, or is too short for it
-    cancelled: bool = False  # its result will be ignored, so the runner may skip it
+    declined: bool = False  # The draft model failed on this sequence, or is too short for it.
+    # Its result will be ignored, so the runner may skip it. Either its sequence was dropped, or
+    # the span before it drew no token, in which case the sequence lives on.
+    cancelled: bool = False
 
     @property
     def reach(self) -> int:
@@ -95,12 +100,12 @@ class Span(msgspec.Struct, eq=False):
 @dataclass(slots=True)
 class Batch:
     spans: list[Span] = field(default_factory=list)
-    # (source, target) pages, copied before anything is computed.
+    # These (source, target) pages are copied before anything is computed.
     copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 class SpanResult(msgspec.Struct):
-    # One for each draw, and then the token that follows each guess that was right.
+    # This has a token for each draw, and then the one that follows each accepted draft token.
     drawn: list[Token] = []
     # With `return_logprob` and a `logprob_start_len` of 0 or more: the prompt tokens after that
     # position that this span's rows predict, so those in `start + 1 .. end`.
@@ -108,5 +113,5 @@ class SpanResult(msgspec.Struct):
     # With `return_hidden_states`: those of this span's prompt positions, if nothing is generated.
     hidden: list[list[float]] = []
     error: RequestError | None = None
-    # Set when the span was left out, as its grammar is still at work. Try again once it is done.
+    # This is set if the span was left out for its busy grammar. Try again once it is done.
     retry_after: Future[Any] | None = None

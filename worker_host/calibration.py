@@ -7,7 +7,7 @@ from engine_core.batch import PAGE_TOKENS, Batch, Sequence, Span
 from engine_core.runner.cost_model import FittedCostModel, work_of
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
-LONG_CONTEXT = 1024
+LONG_CONTEXT_TOKENS = 1024
 
 
 def calibrate(
@@ -16,7 +16,7 @@ def calibrate(
     chunk_tokens: int,
     copy_page: Callable[[], object],
 ) -> FittedCostModel:
-    long = min(LONG_CONTEXT, context_limit)
+    long = min(LONG_CONTEXT_TOKENS, context_limit)
     chunk = min(chunk_tokens, long)
     batches = [
         _batch(spans=1, start=0, end=1),
@@ -26,7 +26,7 @@ def calibrate(
         _batch(spans=1, start=0, end=chunk),
         _batch(spans=1, start=long - max(2, chunk // 2), end=long),
     ]
-    run(batches[3])  # the first touch of a page is not the cost of a step
+    run(batches[3])  # The first touch of a page is not the cost of a step.
     samples = [(work_of(batch), _time(run, batch)) for batch in batches]
     copy = min(_time(copy_page) for _ in range(3)) / PAGE_TOKENS
     return FittedCostModel(samples, copy, chunk_tokens)

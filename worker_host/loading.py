@@ -38,14 +38,11 @@ def load_engine(settings: RankSettings) -> Engine:
 
 
 def load_draft_engine(settings: RankSettings, target: Engine) -> Engine | None:
-    """It is whole, on the device of the rank's leader."""
+    """Loads the draft model, unsharded, on the device of the rank's leader."""
     if not settings.draft_model:
         return None
     dummy = settings.dummy_weights
     folder = fetch_model(settings.draft_model, not dummy, settings.draft_revision)
-    config, pages, gpu = (
-        ModelConfig.load(folder),
-        target.pool.pages,
-        target.process_groups.shard.index,
-    )
+    config, pages = ModelConfig.load(folder), target.pool.pages
+    gpu = target.process_groups.shard.index
     return Engine(folder, config, pages, settings.device, dummy=dummy, gpu_share=None, gpu=gpu)

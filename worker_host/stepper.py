@@ -18,7 +18,7 @@ from worker_host.loading import load_draft_engine
 
 
 class Stepper:
-    """Make it, and call it, on the thread that made the engine."""
+    """Runs a rank's batches. Make it, and call it, on the thread that made the engine."""
 
     def __init__(
         self, engine: Engine, tp_group: TpGroup, settings: RankSettings, threads: int
@@ -26,7 +26,7 @@ class Stepper:
         self.runner = Runner(engine, threads, tp_group)
         self.eos = engine.config.eos_token_ids
         self.cost_model = _warm_up(self.runner, engine)
-        # A hook might refuse a guessed token, which would fail a sound request.
+        # A hook might refuse a draft token, which would fail a sound request.
         self.draft_tokens = 0 if engine.config.input_hook else settings.draft_tokens
         self.step_tokens = engine.step_tokens
         # A hook is given token ids, which a step that overlaps the last does not have yet.
@@ -44,7 +44,7 @@ class Stepper:
     ) -> tuple[Batch, list[SpanResult]] | None:
         """Returns the step that has ended, which on a GPU is the one before `batch`.
 
-        With no `cores`, it stays on those that it has.
+        With no `cores`, the thread stays on the cores that it has.
         """
         if cores and cores != self._cores:
             os.sched_setaffinity(0, cores)
@@ -67,5 +67,5 @@ def _warm_up(runner: Runner, engine: Engine) -> CostModel:
 
     measure = partial(calibrate, runner.run, limit, runner.chunk_tokens, copy_page)
     if pool.tensor.is_cuda:
-        measure()  # a shape's first step loads kernels, which can take many times the step
+        measure()  # A shape's first step loads kernels, which can take many times as long.
     return measure()

@@ -15,7 +15,7 @@ from benchmarks.gpu import harness
 from benchmarks.gpu.results import Card, Results, find_card, summary
 from benchmarks.gpu.stages import STAGES, Stage, waves
 
-EMULATOR = Card("Emulator", gib=0, driver="")  # with no room, so that its stages take turns
+EMULATOR = Card("Emulator", gib=0, driver="")  # It has no room, so its stages take turns.
 
 
 def main(arguments: Sequence[str] | None = None, stages: Sequence[Stage] = STAGES) -> int:
@@ -52,5 +52,5 @@ def main(arguments: Sequence[str] | None = None, stages: Sequence[Stage] = STAGE
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stages end with it
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The stages then end with us.
     sys.exit(main())

@@ -32,12 +32,12 @@ def start(
 
 
 def release(process: subprocess.Popen[bytes]) -> None:
-    """Lets it make its call."""
+    """Lets a started process make its call."""
     assert process.stdin
     try:
         os.write(process.stdin.fileno(), b"go")
     except BrokenPipeError:
-        pass  # its imports failed, as its status will show
+        pass  # Its imports failed, as its status will show.
     finally:
         process.stdin.close()
 
@@ -48,7 +48,7 @@ def _call(name: str, path: str, mode: str, *arguments: str) -> None:
     report = Report(Path(path), emulated=mode == "emulated")
     function = pkgutil.resolve_name(name)
     if not sys.stdin.read():
-        return  # whoever started it is gone
+        return  # The process that started this one is gone.
     if report.emulated:
         import pytest
 

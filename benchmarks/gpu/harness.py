@@ -20,9 +20,9 @@ from benchmarks.gpu.report import Report
 from benchmarks.gpu.stages import Stage
 
 POLL_SECONDS = 0.05
-EMULATED_PATIENCE = 4  # times a deadline, since a busy CPU wastes no card
-STACK_SECONDS = 0.3  # for a late stage to show where it was
-EXIT_SECONDS = 15  # for killed processes to give the card's memory back
+EMULATED_PATIENCE = 4  # This multiplies deadlines on the emulator, where no card is kept waiting.
+STACK_SECONDS = 0.3  # A late stage gets this long to show where it was.
+EXIT_SECONDS = 15  # Killed processes get this long to give the card's memory back.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Outcome:
     seconds: float
     rows: list[dict[str, Any]]
     details: dict[str, Any]
-    last_line: str  # of its output, which usually says why it crashed
+    last_line: str  # The last line of a stage's output usually says why it crashed.
 
 
 def run(waves: list[list[Stage]], emulated: bool, log: TextIO) -> Iterator[Outcome]:

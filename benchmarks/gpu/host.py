@@ -26,7 +26,7 @@ from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
 from engine_core.kv_cache.page_pool import PagePool
 from engine_core.ops.cuda import device, graphs, sampling
-from engine_core.ops.cuda.attention import Attention
+from engine_core.ops.cuda.attention import PagedAttention
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.runner.cost_model import FittedCostModel
 from engine_core.runner.engine import Engine
@@ -45,7 +45,7 @@ from worker_host.heartbeat import Identity
 from worker_host.rank import Rank
 
 STREAMS, CONTEXT, STEPS = 256, 4096, 10_000
-ANSWER_TOKENS = (1024, 4096)  # a stream that ends is replaced by a new prompt
+ANSWER_TOKENS = (1024, 4096)  # A stream that ends is replaced by a new prompt.
 H100 = Tuning(capability=90, processors=132)
 _NARROW = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 16, "head_dim": 16}
 _ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 8}
@@ -96,7 +96,7 @@ def run(report: Report) -> None:
 
 def _count_blocks(report: Report) -> None:
     heads = LLAMA_8B["num_attention_heads"], LLAMA_8B["num_key_value_heads"]
-    attention = Attention(*heads, 128, H100, torch.device("meta"))
+    attention = PagedAttention(*heads, 128, H100, torch.device("meta"))
 
     def blocks_among(short: int) -> int:
         contexts = enumerate([32768] + [short] * 127)
@@ -143,11 +143,11 @@ def _time_steps(report: Report, folder: Path, streams: int, context: int, steps:
     pages = PagePool(2 * streams * (context + ANSWER_TOKENS[1]) // PAGE_TOKENS, "")
     engine = Engine(folder, config, pages.total, "cuda", dummy=True, gpu_share=None)
     # The layers' own launches are in a graph, or else belong to a step with a prompt.
-    engine.decoder.forward = lambda x, plan, rows, logits_indices: (
-        x.zero_()[logits_indices.rows] if logits_indices else x
+    engine.decoder.forward = lambda x, metadata, dp_rows, wanted: (
+        x.zero_()[wanted.rows] if wanted else x
     )
     logits = engine.decoder.logits
-    engine.decoder.logits = lambda hidden: logits(hidden).zero_()  # which no kernel wrote
+    engine.decoder.logits = lambda hidden: logits(hidden).zero_()  # No kernel wrote them.
     nowhere = Address("", 0)
     settings = RankSettings(model="", group="", role=Role.DECODE, router=nowhere, kv_cache_tokens=0)
     samples = [(Work(1, 1, 1), 6e-3), (Work(1, 1024, 1), 30e-3)]
@@ -163,7 +163,7 @@ def _time_steps(report: Report, folder: Path, streams: int, context: int, steps:
     runner.warm_up()
     overlap, encoder, rng = Overlap(runner), msgspec.msgpack.Encoder(), random.Random(0)
     freeze_heap()
-    clock: list[float] = []  # when each collection starts and stops
+    clock: list[float] = []  # This has the times at which each collection starts and stops.
     gc.callbacks.append(lambda phase, details: clock.append(time.thread_time()))
 
     times, syncs, requests, answered = [], [], 0, 0

@@ -28,7 +28,7 @@ BURST_SECONDS = 60
 
 @dataclass(frozen=True)
 class Shape:
-    bursts: tuple[int, ...]  # small ones leave room for drafts, and large ones overfill a pool
+    bursts: tuple[int, ...]  # Small bursts leave room for drafts, and large ones overfill a pool.
     longest_prompt: int
     longest_output: int
 

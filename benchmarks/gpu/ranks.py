@@ -15,11 +15,11 @@ from tests.support.cluster import until
 from wire_protocol.ranks import RankSettings, Role
 from worker_host.distributed.tp_processes import start_process, why_ended
 
-START_SECONDS = 300  # on a card, the stage's own deadline comes first
+START_SECONDS = 300  # On a card, the stage's own deadline comes first.
 
 
 class Ranks:
-    """One for each role, with random weights. When emulated, they are CPU ranks."""
+    """One rank for each role, with random weights. When emulated, they are CPU ranks."""
 
     def __init__(self, folder: Path, roles: list[Role], emulated: bool, **settings: Any) -> None:
         self._secret = secrets.token_bytes(32)

@@ -13,8 +13,8 @@ from typing import Any
 class Report:
     """Each record is written at once, so a stage that dies keeps what it had measured."""
 
-    path: Path  # of a file with one JSON record on each line
-    emulated: bool  # toy sizes, on the CPU, with the kernels in Triton's interpreter
+    path: Path  # This file has one JSON record on each line.
+    emulated: bool  # The stage runs at toy sizes on the CPU, in Triton's interpreter.
 
     def row(self, figure: str, measured: str, target: str = "", met: bool | None = None) -> None:
         """Adds a line to the final table. A `met` of False is a missed speed target."""

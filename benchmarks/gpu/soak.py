@@ -21,8 +21,8 @@ from tests.support.cluster import make_request, until_idle
 from wire_protocol.ranks import Role
 
 REAL, TOY = Shape((2, 8, 40), 400, 200), Shape((2, 24), 40, 80)
-POOL_PROMPTS = 10  # of the longest, that a pool holds
-PHASE_SECONDS = 5  # before the kill, and again after the restart
+POOL_PROMPTS = 10  # A pool holds this many of the longest prompts.
+PHASE_SECONDS = 5  # The load runs this long before the kill, and again after the restart.
 RESCORED = 96
 # Random weights give logits with a spread of 1, and bf16 rounds the largest to steps of 1/32.
 NEAR_TIE = 5 / 32
@@ -70,10 +70,10 @@ async def _kill_and_restart(ranks: Ranks, load: MixedLoad, count: int) -> None:
     burst = load.send(count)
     await ranks.until(lambda: any(each.tokens[0] for each in burst), 30)
     burst += load.send(count // 4)
-    await asyncio.sleep(0)  # for the router to send them
+    await asyncio.sleep(0)  # This lets the router send them.
     ranks.kill(Role.PREFILL)
     ranks.start(Role.PREFILL)
-    await finish(burst)  # on the decode rank alone
+    await finish(burst)  # The decode rank serves them alone.
     await ranks.until(ranks.have_joined)
     print("The killed rank is back.")
 
@@ -165,6 +165,6 @@ def _score(router: Router, exchange: Exchange, choice: int) -> Exchange:
         return_logprob=True,
         logprob_start_len=len(prompt) - 1,
         top_logprobs_num=1,
-        cache_salt=f"{id(exchange)} {choice}",  # so that it trusts no page from the load
+        cache_salt=f"{id(exchange)} {choice}",  # It must trust no page from the load.
     )
     return Exchange(router, request)

@@ -30,7 +30,7 @@ from engine_core.runner.overlap import Overlap
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 from worker_host.heap import freeze_heap
 
-STEPS = 24  # timed, for each batch
+STEPS = 24  # This many steps are timed for each batch.
 LONGEST_PROMPT = 32768
 
 
@@ -110,7 +110,7 @@ class _Timer:
         self._runner = Runner(self._engine)
         self._runner.warm_up()
         for piece in self._runner.pool.tensor.split(512):
-            piece.normal_()  # which stands in for the KV of prompts
+            piece.normal_()  # This stands in for the KV of prompts.
         self._rng = random.Random(0)
 
     def measure(self) -> None:
@@ -134,7 +134,7 @@ class _Timer:
                 self._time_prefill(tokens, target)
         if self._subject == SUBJECTS[0]:
             self._time_variants()
-        # Last, since the profiler slows every later launch.
+        # This comes last, since the profiler slows every later launch.
         for label, contexts in batches.items():
             decoding = self._decode(self._streams(contexts))
             next(decoding)
@@ -144,10 +144,14 @@ class _Timer:
             times = kernel_microseconds(lambda: self._prefill(tokens))  # noqa: B023
             self._report.detail(f"{self._subject}: kernels of a prefill of {tokens}", times)
 
+    @property
+    def _windows(self) -> list[int | None]:
+        return [spec.window for spec in self._config.cache_specs]
+
     def _time_decode(self, label: str, contexts: list[int], steps: int) -> None:
         seconds = self._step_seconds(self._decode(self._streams(contexts)), steps)
         config = self._config
-        tokens = sum(min(n + steps // 2, w or 1 << 30) for n in contexts for w in config.windows)
+        tokens = sum(min(n + steps // 2, w or 1 << 30) for n in contexts for w in self._windows)
         kv = tokens * config.kv_bytes_per_token / config.layers
         if experts := config.experts:
             config = replace(config, experts=replace(experts, count=self._experts_used(contexts)))
@@ -165,7 +169,7 @@ class _Timer:
             else config.intermediate_size
         )
         width = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * inner
-        pairs = sum(min(w or tokens, tokens / 2) * tokens for w in config.windows)
+        pairs = sum(min(w or tokens, tokens / 2) * tokens for w in self._windows)
         operations = 2 * tokens * config.layers * config.hidden_size * width
         operations += 4 * pairs * config.heads * config.head_dim
         share = operations / self._limits.rate / seconds
@@ -193,7 +197,7 @@ class _Timer:
         self._report.row(f"{self._subject}, {figure}", measured, *judged)
 
     def _streams(self, contexts: list[int], **params: Any) -> list[Sequence]:
-        """They sample at temperature 1, on pages from all over the pool."""
+        """Makes streams that sample at temperature 1, on pages from all over the pool."""
         free = self._rng.sample(range(self._runner.pool.pages), self._runner.pool.pages)
         sequences = []
         for seed, length in enumerate(contexts):
@@ -237,7 +241,7 @@ class _Timer:
         return time.perf_counter() - started
 
     def _experts_used(self, contexts: list[int]) -> float:
-        """The mean number of experts that a layer reads, counted in a step that is not a graph."""
+        """Returns the mean number of experts that a layer reads, in a step that is not a graph."""
         engine, used = self._engine, []
         graphs, mix = engine.graphs, engine.ops.mix
 

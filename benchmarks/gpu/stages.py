@@ -7,8 +7,8 @@ from typing import NamedTuple
 class Stage(NamedTuple):
     name: str
     function: str  # as "module:function"
-    seconds: float  # after which it is killed
-    gib: float | None = None  # of the card, at most. None runs alone, to time or to fill the card
+    seconds: float  # The stage is killed after this long.
+    gib: float | None = None  # It uses at most this much of the card. With None, it runs alone.
 
 
 STAGES = (

@@ -27,8 +27,8 @@ from engine_core.config.model import ModelConfig
 from engine_core.ops.cuda import device
 from engine_core.ops.cuda.tuning import Tuning
 
-REFINED = 2  # of the best candidates
-TOLERANCE = 0.1  # of the norm, which must allow for torch's rounding of inputs to fp8
+REFINED = 2  # This many of the best candidates are refined.
+TOLERANCE = 0.1  # This fraction of the norm must allow for torch's rounding of inputs to fp8.
 
 Tiling = tuple[int, ...] | None  # None is the default, which for a linear layer is torch's product
 
@@ -73,13 +73,13 @@ class _Sweep:
         times = self._times.setdefault(entry.name, {})
         own: dict[Tiling, list[float]] = {candidate: [] for candidate in candidates}
         for case in entry.cases:
-            case = replace(case, gpu=self._gpu)  # so that its data is freed before the next
+            case = replace(case, gpu=self._gpu)  # The copy's data is freed before the next case.
             expected = case.work(self._tuning(entry.name, None))().float()
             for candidate in [*own]:
                 try:
                     work = case.work(self._tuning(entry.name, candidate))
                     error = (work().float() - expected).norm() / expected.norm()
-                except Exception as failure:  # most often, too much shared memory
+                except Exception as failure:  # Most often it needs too much shared memory.
                     print(entry.name, candidate, repr(failure)[:200])
                     del own[candidate]
                     continue

@@ -18,11 +18,11 @@ from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cuda import mxfp4
 from engine_core.ops.cuda.backend import CudaOps
 from engine_core.ops.cuda.experts import StackedExperts
-from engine_core.ops.cuda.fp8 import FP8
 from engine_core.ops.cuda.linear import CudaMatrix
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
-from engine_core.ops.interface import MXFP4_BLOCK
+from engine_core.quantization.mxfp4 import MXFP4_BLOCK
+from engine_core.quantization.rounded import FP8
 
 Work = Callable[[], Tensor]
 
@@ -33,14 +33,14 @@ class Case(ABC):
 
     label: str
     config: ModelConfig
-    layers: int  # each with its own data, so that none is found in the L2 cache
+    layers: int  # Each has its own data, so that none is found in the L2 cache.
     gpu: Any = None
 
     @abstractmethod
     def work(self, tuning: Tuning) -> Work: ...
 
     def yardstick(self) -> tuple[str, Work] | None:
-        """The same work by a library that comes with torch."""
+        """Returns the same work as done by a library that comes with torch."""
         return None
 
     def _noise(self, *shape: int, scale: float = 1.0) -> Tensor:
@@ -54,22 +54,26 @@ class Case(ABC):
             return CudaMatrix(*mxfp4.lay_out(values, scales), None, gated)
         values = self._noise(outputs, inputs, scale=inputs**-0.5)
         if form == "fp8":
-            return CudaMatrix(values.to(FP8), torch.ones(1, outputs, device=device), None, gated)
+            return CudaMatrix(
+                values.to(FP8.dtype), torch.ones(1, outputs, device=device), None, gated
+            )
         return CudaMatrix(values, None, None, gated)
 
     def _ops(self, tuning: Tuning) -> CudaOps:
-        config = replace(self.config, layers=1, max_positions=PAGE_TOKENS)
-        return CudaOps(config, GpuKvPool(config, 1, self.gpu), 1, tuning)
+        config = replace(
+            self.config, cache_specs=self.config.cache_specs[:1], max_positions=PAGE_TOKENS
+        )
+        return CudaOps(config, GpuKvPool(config.cache_specs, 1, self.gpu), 1, tuning)
 
 
 @dataclass
 class AttentionCase(Case):
-    spans: tuple[tuple[int, int], ...] = ()  # the positions that each sequence computes
+    spans: tuple[tuple[int, int], ...] = ()  # Each sequence computes these positions.
 
     @cached_property
     def _data(self) -> tuple[GpuKvPool, list[TableWrite], Tensor]:
         counts = [-(-end // PAGE_TOKENS) for _, end in self.spans]
-        pool = GpuKvPool(self.config, sum(counts), self.gpu)
+        pool = GpuKvPool(self.config.cache_specs, sum(counts), self.gpu)
         for layer in self._full_layers:
             pool.tensor[:, :, layer].normal_()
         pages = random.Random(0).sample(range(pool.pages), pool.pages)
@@ -79,19 +83,19 @@ class AttentionCase(Case):
 
     @property
     def _full_layers(self) -> list[int]:
-        return [i for i, window in enumerate(self.config.windows) if not window][: self.layers]
+        return [i for i, s in enumerate(self.config.cache_specs) if not s.window][: self.layers]
 
     def work(self, tuning: Tuning) -> Work:
         pool, writes, qkv = self._data
         ops = CudaOps(self.config, pool, len(writes), tuning)
         ops.write_tables(writes)
-        plan = ops.plan([(i, *span) for i, span in enumerate(self.spans)])
+        metadata = ops.plan([(i, *span) for i, span in enumerate(self.spans)])
         out = ops.empty(len(qkv), self.config.heads * self.config.head_dim).fill_(torch.nan)
         sinks = ops.empty(self.config.heads).zero_() if self.config.sinks else None
 
         def attend() -> Tensor:
             for layer in self._full_layers:
-                ops.attend(qkv, plan, layer, out, sinks)
+                ops.attend(qkv, metadata, layer, out, sinks)
             return out
 
         return attend

@@ -137,7 +137,7 @@ def _linear_entries(configs: list[ModelConfig], form: str) -> Iterator[Entry]:
 
 
 def _streaming_tiles(rows: int, widths: tuple[int, ...], form: str) -> list[ProductTiling]:
-    """For products that are bound by memory, with 4 to 16 KiB of weights in each stage."""
+    """Lists tilings for products that are bound by memory, with 4 to 16 KiB in each stage."""
     return [
         ProductTiling(rows, columns, depth, 4, stages, prefetched=0)
         for columns, (kib, stages) in product(widths, ((4, 4), (8, 3), (8, 6), (16, 3), (16, 5)))

@@ -15,7 +15,7 @@ from benchmarks.gpu.report import Report
 
 NEEDS_GPU = re.compile(r"^(?:async )?def \w+\([^)]*\bgpu\b|\bmark\.gpu\b", re.MULTILINE)
 KERNEL_TESTS = ROOT / "tests/engine_core/ops"
-KERNEL_WORKERS = 3  # for each of those files, whose time goes to Triton's compiler
+KERNEL_WORKERS = 3  # Each of those files gets this many, as its time goes to Triton's compiler.
 
 
 def files() -> list[Path]:

@@ -11,12 +11,12 @@ import torch
 
 
 class Limits(NamedTuple):
-    bandwidth: float  # bytes a second in a large copy, counting those read and those written
-    rate: float  # operations a second in a large matrix product
+    bandwidth: float  # This is bytes a second in a large copy, counting those read and written.
+    rate: float  # This is operations a second in a large matrix product.
 
 
 def graph_seconds(work: Callable[[], object], repeats: int = 5) -> float:
-    """The median time of a graph of `work`, which leaves out the host's time to launch it."""
+    """Returns the median time of a graph of `work`, which leaves out the time to launch it."""
     started = time.perf_counter()
     work()
     if not torch.cuda.is_available():

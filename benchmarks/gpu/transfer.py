@@ -1,6 +1,6 @@
 """The stages that cross a process's edge: KV by CUDA IPC and TCP, and NCCL's collectives.
 
-As a module, it is the process that lends its pool, until its input ends.
+As a module, it is the process that offers its pool, until its input ends.
 """
 
 import json
@@ -39,15 +39,15 @@ from wire_protocol.errors import StartupError
 
 PROMPT_TOKENS, TOY_TOKENS = 4096, 64
 LEAST_RATES = {"cuda-ipc": 800, "tcp": 5}  # GB/s. An 8B model's prefill makes 5
-OTHER_PULL_SHARES = (1 / 8, 1 / 2, 8)  # the last fills the card
+OTHER_PULL_SHARES = (1 / 8, 1 / 2, 8)  # The last of these fills the card.
 OTHER_CONNECTIONS = (1, 8)
-LENDER_SECONDS = 18
+SOURCE_START_SECONDS = 18
 UNTOUCHED = -1
 
 
 def ipc(report: Report) -> None:
     secret = secrets.token_bytes(32)
-    with _lender(secret, report.emulated) as find_endpoints:
+    with _kv_source(secret, report.emulated) as find_endpoints:
         prompt = _Prompt(report.emulated)
         endpoints = find_endpoints()
 
@@ -79,7 +79,7 @@ def ipc(report: Report) -> None:
 def nccl(report: Report) -> None:
     """With one rank nothing is exchanged, so this checks the set-up, the streams and capture."""
     gpu, process_groups = device.Gpu(0), ProcessGroups(Shard())
-    # A process groups of one joins no group by itself. As in a rank, the file is never closed.
+    # A lone process joins no group by itself. As in a rank, the file is never closed.
     process_groups._store = FileStore(path_for_peers(os.memfd_create("twinpool-rendezvous")))
     process_groups._shards = group = process_groups._join("rank0", 0, 1, on_gpu=not report.emulated)
     _check_collectives(report, gpu, process_groups)
@@ -125,7 +125,7 @@ class _Prompt:
         reader.read(self._sources, self._targets, self.pool.page_bytes)
 
     def wrong_pages(self, reader: Reader) -> int:
-        """Those that should have been left alone count too."""
+        """Counts the wrong pages, including those that should have been left alone."""
         words, (sources, targets) = _words(self.pool), self._pages
         expected = words.fill_(UNTOUCHED).clone()
         expected[targets] = _numbered(words)[sources]
@@ -134,7 +134,7 @@ class _Prompt:
         return int((words != expected).any(1).sum())
 
     def rate(self, reader: Reader) -> float:
-        """In GB/s, with the host's part of the time."""
+        """Returns the speed of a pull in GB/s, with the host's part of the time."""
         return self.bytes / self.median_ms(lambda: self.pull(reader)) / 1e6
 
     def median_ms(self, work: Callable[[], object]) -> float:
@@ -187,7 +187,7 @@ def _pool(toy: bool) -> gpu_pool.GpuKvPool:
     with tempfile.TemporaryDirectory() as folder:
         config = ModelConfig.load(write_config(LLAMA_8B, Path(folder), toy))
     tokens = TOY_TOKENS if toy else PROMPT_TOKENS
-    return gpu_pool.GpuKvPool(config, 2 * tokens // PAGE_TOKENS, device.Gpu(0))
+    return gpu_pool.GpuKvPool(config.cache_specs, 2 * tokens // PAGE_TOKENS, device.Gpu(0))
 
 
 def _words(pool: gpu_pool.GpuKvPool) -> Tensor:
@@ -195,7 +195,7 @@ def _words(pool: gpu_pool.GpuKvPool) -> Tensor:
 
 
 def _numbered(words: Tensor) -> Tensor:
-    """What the lender's pool holds. No two words are equal, so a misplaced one shows."""
+    """Returns the source pool's content. No two words are equal, so a misplaced one shows."""
     return torch.arange(words.numel(), dtype=words.dtype, device=words.device).view_as(words)
 
 
@@ -204,7 +204,7 @@ def _open(pool: gpu_pool.GpuKvPool, secret: bytes, way: str) -> Transport:
 
 
 @contextmanager
-def _lend(secret: bytes, toy: bool) -> Iterator[dict[str, str]]:
+def _offer(secret: bytes, toy: bool) -> Iterator[dict[str, str]]:
     pool, endpoints = _pool(toy), {}
     _words(pool).copy_(_numbered(_words(pool)))
     pool.gpu.wait()
@@ -218,22 +218,22 @@ def _lend(secret: bytes, toy: bool) -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _lender(secret: bytes, emulated: bool) -> Iterator[Callable[[], dict[str, str]]]:
-    """Gives what waits for the lender's endpoints, so that the two processes start side by side."""
-    if emulated:  # its handles are addresses in this process
-        with _lend(secret, toy=True) as endpoints:
+def _kv_source(secret: bytes, emulated: bool) -> Iterator[Callable[[], dict[str, str]]]:
+    """Gives a function that waits for the source's endpoints, so both processes start at once."""
+    if emulated:  # Its handles are addresses in this process.
+        with _offer(secret, toy=True) as endpoints:
             yield lambda: endpoints
         return
     command, root = [sys.executable, "-m", __name__], Path(__file__).parents[2]
-    deadline, pipe = time.monotonic() + LENDER_SECONDS, subprocess.PIPE
+    deadline, pipe = time.monotonic() + SOURCE_START_SECONDS, subprocess.PIPE
     with subprocess.Popen(command, cwd=root, stdin=pipe, stdout=pipe, text=True) as process:
 
         def find_endpoints() -> dict[str, str]:
             assert process.stdout
             if not select.select([process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
-                raise TimeoutError(f"the lender did not start in {LENDER_SECONDS} s")
+                raise TimeoutError(f"the source did not start in {SOURCE_START_SECONDS} s")
             if not (line := process.stdout.readline()):
-                raise OSError("the lender ended as it started")
+                raise OSError("the source ended as it started")
             return dict(json.loads(line))
 
         try:
@@ -243,13 +243,13 @@ def _lender(secret: bytes, emulated: bool) -> Iterator[Callable[[], dict[str, st
             process.kill()
 
 
-def _lend_until_input_ends() -> None:
+def _offer_until_input_ends() -> None:
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # so that nothing a library prints is taken for the answer
-    with _lend(bytes.fromhex(input()), toy=False) as endpoints:
+    os.dup2(2, 1)  # Nothing that a library prints is then taken for the answer.
+    with _offer(bytes.fromhex(input()), toy=False) as endpoints:
         print(json.dumps(endpoints), file=answers, flush=True)
         sys.stdin.read()
 
 
 if __name__ == "__main__":
-    _lend_until_input_ends()
+    _offer_until_input_ends()

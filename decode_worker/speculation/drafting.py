@@ -13,7 +13,7 @@ from typing import NamedTuple
 from decode_worker.scheduler import tokens_left
 from decode_worker.speculation.hit_rate import HitRate
 from decode_worker.speculation.prompt_lookup import PromptLookup
-from engine_core.batch import Ask, Batch, Sequence, Span
+from engine_core.batch import MAX_ROWS_WITH_DRAFTS, Ask, Batch, Sequence, Span
 from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import work_of
 from wire_protocol.costs import Costs
@@ -21,7 +21,6 @@ from wire_protocol.outputs import Token
 from wire_protocol.ranks import DraftCounts
 
 MOST_STREAMS = 64  # beyond this, searching for drafts would itself hold up the step
-MOST_ROWS = 256  # a step with drafts has no more rows, which bounds the size of its logits
 LEAST_GAIN = 1.03  # the least ratio of token rates; less is within the error of the costs
 MODEL_PRIOR = 0.75  # a draft model's hit rate, until it is known
 USUAL_LAG = 2  # tokens that a draft model has yet to read, once its whole draft was right
@@ -191,7 +190,9 @@ def _take(proposals: list[_Proposal], seconds: float, limit: float) -> _DraftPla
         for chance in proposal.chances
     ]
     tokens, counts = float(len(proposals)), [0] * len(proposals)
-    for worth, chance, index in sorted(candidates, reverse=True)[: MOST_ROWS - len(proposals)]:
+    for worth, chance, index in sorted(candidates, reverse=True)[
+        : MAX_ROWS_WITH_DRAFTS - len(proposals)
+    ]:
         if worth <= tokens / seconds or seconds + proposals[index].seconds > limit:
             break
         tokens, seconds = tokens + chance, seconds + proposals[index].seconds

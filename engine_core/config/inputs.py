@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from engine_core.config.keys import Count
 from engine_core.loading.model_files import read_json
 from wire_protocol.errors import StartupError
 
 T = TypeVar("T")
-Count = Annotated[int, msgspec.Meta(gt=0)]
 HookField = Literal["input_multi_ids", "input_extra_infos"]
 
 VISION_ARCHITECTURE = "Idefics3ForConditionalGeneration"
@@ -52,12 +52,12 @@ class Edge(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Preprocessing(msgspec.Struct, frozen=True):
-    """preprocessor_config.json, with transformers' defaults."""
+    """The keys of preprocessor_config.json, with transformers' defaults."""
 
     size: Edge = Edge(4 * 364)
     max_image_size: Edge = Edge(364)
     do_image_splitting: bool = True
-    resample: Literal[0, 1, 2, 3, 4, 5] = 1  # as Pillow numbers its filters
+    resample: Literal[0, 1, 2, 3, 4, 5] = 1  # This is Pillow's number for the filter.
     rescale_factor: float = 1 / 255
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -91,7 +91,7 @@ class VisionConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def weight_bytes(self) -> int:
-        """Of the tower's layers, at the 32 bits in which a CPU runs them."""
+        """The size of the tower's layers in fp32, which is how a CPU runs them."""
         tower = self.tower
         layer = tower.hidden_size * (4 * tower.hidden_size + 2 * tower.intermediate_size)
         return 4 * tower.num_hidden_layers * layer
@@ -100,7 +100,7 @@ class VisionConfig(msgspec.Struct, frozen=True, kw_only=True):
 def split_config(
     folder: Path, content: dict[str, Any]
 ) -> tuple[dict[str, Any], VisionConfig | None, HookConfig | None]:
-    """The decoder's keys of config.json's `content`, and the rest of it."""
+    """Splits config.json into the decoder's keys, the vision config and the input hook."""
     vision = None
     if content.get("model_type") == "idefics3":
         preprocessing = read_json(folder / "preprocessor_config.json")

@@ -1,18 +1,21 @@
 """Reads the keys of a config.json, and gathers all that is wrong with them into one refusal."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from wire_protocol.errors import StartupError
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 _NESTED_CONFIGS = ("text_config", "vision_config")
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 
 
 class ConfigKeys:
-    """A bad value gives way to a stand-in, so that reading goes on and finds the others."""
+    """A bad value is replaced by a stand-in, so that reading goes on and finds other bad keys."""
 
     def __init__(self, family: str, content: dict[str, Any]) -> None:
         self.family = family
@@ -31,12 +34,12 @@ class ConfigKeys:
             return stand_in
 
     def refuse(self, key: str, reason: str, given: Collection[str] = ()) -> None:
-        """The reason rests on the keys `given`, so it does not count if one had a stand-in."""
+        """Records a problem, unless one of the keys `given`, on which it rests, was itself bad."""
         if self._problems.keys().isdisjoint(given):
             self._problems.setdefault(key, reason)
 
     def finish(self, harmless: Collection[str], neutral: Mapping[str, Any]) -> None:
-        """Raises if a key was bad, or if one that nothing read asks for something."""
+        """Raises if a key was bad, or if an unread key would change the forward pass."""
         for key, value in self._unread.items():
             if value is None or key in harmless or key.startswith("_"):
                 continue
@@ -51,9 +54,9 @@ class ConfigKeys:
 
 
 def overridden(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """As vLLM's `--hf-overrides`: each key is replaced whole, but a nested config is updated."""
+    """Applies `--hf-overrides` as vLLM does: keys are replaced, and nested configs updated."""
     content = dict(content)
-    # The file may spell RoPE the other way, which must neither win nor take its theta with it.
+    # An override of RoPE replaces the file's RoPE under either spelling, but keeps its theta.
     for spelling in _ROPE_SPELLINGS:
         if isinstance(rope := content.get(spelling), dict):
             if not overrides.keys().isdisjoint(_ROPE_SPELLINGS):

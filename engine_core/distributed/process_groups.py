@@ -13,7 +13,7 @@ from torch.distributed import FileStore, PrefixStore  # type: ignore[attr-define
 
 from engine_core.distributed.sharding import Shard
 
-COLLECTIVE_SECONDS = 60.0  # a process that keeps the others waiting this long ends them all
+COLLECTIVE_SECONDS = 60.0  # A process that keeps the others waiting this long ends them all.
 LOADING_SECONDS = 3600.0
 
 
@@ -34,7 +34,7 @@ class ProcessGroups:
             self._ranks = self._join(f"shard{shard.tp_rank}", shard.dp_rank, shard.dp_size, on_gpu)
 
     def compare(self, topic: str, value: int) -> list[int]:
-        """Every process's value. For start-up, when some may be minutes behind."""
+        """Returns every process's value. It is for start-up, when some may be minutes behind."""
         if self.shard.count == 1:
             return [value]
         self._store.set(f"{topic}/{self.shard.index}", str(value))
@@ -53,12 +53,12 @@ class ProcessGroups:
             self._ranks.allreduce([tensor]).wait()
 
     def _join(self, name: str, index: int, size: int, on_gpu: bool) -> Any:
-        # Made directly, since `init_process_group` would listen on the host's outward address.
+        # The group is made directly, as `init_process_group` would listen on an outward address.
         options: Any
         if on_gpu:
             # NCCL checks no secret, and GPU images often name an outward interface here.
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-            os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # a status service on a fixed port
+            os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # It would listen on a fixed port.
             backend: Any = dist.ProcessGroupNCCL
             options = backend.Options()
         else:

@@ -7,7 +7,7 @@ from wire_protocol.errors import StartupError
 
 
 def part(total: int, index: int, count: int) -> range:
-    """One of `count` runs that cover `total` things. With too few things, runs share one."""
+    """Returns one of `count` even runs of `total` units. With too few units, runs share one."""
     start = total * index // count
     return range(start, max(start + 1, total * (index + 1) // count))
 
@@ -44,16 +44,19 @@ class Shard:
         return part(total, self.index, self.count)
 
     def narrow(self, config: ModelConfig) -> ModelConfig:
-        """The config with this shard's own widths."""
+        """Returns the config with this shard's own widths."""
         return replace(
             config,
             heads=len(self.of_rank(config.heads)),
-            kv_heads=len(self.of_rank(config.kv_heads)),
+            cache_specs=tuple(
+                replace(spec, kv_heads=len(self.of_rank(spec.kv_heads)))
+                for spec in config.cache_specs
+            ),
             intermediate_size=len(self.of_rank(config.intermediate_size)),
         )
 
     def weight_bytes(self, config: ModelConfig) -> int:
-        """What a leading shard holds: its slices, and all the embeddings and the head."""
+        """Returns the size of a leading shard's slices, and of the whole embeddings and head."""
         if self.count == 1:
             return config.weight_bytes
         experts = config.experts

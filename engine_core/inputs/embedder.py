@@ -9,7 +9,7 @@ from engine_core.inputs.hook import InputHook
 from engine_core.inputs.tiles import tiles_in
 from engine_core.inputs.tower import VisionTower
 from engine_core.loading.weights import Checkpoint
-from engine_core.models.decoder import Decoder, Fed
+from engine_core.models.decoder import Decoder, DeviceTokens
 from wire_protocol.errors import RequestError
 
 
@@ -24,17 +24,19 @@ class Embedder:
         if config.input_hook:
             self._hook = InputHook(config.input_hook, config.hidden_size, checkpoint, look_up([0]))
 
-    def embed(self, work: list[tuple[Span, SpanResult]], threads: int, fed: Fed | None) -> Tensor:
-        """A row for each position. A span whose input is refused gets an error in its result."""
+    def embed(
+        self, work: list[tuple[Span, SpanResult]], threads: int, on_device: DeviceTokens | None
+    ) -> Tensor:
+        """Returns a row for each position. A span with a refused input gets an error result."""
         token_ids: list[int] = []
-        special = []  # the spans that hold more than tokens, with their rows
+        special = []  # These spans hold more than tokens.
         for span, result in work:
             sequence, first_row = span.sequence, len(token_ids)
             token_ids += [0] if span.awaits_token else sequence.tokens[span.start : span.end]
             token_ids += span.draft
             if sequence.request.input_embeds or sequence.request.multimodal_inputs or self._hook:
                 special.append((span, result, slice(first_row, len(token_ids))))
-        x = self._look_up(token_ids, fed)
+        x = self._look_up(token_ids, on_device)
         for span, result, own in special:
             rows, request = x[own], span.sequence.request
             if vectors := (request.input_embeds or [])[span.start : span.end]:

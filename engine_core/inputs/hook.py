@@ -20,10 +20,10 @@ WEIGHTS_PREFIX = "input_hook."
 class HookInput:
     """What a hook is told about the rows that it is given. It must change none of this."""
 
-    start: int  # the position of the first row
-    token_ids: list[int]  # one for each row
-    multi_ids: list[list[int]]  # the request's whole `input_multi_ids`
-    extra_infos: list[dict[Any, Any]]  # the request's whole `input_extra_infos`
+    start: int  # This is the position of the first row.
+    token_ids: list[int]  # There is one for each row.
+    multi_ids: list[list[int]]  # This is the request's whole `input_multi_ids`.
+    extra_infos: list[dict[Any, Any]]  # This is the request's whole `input_extra_infos`.
 
 
 class InputHook:

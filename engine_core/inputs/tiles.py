@@ -10,7 +10,7 @@ from engine_core.batch import Span
 from wire_protocol.request import TokenizedGenerateReqInput, WireTensor
 
 
-class Tile(NamedTuple):
+class ImageTile(NamedTuple):
     start: int
     end: int
     pixels: WireTensor  # [channels, edge, edge]: bytes, or floats that are already normalized
@@ -18,12 +18,12 @@ class Tile(NamedTuple):
 
 def tiles_in(
     request: TokenizedGenerateReqInput, start: int = 0, end: int = sys.maxsize
-) -> list[Tile]:
-    """Those that overlap the positions `start:end`."""
+) -> list[ImageTile]:
+    """Finds the request's tiles that overlap the positions `start:end`."""
     if not request.multimodal_inputs or start >= len(request.input_ids or ()):
         return []
     return [
-        Tile(first, last + 1, item.feature)
+        ImageTile(first, last + 1, item.feature)
         for item in request.multimodal_inputs.mm_items
         for first, last in item.offsets or ()
         if item.feature and first < end and start <= last

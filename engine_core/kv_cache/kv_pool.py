@@ -4,17 +4,17 @@ import mmap
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.config.model import ModelConfig
+from engine_core.config.cache_spec import CacheSpec
 
 PROBE_PAGES = 2
 
-# It is given one or more whole pieces in host memory, which it must not keep.
+# A visitor is given one or more whole pieces in host memory, which it must not keep.
 Visit = Callable[[memoryview], object]
 
 
@@ -25,21 +25,33 @@ class KvPool(ABC):
     one whose index is `pages`, and what we read from peers lands in the next.
     """
 
-    order: str  # of the keys of one head and layer. Values are [token][head_dim]
+    # One head and layer has values of [token][head_dim]. So are its keys, unless transposed.
+    transposes_keys: bool
 
-    def __init__(self, config: ModelConfig, pages: int) -> None:
-        self.page_bytes = PAGE_TOKENS * config.kv_bytes_per_token
-        self.head_bytes = self.page_bytes // config.kv_heads
-        self._page_shape = (config.kv_heads, config.layers, 2, PAGE_TOKENS * config.head_dim)
+    def __init__(self, specs: Sequence[CacheSpec], pages: int) -> None:
+        shapes = {(spec.kv_heads, spec.head_dim) for spec in specs}
+        assert len(shapes) == 1, "this layout needs the same heads in every layer"
+        kv_heads, head_dim = shapes.pop()
+        self.page_bytes = PAGE_TOKENS * sum(spec.bytes_per_token for spec in specs)
+        self.head_bytes = self.page_bytes // kv_heads
+        self._page_shape = (kv_heads, len(specs), 2, PAGE_TOKENS * head_dim)
         self.resize(pages)
 
     @property
     def layout(self) -> str:
-        """The same for pools that can exchange a head's bytes, however many heads each has."""
-        return f"{self.tensor.dtype} {self.order} token={PAGE_TOKENS}"
+        """A text that is equal for pools that can exchange a head's bytes, whatever their heads."""
+        order = "keys[dim,token]" if self.transposes_keys else "keys[token,dim]"
+        return f"{self.tensor.dtype} {order} token={PAGE_TOKENS}"
+
+    def keys_and_values(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Returns views of a layer's cache, each of [page, token, KV head, head_dim]."""
+        keys, values = torch.unflatten(self.tensor[:, :, layer], -1, (PAGE_TOKENS, -1)).unbind(2)
+        if self.transposes_keys:
+            keys = keys.view(*keys.shape[:2], -1, PAGE_TOKENS).mT
+        return keys.transpose(1, 2), values.transpose(1, 2)
 
     def resize(self, pages: int) -> None:
-        """Forgets what the pool held."""
+        """Allocates the pool anew, and so forgets what it held."""
         self.pages = pages
         memory = self._allocate((pages + PROBE_PAGES) * self.page_bytes)
         self.tensor = memory.view(-1, *self._page_shape)
@@ -64,9 +76,9 @@ class KvPool(ABC):
 
 
 class HostKvPool(KvPool):
-    """Peers on the same host can map it through `fd`."""
+    """A pool in host memory, which peers on the same host can map through `fd`."""
 
-    order = "keys[dim,token]"
+    transposes_keys = True
 
     def adopt_thread(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Names for pages, equal exactly when their KV is interchangeable."""
+"""Hashes of pages, which are equal exactly when the pages' KV is interchangeable."""
 
 import struct
 from hashlib import blake2b
@@ -29,7 +29,7 @@ def extend_keys(
 def page_key(
     parent: bytes, tokens: list[int], start: int, request: TokenizedGenerateReqInput
 ) -> bytes:
-    """For a page, full or not, that holds `tokens` from position `start` on."""
+    """Returns the key of a page, full or not, that holds `tokens` from position `start` on."""
     key = blake2b(parent, digest_size=KEY_BYTES)
     key.update(struct.pack(f"{len(tokens) + 1}q", len(tokens), *tokens))
     for position, digest in request.input_digests:
@@ -39,7 +39,7 @@ def page_key(
 
 
 def reuse_limit(request: TokenizedGenerateReqInput, tokens: int, generated: int) -> int:
-    """Cached KV can stand in only for the positions whose outputs nobody needs."""
+    """Returns how many leading tokens may come from the cache: those with no wanted output."""
     if request.return_hidden_states and not generated:
         return 0
     start = scored_from(request, generated)

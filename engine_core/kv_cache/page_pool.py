@@ -13,13 +13,13 @@ class PagePool:
     def __init__(self, total: int, fingerprint: str, page_tokens: int = PAGE_TOKENS) -> None:
         self.total = total
         self.page_tokens = page_tokens
-        self.generation = 0  # advances whenever a page's content stops being dependable
+        self.generation = 0  # This advances whenever a cached page is forgotten.
         self._changed_at = [0] * total
         self._cache_changes: dict[bytes, bool] = {}
         self._fingerprint = fingerprint
         self._references = [0] * total
         self._free = list(reversed(range(total)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
+        self._cached: OrderedDict[int, None] = OrderedDict()  # The first is the next to be evicted.
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._copies: list[tuple[int, int]] = []
@@ -45,7 +45,7 @@ class PagePool:
         )
 
     def find(self, keys: list[bytes]) -> list[int]:
-        """The pages for the leading keys that are known."""
+        """Returns the pages for the leading keys that are known."""
         found = []
         for key in keys:
             if (page := self._page_of.get(key)) is None:
@@ -54,7 +54,7 @@ class PagePool:
         return found
 
     def lookup(self, sequence: Sequence, limit: int) -> list[int]:
-        """The pages that already hold the start of `sequence`, up to `limit` tokens."""
+        """Returns the pages that already hold the start of `sequence`, up to `limit` tokens."""
         return self.find(self.keys(sequence)[: limit // self.page_tokens])
 
     def unchanged_since(self, pages: list[int], generation: int) -> bool:
@@ -106,15 +106,15 @@ class PagePool:
             sequence.pages[index] = page
         return True
 
-    def extend(self, sequence: Sequence, end: int, guesses: int, spare: int) -> int:
-        """After `grow`: makes room for that many tokens from `end`, and returns how many fit."""
-        needed = self.pages_for(end + guesses)
+    def extend(self, sequence: Sequence, end: int, drafted: int, spare: int) -> int:
+        """Makes room, after `grow`, for draft tokens from `end` on, and returns how many fit."""
+        needed = self.pages_for(end + drafted)
         while len(sequence.pages) < needed and self.available > spare:
             sequence.pages.append(self._allocate())
-        return min(guesses, len(sequence.pages) * self.page_tokens - end)
+        return min(drafted, len(sequence.pages) * self.page_tokens - end)
 
     def take_copies(self) -> list[tuple[int, int]]:
-        """The copies that have been promised. Release both pages of each once it has run."""
+        """Returns the pending page copies. Release both pages of each once it has run."""
         copies, self._copies = self._copies, []
         return copies
 
@@ -133,7 +133,7 @@ class PagePool:
             self._publish(page, self._tail_key(sequence, index, filled))
 
     def reuse_tail(self, sequence: Sequence, reuse_limit: int) -> None:
-        """Starts a sequence that was just admitted on a copy of such a page, if there is one."""
+        """Starts a sequence that was just admitted on a copy of a page from `keep_tail`."""
         index = sequence.computed // self.page_tokens
         most = min(PAGE_TOKENS - 1, reuse_limit - sequence.computed) if index else 0
         for filled in range(most, 0, -1):
@@ -149,7 +149,7 @@ class PagePool:
             self._cached.pop(page, None)
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # so that a prefix outlives its continuations
+        for page in reversed(pages):  # A prefix then outlives its continuations.
             assert self._references[page] > 0, f"page {page} was released twice"
             self._references[page] -= 1
             if self._references[page]:

@@ -17,7 +17,7 @@ class TableWrite(NamedTuple):
 @dataclass(slots=True)
 class _Table:
     index: int
-    pages: list[int]  # the sequence's own list, held so that its `id` is not used again
+    pages: list[int]  # This is the sequence's own list, held so that its `id` is not reused.
     written: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -52,7 +52,7 @@ class SequenceTables:
         return indices, writes
 
     def forget(self) -> None:
-        """Call it when the last writes may not have been made."""
+        """Forgets what the shards hold, for when the last writes may not have been made."""
         self._tables = {}
 
     def _replace_tables(self, lists: dict[int, list[int]]) -> None:

@@ -1,107 +1,61 @@
-"""A layer of experts, which are spread over every process of a group."""
-
-from collections.abc import Sequence
+"""A mixture of experts, which are spread over every process of a group."""
 
 from torch import Tensor
 
-from engine_core.config.model import ModelConfig
-from engine_core.distributed.process_groups import ProcessGroups
-from engine_core.loading.weights import Checkpoint
-from engine_core.ops.interface import Expert, Ops, Projection
+from engine_core.config.quantization import UNQUANTIZED
+from engine_core.layers.linear import load_projection
+from engine_core.layers.scope import Scope
+from engine_core.ops.interface import Expert, ForwardBatch
 
 
-class ExpertLayer:
-    def __init__(
-        self,
-        config: ModelConfig,
-        checkpoint: Checkpoint,
-        layer: str,
-        ops: Ops,
-        process_groups: ProcessGroups,
-    ) -> None:
-        assert config.experts
-        self._count = config.experts.count
-        self._ops = ops
-        self._process_groups = process_groups
-        read = _read_stacked if config.family == "gpt_oss" else _read_apart
-        router, experts = read(config, checkpoint, layer)
-        self._router = ops.matrix(router, exact=True)
-        own = process_groups.shard.of_group(self._count)
-        self._experts = ops.experts(experts[own.start : own.stop], own)
+class MixtureOfExperts:
+    def __init__(self, router: Scope, experts: list[Expert], router_bias: bool = False) -> None:
+        self._count, self._ops = len(experts), router.ops
+        self._process_groups = router.process_groups
+        hidden = router.config.hidden_size
+        weights = load_projection(router, self._count, hidden, router_bias, UNQUANTIZED)
+        self._router = self._ops.matrix(weights, exact=True)
+        own = self._process_groups.shard.of_group(self._count)
+        self._experts = self._ops.experts(experts[own.start : own.stop], own)
 
-    def add_to(self, x: Tensor, normed: Tensor, rows: Sequence[int]) -> None:
-        """Adds the layer's output to `x`. `rows` is how many each rank has, perhaps none."""
-        process_groups = self._process_groups
-        if len(rows) <= 1:
-            # Only the leader keeps what `x` held, so that the sum counts it once.
-            self._mix(normed, x, add=process_groups.shard.leads)
-            process_groups.tp_all_reduce(x)
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> None:
+        self._ops.call(self._forward, x, batch)
+
+    def _forward(self, x: Tensor, batch: ForwardBatch) -> None:
+        process_groups, residual = self._process_groups, batch.residual
+        if len(batch.dp_rows) <= 1:
+            # Only the leader keeps the residual, so that the sum counts it once.
+            self._mix(x, residual, add=process_groups.shard.leads)
+            process_groups.tp_all_reduce(residual)
             return
-        first = sum(rows[: process_groups.shard.dp_rank])
+        first = sum(batch.dp_rows[: process_groups.shard.dp_rank])
         ours = slice(first, first + len(x))
         # Rows are gathered by a sum, which needs no padding to the busiest rank.
-        everyone = x.new_zeros(sum(rows), x.shape[1])
-        everyone[ours] = normed
+        everyone = x.new_zeros(sum(batch.dp_rows), x.shape[1])
+        everyone[ours] = x
         process_groups.dp_all_reduce(everyone)
         self._mix(everyone, everyone, add=False)
         process_groups.dp_all_reduce(everyone)
         if len(x):
             process_groups.tp_all_reduce(everyone[ours])
-            x += everyone[ours]
+            residual += everyone[ours]
 
-    def _mix(self, normed: Tensor, out: Tensor, add: bool) -> None:
-        scores = normed.new_empty(len(normed), self._count)
-        self._ops.linear(normed, self._router, scores)
-        self._ops.mix(normed, scores, self._experts, out, add)
+    def _mix(self, x: Tensor, out: Tensor, add: bool) -> None:
+        scores = x.new_empty(len(x), self._count)
+        self._ops.linear(x, self._router, scores)
+        self._ops.mix(x, scores, self._experts, out, add)
 
 
-def _read_apart(
-    config: ModelConfig, checkpoint: Checkpoint, layer: str
-) -> tuple[Projection, list[Expert]]:
-    """Reads the router, and experts that have three tensors each."""
+def load_experts(scope: Scope, gate: str, up: str, down: str) -> list[Expert]:
+    """Reads numbered experts, each of which has three matrices with these names."""
+    config = scope.config
     assert config.experts
-    hidden, inner, count = config.hidden_size, config.experts.inner_size, config.experts.count
-    block, names = f"{layer}.mlp", ("gate_proj", "up_proj", "down_proj")
-    if config.family == "mixtral":
-        block, names = f"{layer}.block_sparse_moe", ("w1", "w3", "w2")
-    router, experts = checkpoint.projection(f"{block}.gate", count, hidden), []
-    for index in range(count):
-        gate, up, down = (f"{block}.experts.{index}.{name}" for name in names)
-        expert = Expert(
-            checkpoint.projection(gate, inner, hidden),
-            checkpoint.projection(up, inner, hidden),
-            checkpoint.projection(down, hidden, inner),
+    hidden, inner, form = config.hidden_size, config.experts.inner_size, config.expert_format
+    return [
+        Expert(
+            load_projection(scope / f"{index}.{gate}", inner, hidden, weight_format=form),
+            load_projection(scope / f"{index}.{up}", inner, hidden, weight_format=form),
+            load_projection(scope / f"{index}.{down}", hidden, inner, weight_format=form),
         )
-        experts.append(expert)
-    return router, experts
-
-
-def _read_stacked(
-    config: ModelConfig, checkpoint: Checkpoint, layer: str
-) -> tuple[Projection, list[Expert]]:
-    """Reads gpt-oss's router and stacked experts, whose gate and `up` have alternate outputs."""
-    assert config.experts
-    hidden, inner, count = config.hidden_size, config.experts.inner_size, config.experts.count
-    packed = config.experts.mxfp4
-
-    def read(name: str, outputs: int, inputs: int, parts: int) -> list[list[Projection]]:
-        name = f"{layer}.mlp.experts.{name}"
-        biases = checkpoint.take(f"{name}_bias", count, outputs)
-        if packed:
-            weights, scales = checkpoint.mxfp4(name, count, outputs, inputs)
-        else:
-            weights, scales = checkpoint.take(name, count, inputs, outputs).mT, None
-        return [
-            [
-                Projection(
-                    weights[own], biases[own], scales=None if scales is None else scales[own]
-                )
-                for own in ((index, slice(part, None, parts)) for part in range(parts))
-            ]
-            for index in range(count)
-        ]
-
-    gate_ups = read("gate_up_proj", 2 * inner, hidden, parts=2)
-    downs = read("down_proj", hidden, inner, parts=1)
-    router = checkpoint.projection(f"{layer}.mlp.router", count, hidden, bias=True)
-    return router, [Expert(*gate_up, *down) for gate_up, down in zip(gate_ups, downs, strict=True)]
+        for index in range(config.experts.count)
+    ]

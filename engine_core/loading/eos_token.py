@@ -14,18 +14,18 @@ class _AddedToken(msgspec.Struct):
     id: int = 0
 
 
-class _Settings(msgspec.Struct):
+class _TokenizerConfig(msgspec.Struct):
     eos_token: str | _AddedToken | None = None
     added_tokens_decoder: dict[int, _AddedToken] | None = None
 
 
-class _Model(msgspec.Struct):
+class _TokenizerModel(msgspec.Struct):
     vocab: msgspec.Raw = msgspec.Raw(b"{}")
 
 
 class _Tokenizer(msgspec.Struct):
     added_tokens: list[_AddedToken] = []
-    model: _Model = msgspec.field(default_factory=_Model)
+    model: _TokenizerModel = msgspec.field(default_factory=_TokenizerModel)
 
 
 def tokenizer_eos_id(folder: Path) -> int | None:
@@ -33,7 +33,7 @@ def tokenizer_eos_id(folder: Path) -> int | None:
     for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
         content |= read_json(path) if path.exists() else {}
     try:
-        settings = msgspec.convert(content, _Settings, str_keys=True)
+        settings = msgspec.convert(content, _TokenizerConfig, str_keys=True)
         eos = settings.eos_token
         if not (text := eos.content if isinstance(eos, _AddedToken) else eos):
             return None
@@ -55,7 +55,7 @@ def _look_up(text: str, path: Path) -> int | None:
     vocab = msgspec.json.decode(
         tokenizer.model.vocab, type=dict[str, int] | list[tuple[str, float]]
     )
-    if isinstance(vocab, list):  # a Unigram model's pieces, with their scores
+    if isinstance(vocab, list):  # A Unigram model lists its pieces with their scores.
         vocab = {piece: token_id for token_id, (piece, _) in enumerate(vocab)}
     found: int | None = vocab.get(text)
     return found

@@ -27,7 +27,7 @@ DEFAULT_REVISION = "main"
 
 
 def fetch_model(name: str, weights: bool = True, revision: str | None = None) -> Path:
-    """The folder of the model `name`, which is downloaded unless it is already on this machine."""
+    """Returns the folder of the model `name`, and downloads it unless this machine has it."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -41,7 +41,7 @@ def fetch_model(name: str, weights: bool = True, revision: str | None = None) ->
 
 
 def commit_of(name: str, folder: Path) -> str | None:
-    """Of a model that was fetched to `folder`. The hub's cache names a snapshot by its commit."""
+    """Returns a hub model's commit, which names its `folder`, or None for a local model."""
     return None if Path(name).expanduser().is_dir() else folder.name
 
 
@@ -82,7 +82,7 @@ def _snapshot(name: str, weights: bool, revision: str) -> Path:
             return cached
         wanted = f"{missing} of {wanted}"
     except (OSError, errors.HFValidationError):
-        pass  # not cached; a bad name is reported below
+        pass  # It is not cached. A bad name is reported below.
     try:
         return _download(name, weights, revision)
     except errors.RevisionNotFoundError as error:
@@ -95,7 +95,7 @@ def _snapshot(name: str, weights: bool, revision: str) -> Path:
         raise StartupError(
             f"The model {name} is neither a folder nor on the hub (a private one needs HF_TOKEN)."
         ) from error
-    except Exception as error:  # the client also lets its HTTP library's errors through
+    except Exception as error:  # The client also lets its HTTP library's errors through.
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"Cannot download {wanted}: {cause}") from error
 

@@ -1,6 +1,5 @@
 """Reads a safetensors checkpoint, and checks it against what the decoder asks for."""
 
-import math
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -12,12 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine_core.loading.model_files import weight_files
-from engine_core.ops.interface import MXFP4_BLOCK, Projection
 from wire_protocol.errors import StartupError
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-PACKED_SUFFIXES = ("_blocks", "_scales")  # of the tensors of bytes that hold MXFP4
-E2M1_RMS = 2.9  # of random codes
 FP16_MAX = torch.finfo(torch.float16).max
 
 
@@ -26,7 +22,14 @@ class Checkpoint(ABC):
     def __contains__(self, name: str) -> bool: ...
 
     @abstractmethod
-    def take(self, name: str, *shape: int) -> Tensor: ...
+    def take(self, name: str, *shape: int) -> Tensor:
+        """Returns a tensor of floats, and raises if it is missing or has another shape."""
+
+    @abstractmethod
+    def take_packed(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, dummy: int | None = None
+    ) -> Tensor:
+        """Returns a quantized tensor. Dummy weights fill it with `dummy`, or else at random."""
 
     @abstractmethod
     def refuse_the_rest(self) -> None:
@@ -34,17 +37,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def digest(self, part: int, parts: int) -> int:
-        """Checks a share of the tensors. The XOR of all the shares is the same for any `parts`."""
-
-    def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
-        weight = self.take(f"{name}.weight", outputs, inputs)
-        return Projection(weight, self.take(f"{name}.bias", outputs) if bias else None)
-
-    def mxfp4(self, name: str, experts: int, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
-        """Returns the bytes of stacked matrices' values, and those of their scales."""
-        shape = experts, outputs, inputs // MXFP4_BLOCK
-        blocks = self.take(f"{name}_blocks", *shape, MXFP4_BLOCK // 2)
-        return blocks.flatten(2), self.take(f"{name}_scales", *shape)
+        """Checks and hashes a share of the tensors. All shares XOR to one value for any `parts`."""
 
     def state_of(self, module: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
         wanted = module.state_dict().items()
@@ -62,7 +55,7 @@ class FileCheckpoint(Checkpoint):
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"Cannot read the weights in {path}: {error}") from error
             for stored in file.keys():  # noqa: SIM118 (not a dict)
-                if not stored.endswith("rotary_emb.inv_freq"):  # old checkpoints saved this buffer
+                if not stored.endswith("rotary_emb.inv_freq"):  # Old checkpoints saved it.
                     # A model with a vision tower keeps its decoder one level down.
                     self._files[stored.replace("model.text_model.", "model.")] = file, stored
         self._unread = dict.fromkeys(self._files)
@@ -71,10 +64,20 @@ class FileCheckpoint(Checkpoint):
         return name in self._files
 
     def take(self, name: str, *shape: int) -> Tensor:
+        return self._take(name, shape, FLOAT_TYPES)
+
+    def take_packed(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, dummy: int | None = None
+    ) -> Tensor:
+        return self._take(name, shape, (dtype,))
+
+    def _take(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
         if name not in self._files:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
         self._unread.pop(name, None)
         tensor = self._view(name)
+        if tensor.dtype not in dtypes:
+            raise StartupError(f"The tensor {name} has the unsupported type {tensor.dtype}.")
         if tensor.shape != shape:
             raise StartupError(
                 f"The tensor {name} has the shape {list(tensor.shape)}, "
@@ -83,7 +86,7 @@ class FileCheckpoint(Checkpoint):
         return tensor
 
     def refuse_the_rest(self) -> None:
-        # Each layer repeats the same few, so one of each kind is named.
+        # Every layer has the same tensors, so the error names only one of each kind.
         kinds = {re.sub(r"\d+", "", name): name for name in reversed(self._unread)}
         if names := ", ".join(sorted(kinds.values())):
             raise StartupError(f"The checkpoint has tensors that would go unused: {names}.")
@@ -92,7 +95,8 @@ class FileCheckpoint(Checkpoint):
         digest = 0
         for name in sorted(self._files)[part::parts]:
             tensor = self._view(name)
-            if not all(abs(float(bound)) <= FP16_MAX for bound in tensor.aminmax()):
+            bounds = tensor.aminmax() if tensor.dtype in FLOAT_TYPES else ()
+            if not all(abs(float(bound)) <= FP16_MAX for bound in bounds):
                 raise StartupError(f"The tensor {name} has values that do not fit 16-bit floats.")
             content = tensor.flatten().view(torch.uint8).numpy().data
             digest ^= xxhash.xxh3_128_intdigest(content, seed=_seed(name))
@@ -101,13 +105,11 @@ class FileCheckpoint(Checkpoint):
     def _view(self, name: str) -> Tensor:
         file, stored = self._files[name]
         tensor: Tensor = file.get_tensor(stored)
-        if tensor.dtype not in ((torch.uint8,) if name.endswith(PACKED_SUFFIXES) else FLOAT_TYPES):
-            raise StartupError(f"The tensor {name} has the unsupported type {tensor.dtype}.")
         return tensor
 
 
 class RandomCheckpoint(Checkpoint):
-    """For `--load-format dummy`. Each tensor follows from its name, so that ranks agree."""
+    """The weights of `--load-format dummy`. A tensor's name is its seed, so that ranks agree."""
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
@@ -116,17 +118,18 @@ class RandomCheckpoint(Checkpoint):
         return False
 
     def take(self, name: str, *shape: int) -> Tensor:
-        dtype = torch.uint8 if name.endswith(PACKED_SUFFIXES) else torch.bfloat16
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+        if len(shape) < 2:
+            return tensor.fill_(name.endswith("weight"))  # A norm is ones, and a bias is zeros.
+        bound = (3 * shape[0] / tensor.numel()) ** 0.5  # This makes outputs as large as inputs.
+        return tensor.uniform_(-bound, bound, generator=self._generator.manual_seed(_seed(name)))
+
+    def take_packed(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, dummy: int | None = None
+    ) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self._generator.device)
         generator = self._generator.manual_seed(_seed(name))
-        if name.endswith("_blocks"):
-            return tensor.random_(generator=generator)
-        if name.endswith("_scales"):
-            return tensor.fill_(127 - round(math.log2(E2M1_RMS * (shape[-1] * MXFP4_BLOCK) ** 0.5)))
-        if len(shape) < 2:
-            return tensor.fill_(name.endswith("weight"))  # a norm, or a bias
-        bound = (3 * shape[0] / tensor.numel()) ** 0.5  # outputs are as large as inputs
-        return tensor.uniform_(-bound, bound, generator=generator)
+        return tensor.random_(generator=generator) if dummy is None else tensor.fill_(dummy)
 
     def refuse_the_rest(self) -> None:
         pass

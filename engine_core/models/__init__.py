@@ -1,1 +1,1 @@
-"""Each model family is one short file over the shared layers."""
+"""Each architecture is a short file, whose `decoder_layer` lists the blocks of one layer."""

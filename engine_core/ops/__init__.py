@@ -1,1 +1,1 @@
-"""The few operations that a decoder needs from a device."""
+"""The operations that layers need. `reference` has them all; `cpu` and `cuda` tune them."""

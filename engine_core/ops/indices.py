@@ -1,4 +1,4 @@
-"""Index arithmetic that plans and draws share."""
+"""Index arithmetic that attention metadata and sampling share."""
 
 import numpy as np
 from numpy.typing import NDArray

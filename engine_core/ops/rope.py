@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from engine_core.config.model import LinearRope, Llama3Rope, Rope, YarnRope
+from engine_core.config.rope import LinearRope, Llama3Rope, Rope, YarnRope
 
 
 class Rotations:
-    def __init__(self, rope: Rope, head_dim: int) -> None:
-        # In fp32 like transformers, since the rounding of a frequency shows at late positions.
+    def __init__(self, rope: Rope, head_dim: int, device: torch.device | None = None) -> None:
+        # This is in fp32, as in transformers, since a frequency's rounding shows at late positions.
         plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
         self.frequencies: Tensor = plain
         self.magnitude = 1.0
@@ -24,22 +24,23 @@ class Rotations:
                 self.frequencies = torch.lerp(plain / rope.factor, plain, kept)
                 scale = rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
                 self.magnitude = scale * rope.attn_factor
+        self.frequencies = self.frequencies.to(device)
 
     def at(self, positions: Tensor) -> Tensor:
-        """[positions, head_dim]: the cosines of each position's angles, then their sines."""
+        """Returns [positions, head_dim]: the cosines of a position's angles, then their sines."""
         angles = torch.outer(positions, self.frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
 
 
 def _llama3_kept(rope: Llama3Rope, frequencies: Tensor) -> Tensor:
-    """1 for a pair that turns often within the trained context, 0 for one that is slowed fully."""
+    """Returns 1 for a pair that keeps its frequency, down to 0 for one that is slowed fully."""
     turns = frequencies * rope.original_max_position_embeddings / math.tau
     ramp = (turns - rope.low_freq_factor) / max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)
     return ramp.clamp(0, 1)
 
 
 def _yarn_kept(rope: YarnRope, head_dim: int) -> Tensor:
-    """The same for YaRN, whose ramp is linear in the pair's index."""
+    """Is like `_llama3_kept`, but YaRN's ramp is linear in the pair's index."""
 
     def pair_with(turns: float) -> float:
         inverse_frequency = rope.original_max_position_embeddings / (turns * math.tau)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
-    """torch reuses the pinned copy only once the stream has read it."""
+    """Copies to the device. torch reuses the pinned copy only once the stream has read it."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
@@ -16,5 +16,5 @@ def upload_indices(values: list[int], device: torch.device) -> Tensor:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The result may be read only once the device has reached this point."""
+    """Copies to the host. Read the result only once the device has reached this point."""
     return tensor.to("cpu", non_blocking=True)

@@ -6,18 +6,18 @@ from msgspec.structs import replace
 from engine_core.batch import Batch
 from wire_protocol.costs import Costs, Work
 
-MEMORY = 0.99  # the weight that an observation keeps with each later one of its kind
-LEAST_SECONDS = 1e-9  # for a token, so that it can be divided by
-SURPRISE = 2.0  # a step counts as at most this many times its prediction, as pauses do happen
+MEMORY = 0.99  # Each new observation multiplies the weights of earlier ones by this.
+LEAST_SECONDS = 1e-9  # A token costs at least this, so that its cost can be a divisor.
+SURPRISE = 2.0  # A step counts as min(seconds, SURPRISE * prediction), since pauses happen.
 
 
 def work_of(batch: Batch) -> Work:
     tokens = draws = pairs = context = 0
     for span in batch.spans:
-        start, guesses = span.start, len(span.draft)
-        size = span.end + guesses - start
+        start, drafted = span.start, len(span.draft)
+        size = span.end + drafted - start
         tokens += size
-        draws += (span.draws > 0) + guesses
+        draws += (span.draws > 0) + drafted
         context += start + size
         if size > 1:
             pairs += size * (2 * start + size) // 2
@@ -41,7 +41,7 @@ class CostModel:
 
 
 class FittedCostModel(CostModel):
-    """Least squares on relative error, with no cost below zero.
+    """Minimizes the sum of ((costs . work - seconds) / predicted) ** 2, with no cost below zero.
 
     The warm-up samples are never forgotten: live steps alone may all have the same shape.
     """
@@ -49,7 +49,7 @@ class FittedCostModel(CostModel):
     def __init__(self, samples: list[tuple[Work, float]], copy: float, chunk_tokens: int) -> None:
         super().__init__(Costs(0, 0, 0, 0, 0, copy, chunk_tokens))
         self._warm_up = sum(_moments(work, seconds, seconds) for work, seconds in samples)
-        # Apart, so that a long run of decode steps does not wash out what is known of prompts.
+        # Decode and prefill are kept apart, so that a long run of one does not wash out the other.
         self._live = np.zeros((2, len(Work._fields) + 1, len(Work._fields) + 1))
         self._copied = float(chunk_tokens), copy * chunk_tokens
         self._stale = True
@@ -58,7 +58,7 @@ class FittedCostModel(CostModel):
     def observe_step(self, batch: Batch, seconds: float, width: float) -> None:
         work = work_of(batch)
         predicted = self.costs.of(work)
-        if width > 1:  # the other costs are those of a rank on its own cores
+        if width > 1:  # Such a step fits only the gain: speedup = 1 + gain * (width - 1).
             gain = min(max((predicted / seconds - 1) / (width - 1), 0), 1)
             borrowing = MEMORY * self.costs.borrowing + (1 - MEMORY) * gain
             self.costs = replace(self.costs, borrowing=borrowing)

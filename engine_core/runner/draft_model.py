@@ -1,4 +1,4 @@
-"""A small model that guesses the next tokens, with the noise that will draw the real ones."""
+"""A small model that drafts the next tokens, with the noise that will draw the real ones."""
 
 from engine_core.batch import Batch, Sequence, Span
 from engine_core.runner.engine import Engine
@@ -8,7 +8,7 @@ from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 
 class DraftModel:
-    """It knows of no grammar, penalty or image. What it gets wrong costs only time."""
+    """The draft model ignores grammars, penalties and images. A wrong draft costs only time."""
 
     def __init__(self, engine: Engine, target_vocab_size: int, threads: int) -> None:
         self.runner = Runner(engine, threads)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import operator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine_core.batch import PAGE_TOKENS
+from engine_core.batch import MAX_ROWS_WITH_DRAFTS, PAGE_TOKENS
 from engine_core.config.model import ModelConfig
 from engine_core.config.quantization import check_quantization
 from engine_core.distributed.process_groups import ProcessGroups
@@ -20,30 +21,33 @@ from engine_core.kv_cache.kv_pool import HostKvPool, KvPool
 from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.loading.weights import FileCheckpoint, RandomCheckpoint
 from engine_core.models.decoder import Decoder
-from engine_core.ops.interface import Ops, Segment
-from wire_protocol.config.settings import MAX_NUM_SEQS
+from engine_core.ops.interface import Segment
+from engine_core.ops.reference.backend import Ops
 from wire_protocol.errors import StartupError
 
 if TYPE_CHECKING:
     from engine_core.ops.cuda.graphs import StepGraphs
 
-SAMPLER_TABLES = 4  # of a batch's logits in fp32, that sampling may hold at once
+log = logging.getLogger(__name__)
+
+SAMPLER_TABLES = 4  # Sampling may hold this many fp32 copies of a batch's logits at once.
 
 
 class Step(msgspec.Struct, array_like=True, kw_only=True):
     """What every shard of a rank does next, in this order."""
 
-    copies: list[tuple[int, int]] = []  # (source, target) pages
+    copies: list[tuple[int, int]] = []  # These are (source, target) pages.
     table_writes: list[TableWrite] = []
     segments: list[Segment] = []
-    wanted: list[int] = []  # for each segment, how many of its last rows
-    rows: list[int] = []  # of each rank that shares our experts. With none, nothing is computed
-    rewinds: bool = False  # only the leader's device knows how far back some rows really are
+    wanted: list[int] = []  # This many last rows of each segment give logits.
+    rows: list[int] = []  # Each DP rank has this many. If it is empty, nothing is computed.
+    rewinds: bool = False  # Some rows lie further back, and only the leader's device knows how far.
 
 
 class Engine:
-    """All the shards of a group must be made together. `pages` of None fills a GPU's share.
+    """One shard's engine. All the shards of a group must be made at the same time.
 
+    With `pages` of None, the pool fills `gpu_share` of the GPU.
     That leaves room for a `draft` model with as many pages, whose own `gpu_share` is then None.
     """
 
@@ -58,20 +62,22 @@ class Engine:
         rendezvous: str = "",
         dummy: bool = False,
         gpu_share: float | None = 1.0,
-        gpu: int | None = None,  # its index, if not that of the shard
+        gpu: int | None = None,  # This is the GPU's index, if it is not the shard's.
         draft: ModelConfig | None = None,
         max_num_seqs: int = 0,
         max_num_batched_tokens: int | None = None,
+        reference: bool = False,  # The plain torch backend then runs everything, in given `pages`.
     ) -> None:
         shard.check(config)
-        check_quantization(config.quantization, config, on_gpu=device == "cuda")
+        if not reference:
+            check_quantization(config.quantization, config, on_gpu=device == "cuda")
         self.folder = folder
         self.config = config
         index = shard.index if gpu is None else gpu
-        # A step has up to this many streams with their drafts, and as many prompts.
-        self._streams = max(max_num_seqs, MAX_NUM_SEQS)
+        # A step has up to this many rows of streams and their drafts, and as many prompts.
+        self._streams = max(max_num_seqs, MAX_ROWS_WITH_DRAFTS)
         self.pool, self.ops = _backend(
-            shard.narrow(config), pages, device, index, 2 * self._streams
+            shard.narrow(config), pages, device, index, 2 * self._streams, reference
         )
         self.step_tokens = max_num_batched_tokens or self.ops.step_tokens
         place = self.pool.tensor.device
@@ -88,7 +94,7 @@ class Engine:
         identity = f"{config.computation} {weights} {self.pool.layout}"
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
         self.graphs: StepGraphs | None = None
-        if device == "cuda":
+        if device == "cuda" and not reference:
             with torch.inference_mode():
                 fitting = self._pages_that_fit(gpu_share, draft) if gpu_share else pages or 0
             if fitting < (pages or 1):
@@ -120,25 +126,21 @@ class Engine:
         segments, wants_all = step.segments, sum(step.wanted) == len(x)
         if self.graphs and max(step.rows) <= self.graphs.max_rows:
             hidden = self.graphs.replay(x, segments, rewinds, max(step.rows))
-            return hidden if wants_all else hidden[
-                self.decoder.tail_rows(segments, step.wanted)
-            ], set()
+            if not wants_all:
+                hidden = hidden[self.decoder.last_rows(segments, step.wanted)]
+            return hidden, set()
         if not segments:
             self.decoder.serve_experts(x, step.rows)
             return x, set()
-        plan = self.ops.plan(segments, rewinds)
-        logits_indices = (
-            None if wants_all else self.decoder.logits_indices(segments, step.wanted, rewinds)
-        )
-        return self.decoder.forward(x, plan, step.rows, logits_indices), self.ops.overflowed(plan)
+        metadata = self.ops.plan(segments, rewinds)
+        wanted = None if wants_all else self.decoder.logits_indices(segments, step.wanted, rewinds)
+        return self.decoder.forward(x, metadata, step.rows, wanted), self.ops.overflowed(metadata)
 
     @torch.inference_mode()
     def follow(self, step: Step, threads: int) -> None:
         """Launches a step on a shard that gets its input from the leader, and keeps no output."""
-        x = self.ops.empty(
-            step.rows[self.process_groups.shard.dp_rank] if step.rows else 0,
-            self.config.hidden_size,
-        )
+        rows = step.rows[self.process_groups.shard.dp_rank] if step.rows else 0
+        x = self.ops.empty(rows, self.config.hidden_size)
         rewinds = x.new_empty(len(x), dtype=torch.int64) if step.rewinds else None
         with self.ops.step(threads):
             self.forward(step, x, rewinds)
@@ -150,9 +152,9 @@ class Engine:
         assert isinstance(self.pool, GpuKvPool)
         rows, length = self.step_tokens + self._streams, self.config.max_positions
         # Page tables start as zeros, so every position is in page 0.
-        plan = self.ops.plan([(0, 0, min(rows - done, length)) for done in range(0, rows, length)])
+        segments = [(0, 0, min(rows - done, length)) for done in range(0, rows, length)]
         x = self.ops.empty(rows, self.config.hidden_size).zero_()
-        self.decoder.forward(x, plan, [rows] * self.process_groups.shard.dp_size)
+        self.decoder.forward(x, self.ops.plan(segments), [rows] * self.process_groups.shard.dp_size)
         sampling = SAMPLER_TABLES * self._streams * self.config.vocab_size * 4
         spare = self.pool.gpu.spare_bytes(share) - sampling
         page_bytes = self.pool.page_bytes
@@ -171,30 +173,40 @@ class Engine:
         return StepGraphs(
             self.ops,
             self.config.hidden_size,
-            lambda x, plan: self.decoder.forward(x, plan, [len(x)] * ranks),
+            lambda x, metadata: self.decoder.forward(x, metadata, [len(x)] * ranks),
         )
 
 
 def _backend(
-    config: ModelConfig, pages: int | None, device: str, index: int, tables: int
+    config: ModelConfig, pages: int | None, device: str, index: int, tables: int, reference: bool
 ) -> tuple[KvPool, Ops]:
-    """Each backend needs a compiler that the other does not, so they are imported late."""
+    """Makes the pool and the backend. Imports are late, as each backend has its own compiler."""
     if device == "cpu":
-        from engine_core.ops.cpu.target import check_cpu
-
-        check_cpu()
-        from engine_core.ops.cpu.backend import CpuOps
+        from engine_core.ops.cpu.target import CAN_RUN_KERNELS
 
         assert pages
-        pool = HostKvPool(config, pages)
+        pool = HostKvPool(config.cache_specs, pages)
+        if not CAN_RUN_KERNELS:
+            log.warning(
+                "this CPU lacks F16C, so the model runs in plain torch, which is much slower. In a "
+                "virtual machine, choose the CPU type host or x86-64-v3. Leave NUMBA_CPU_NAME unset"
+            )
+        if reference or not CAN_RUN_KERNELS:
+            return pool, Ops(config, pool)
+        from engine_core.ops.cpu.backend import CpuOps
+
         return pool, CpuOps(config, pool)
     if device == "cuda":
         from engine_core.ops.cuda.device import Gpu
 
-        gpu = Gpu(index)  # first, as it explains a torch that has neither CUDA nor Triton
+        gpu = Gpu(index)  # This comes first, as it explains a torch with no CUDA or Triton.
         from engine_core.ops.cuda.backend import CudaOps
         from engine_core.ops.cuda.pool import GpuKvPool
 
-        gpu_pool = GpuKvPool(config, 1, gpu)
+        gpu_pool = GpuKvPool(config.cache_specs, 1, gpu)
+        if reference:
+            assert pages
+            gpu_pool.resize(pages)
+            return gpu_pool, Ops(config, gpu_pool)
         return gpu_pool, CudaOps(config, gpu_pool, tables)
     raise StartupError(f"The device {device} is not supported. Use --device cpu or cuda.")

@@ -1,4 +1,4 @@
-"""Forward passes as a rank's leader sees them: each is agreed with, and told to, the others."""
+"""A leader's side of a forward pass: it agrees on it with other ranks, and orders its shards."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from wire_protocol.errors import RankError
 
 
 class TpGroup:
-    """The other processes that step with a leader. This one is for a leader that has none."""
+    """The other processes that step with a leader. This base class stands for none."""
 
     def agree(self, rows: int) -> list[int]:
         """Calls the ranks that share our experts to a step, and returns the rows of each."""
@@ -22,7 +22,7 @@ class TpGroup:
         """Has the rank's other shards follow the step."""
 
     def mark(self) -> Callable[[], None]:
-        """Returns what waits until they have ended every step that was ordered so far."""
+        """Returns a function that waits until they have ended every step ordered so far."""
         return lambda: None
 
 
@@ -67,7 +67,7 @@ class Executor:
             raise
 
     def mark(self) -> Callable[[], None]:
-        """Returns what waits until every shard has done what was launched so far.
+        """Returns a function that waits until every shard has done what was launched so far.
 
         Only then may the pages that it writes be offered or freed.
         """

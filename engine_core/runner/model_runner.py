@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import Batch, Sequence, Span, SpanResult
-from engine_core.models.decoder import Fed
+from engine_core.models.decoder import DeviceTokens
 from engine_core.ops.transfers import download, upload, upload_indices
 from engine_core.runner.engine import Engine
 from engine_core.runner.executor import Executor, TpGroup
@@ -18,8 +18,8 @@ from engine_core.sampling.verification import draw_while_right
 from wire_protocol.errors import RequestError
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
-SCORED_ROWS = 48  # of logits, held at a time while a prompt is scored
-WARM_UP_ROWS = (1, 17, 33)  # a GPU may compile the head's kernel for each of these
+SCORED_ROWS = 48  # This many rows of logits are held at a time while a prompt is scored.
+WARM_UP_ROWS = (1, 17, 33)  # A GPU may compile the head's kernel for each of these.
 
 Work = list[tuple[Span, SpanResult]]
 
@@ -29,8 +29,8 @@ class Launched:
     """A batch whose forward pass has been launched."""
 
     results: list[SpanResult]
-    work: Work  # the spans that are in the pass
-    wanted: list[int]  # how many last rows of each are in `hidden`
+    work: Work  # These spans are in the pass.
+    wanted: list[int]  # This many last rows of each span are in `hidden`.
     hidden: Tensor
 
 
@@ -39,14 +39,14 @@ class Drawn:
     """A batch whose draws have been launched too."""
 
     results: list[SpanResult]
-    work: Work  # the spans that draw
+    work: Work  # These spans draw.
     draws: Draws | None
-    states: Tensor | None  # on the host: the rows that were drawn from, if a request wants them
+    states: Tensor | None  # The host has the hidden states here, if a request wants them.
     wait: Callable[[], None]
 
 
 class Runner:
-    """Call it from the thread that made the engine. `threads` may be changed between steps."""
+    """Runs batches, on the thread that made the engine. `threads` may change between steps."""
 
     def __init__(self, engine: Engine, threads: int = 1, tp_group: TpGroup | None = None) -> None:
         self.threads = threads
@@ -76,7 +76,7 @@ class Runner:
         """Does `launch`, `draw` and `collect` at once."""
         with self._executor.settling():
             results, work = self._select(batch, {})
-            # Outside the step, whose waiting threads would take the cores from a vision tower.
+            # This is outside the step, whose spinning threads would slow a vision tower.
             x = self._embed(work, None)
             with self._ops.step(self.threads):
                 drawn = self._draw(self._forward(batch, results, work, x, None))
@@ -84,17 +84,19 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, batch: Batch, previous: Drawn | None) -> Launched:
-        """A span that awaits a token takes it from `previous`, or else is left out."""
+        """Launches the pass. A span that awaits a token gets it from `previous`, or is left out."""
         with self._executor.settling():
             drawing = previous.work if previous else []
             sources = {span.sequence: index for index, (span, _) in enumerate(drawing)}
             results, work = self._select(batch, sources)
-            fed, rewinds = _feed(work, sources, previous.draws if previous else None)
-            return self._forward(batch, results, work, self._embed(work, fed), rewinds)
+            on_device, rewinds = _awaited_tokens(
+                work, sources, previous.draws if previous else None
+            )
+            return self._forward(batch, results, work, self._embed(work, on_device), rewinds)
 
     @torch.inference_mode()
     def draw(self, launched: Launched) -> Drawn:
-        """Call it once the sequences have all their tokens, and before the next `launch`."""
+        """Launches the draws, once the sequences have their tokens and before the next `launch`."""
         with self._executor.settling():
             drawing = [
                 span.sequence for span, _ in launched.work if span.draws and not span.cancelled
@@ -139,10 +141,10 @@ class Runner:
                 work.append(pair)
         return results, work
 
-    def _embed(self, work: Work, fed: Fed | None) -> Tensor:
+    def _embed(self, work: Work, on_device: DeviceTokens | None) -> Tensor:
         if not work:
             return self._ops.empty(0)
-        return self._engine.embedder.embed(work, self.threads, fed)
+        return self._engine.embedder.embed(work, self.threads, on_device)
 
     def _forward(
         self, batch: Batch, results: list[SpanResult], work: Work, x: Tensor, rewinds: Tensor | None
@@ -154,7 +156,7 @@ class Runner:
         wanted = [*map(_wanted_rows, spans)]
         hidden, overflowed = self._executor.forward(x, spans, wanted, batch.copies, rewinds)
         if drafted := [spans[index] for index in overflowed if spans[index].draft]:
-            for span in drafted:  # the token at fault may be a wrong guess
+            for span in drafted:  # The token at fault may be a wrong draft token.
                 span.draft = []
             return self._forward(batch, results, work, self._embed(work, None), None)
         for index in overflowed:
@@ -187,7 +189,7 @@ class Runner:
         return Drawn(launched.results, drawing, draws, states, self._executor.mark())
 
     def _report_prompt(self, span: Span, hidden: Tensor, result: SpanResult) -> None:
-        """`hidden` holds the span's last rows."""
+        """Reports the prompt's logprobs and hidden states. `hidden` has the span's last rows."""
         request = span.sequence.request
         if request.return_hidden_states:
             result.hidden = hidden.tolist()
@@ -203,9 +205,9 @@ class Runner:
             result.error = error
 
 
-def _feed(
+def _awaited_tokens(
     work: Work, sources: dict[Sequence, int], draws: Draws | None
-) -> tuple[Fed | None, Tensor | None]:
+) -> tuple[DeviceTokens | None, Tensor | None]:
     """Returns the tokens that spans await, and how far each row is from its planned position.
 
     Both are on the device. A span was planned as if the whole draft before it would be right.
@@ -218,11 +220,11 @@ def _feed(
     table, device = np.array([first_rows, awaited], np.int64), draws.tokens.device
     rows, picks = upload(table.compress(table[1] >= 0, axis=1), device)
     # A draw that failed has no token, and the row that follows it will be ignored.
-    fed = Fed(rows, draws.tokens.index_select(0, picks).clamp_(min=0))
+    on_device = DeviceTokens(rows, draws.tokens.index_select(0, picks).clamp_(min=0))
     if draws.rejected is None:
-        return fed, None
-    padded = torch.nn.functional.pad(draws.rejected, (0, 1))  # for the index -1
-    return fed, padded[upload(table[1].repeat(counts), device)]
+        return on_device, None
+    padded = torch.nn.functional.pad(draws.rejected, (0, 1))  # The index -1 then finds 0.
+    return on_device, padded[upload(table[1].repeat(counts), device)]
 
 
 def _attach_states(work: Work, states: Tensor) -> None:
@@ -236,7 +238,7 @@ def _attach_states(work: Work, states: Tensor) -> None:
 
 
 def _first_scoring(span: Span) -> int:
-    """The first position of the span that scores the prompt token after it, or the span's end."""
+    """Returns the span's first position that scores the next prompt token, or else its end."""
     request = span.sequence.request
     if span.sequence.generated or not request.return_logprob or request.logprob_start_len < 0:
         return span.end
@@ -244,7 +246,7 @@ def _first_scoring(span: Span) -> int:
 
 
 def _wanted_rows(span: Span) -> int:
-    """How many of the span's last rows have final hidden states that are needed."""
+    """Returns how many of the span's last rows need their final hidden states."""
     drawing = 1 + len(span.draft) if span.draws else 0
     if span.start >= span.sequence.prompt_length or span.sequence.generated:
         return drawing

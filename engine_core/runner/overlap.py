@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 class _InFlight(NamedTuple):
     batch: Batch
-    launched: Launched | None  # None if it raised
+    launched: Launched | None  # This is None if the launch raised.
 
 
 class Overlap:
@@ -41,7 +41,7 @@ class Overlap:
 
 
 def _attempt(stage: Callable[..., T], *arguments: object) -> T | None:
-    """An error is left for `run_isolated`, which finds the request at fault."""
+    """Returns None on an error, which is left for `run_isolated` to pin on a request."""
     try:
         return stage(*arguments)
     except RankError:

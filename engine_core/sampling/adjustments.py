@@ -21,7 +21,7 @@ from engine_core.sampling.processors import Processor
 from wire_protocol.errors import RequestError
 from wire_protocol.request import TokenizedGenerateReqInput
 
-# (token ids, what to add to their logits)
+# A bias has token ids, and what to add to their logits.
 _Bias = tuple[NDArray[np.int64], NDArray[np.float32]]
 
 
@@ -115,7 +115,7 @@ def _ban(tokens: Collection[int], vocab_size: int) -> _Bias:
 
 
 def _batched(edits: list[tuple[int, Any]], logits: Tensor) -> list[Tensor]:
-    """Join rows' (ids, *values) into (places in the flattened logits, *values)."""
+    """Joins rows' (ids, *values) into (places in the flattened logits, *values)."""
     shifted = [(ids + row * logits.shape[1], *values) for row, (ids, *values) in edits]
     columns = zip(*shifted, strict=True)
     return [upload(np.concatenate(column), logits.device) for column in columns]

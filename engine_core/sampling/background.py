@@ -29,7 +29,7 @@ _WAIT_SECONDS_PER_MASK = 0.0005
 
 
 class _Job(NamedTuple):
-    length: int  # of the sequence that the grammar state is for
+    length: int  # The grammar state is for the sequence at this length.
     grammar_state: Future[GrammarState]
 
 
@@ -37,12 +37,12 @@ class BackgroundGrammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._compiler = GrammarCompiler(vocabulary)
-        # Apart, so that running streams' masks never queue behind compilations.
+        # The pools are separate, so that streams' masks never queue behind compilations.
         self._builders = Lanes(_THREADS, "grammar-build")
         self._maskers = ThreadPoolExecutor(_THREADS, "grammar-mask")
 
     def prepare(self, sequences: list[Sequence]) -> dict[Sequence, Future[GrammarState]]:
-        """Returns the states that are still at work after a short wait, which each gets once."""
+        """Waits briefly, once for each job, and returns the states that are still at work."""
         guided = [sequence for sequence in sequences if needs_grammar_state(sequence.request)]
         if started := [_grammar_state(sequence) for sequence in guided if self._start(sequence)]:
             wait(started, _WAIT_SECONDS + _WAIT_SECONDS_PER_MASK * len(started))
@@ -53,7 +53,7 @@ class BackgroundGrammars:
         }
 
     def current(self, sequence: Sequence) -> GrammarState | RequestError | None:
-        """Blocks only if `prepare` was skipped or its answer ignored."""
+        """Returns the state. It blocks only if `prepare` was skipped or its answer ignored."""
         if not needs_grammar_state(sequence.request):
             return None
         self._start(sequence)
@@ -66,7 +66,7 @@ class BackgroundGrammars:
                 return RequestError(f"Setting up sampling failed: {error!r}", status=500)
 
     def _start(self, sequence: Sequence) -> bool:
-        """Set the grammar state to catching up with the tokens. False if there was no need."""
+        """Starts the grammar state catching up with the tokens. Returns False if it need not."""
         tokens, prompt_length = sequence.tokens, sequence.prompt_length
         job: _Job | None = sequence.derived.get("grammar_state")
         if job and job.length == len(tokens):
@@ -101,7 +101,7 @@ class BackgroundGrammars:
 
 
 def _recipe(request: TokenizedGenerateReqInput) -> bytes:
-    """This names what is costly to build. The first build fills the caches for the others."""
+    """Returns a key for what is costly to build. The first build fills caches for the rest."""
     params = request.sampling_params
     grammars = [getattr(params, field) for field in grammar_fields(params)]
     return msgspec.msgpack.encode([grammars, request.custom_logit_processor, params.custom_params])

@@ -24,10 +24,10 @@ _MAX_SECONDS = 5.0
 
 @dataclass(slots=True)
 class _Cost:
-    """What trials have shown of a grammar's seconds of CPU."""
+    """What trials have shown about the CPU seconds that a grammar takes to compile."""
 
     over: float = 0.0
-    within: bool = False  # a trial has finished
+    within: bool = False  # A trial has finished within its limit.
 
 
 _Check = Callable[[TokenizedGenerateReqInput, threading.Event], bool | None]
@@ -59,7 +59,7 @@ class SamplingChecks:
 
     @staticmethod
     def is_needed(request: TokenizedGenerateReqInput) -> bool:
-        """False for most requests, which can skip the trip to a thread."""
+        """Returns False for most requests, which can then skip the trip to a thread."""
         return needs_grammar_state(request) or bool(request.sampling_params.custom_params)
 
     async def check(self, request: TokenizedGenerateReqInput) -> None:
@@ -111,7 +111,7 @@ class SamplingChecks:
 
     def _fits(self, seconds: float, field: str, text: str, abandoned: threading.Event) -> bool:
         if len(text) > MAX_SCHEMA_BYTES:
-            return True  # the compiler refuses it unread
+            return True  # The compiler refuses it unread.
         cost = self._cost(field, text)
         if seconds > cost.over and not cost.within:
             cost.within = compiles_within(seconds, self._vocabulary, field, text, abandoned)

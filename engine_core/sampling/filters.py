@@ -23,10 +23,10 @@ _NO_BOUNDS = np.array([[-math.inf, math.inf]], np.float32)
 _LEAST_TEMPERATURE = 1e-6
 
 
-class _Plan(NamedTuple):
-    """Rows with equal plans are filtered together."""
+class _FilterKind(NamedTuple):
+    """Rows with equal kinds are filtered together."""
 
-    width: int  # how many candidates to fetch first
+    width: int  # This many candidates are fetched first.
     top_k: bool
     typical: bool
     top_p: bool
@@ -34,44 +34,44 @@ class _Plan(NamedTuple):
 
 
 class Filters(NamedTuple):
-    plan: _Plan
+    kind: _FilterKind
     settings: list[float]
 
 
 def filters_of(params: SamplingParams, vocab_size: int) -> Filters | None:
-    plan = _plan(params, vocab_size)
-    return plan and Filters(plan, _settings(params, vocab_size))
+    kind = _kind(params, vocab_size)
+    return kind and Filters(kind, _settings(params, vocab_size))
 
 
 def draw_temperature(params: SamplingParams) -> float:
-    """Zero for a greedy request."""
+    """Returns the temperature to draw with, which is 0 for a greedy request."""
     greedy = params.top_k == 1 or params.temperature < _LEAST_TEMPERATURE
     return 0.0 if greedy else params.temperature
 
 
 def survivor_bounds(logits: Tensor, filters: dict[int, Filters]) -> Tensor:
-    """The (lowest, highest) surviving logit of each row."""
+    """Returns the (lowest, highest) surviving logit of each row."""
     device, bisects = logits.device, kernels.on_gpu(logits)
-    groups: dict[_Plan | None, dict[int, list[float]]] = defaultdict(dict)
+    groups: dict[_FilterKind | None, dict[int, list[float]]] = defaultdict(dict)
     for row, own in filters.items():
-        groups[None if bisects and not own.plan.typical else own.plan][row] = own.settings
+        groups[None if bisects and not own.kind.typical else own.kind][row] = own.settings
 
     bounds = upload(_NO_BOUNDS.repeat(len(logits), 0), device)
-    for plan, group in groups.items():
+    for kind, group in groups.items():
         rows = upload_indices([*group], device)
         settings = upload(np.array([*group.values()], np.float32), device)
-        if plan is None:
+        if kind is None:
             from engine_core.ops.cuda.thresholds import find_lowest_survivors
 
             find_lowest_survivors(logits, rows, settings, bounds)
         elif len(rows) == len(logits):
-            return _widened_bounds(logits, settings, plan)
+            return _widened_bounds(logits, settings, kind)
         else:
-            bounds[rows] = _widened_bounds(logits[rows], settings, plan)
+            bounds[rows] = _widened_bounds(logits[rows], settings, kind)
     return bounds
 
 
-def _plan(params: SamplingParams, vocab_size: int) -> _Plan | None:
+def _kind(params: SamplingParams, vocab_size: int) -> _FilterKind | None:
     top_k = 0 < params.top_k < vocab_size
     typical, top_p, min_p = params.typical_p < 1, params.top_p < 1, params.min_p > 0
     # Only typical-p can drop the best token, so no other filter matters to a greedy draw.
@@ -81,7 +81,7 @@ def _plan(params: SamplingParams, vocab_size: int) -> _Plan | None:
         return None
     needed = params.top_k if top_k else max(_FIRST_WIDTH, params.min_keep)
     width = min(1 << (needed - 1).bit_length(), vocab_size)
-    return _Plan(width, top_k, typical, top_p, min_p)
+    return _FilterKind(width, top_k, typical, top_p, min_p)
 
 
 def _settings(params: SamplingParams, vocab_size: int) -> list[float]:
@@ -95,37 +95,37 @@ def _settings(params: SamplingParams, vocab_size: int) -> list[float]:
     ]
 
 
-def _widened_bounds(logits: Tensor, settings: Tensor, plan: _Plan) -> Tensor:
-    bounds, too_narrow = _bounds_from_candidates(logits, settings, plan)
+def _widened_bounds(logits: Tensor, settings: Tensor, kind: _FilterKind) -> Tensor:
+    bounds, too_narrow = _bounds_from_candidates(logits, settings, kind)
     vocab_size = logits.shape[1]
-    if too_narrow is not None and plan.width < vocab_size and too_narrow.any():
-        wider = plan._replace(width=min(plan.width * _WIDENING, vocab_size))
+    if too_narrow is not None and kind.width < vocab_size and too_narrow.any():
+        wider = kind._replace(width=min(kind.width * _WIDENING, vocab_size))
         rows = too_narrow.nonzero().flatten()
         bounds[rows] = _widened_bounds(logits.index_select(0, rows), settings[rows], wider)
     return bounds
 
 
 def _bounds_from_candidates(
-    logits: Tensor, settings: Tensor, plan: _Plan
+    logits: Tensor, settings: Tensor, kind: _FilterKind
 ) -> tuple[Tensor, Tensor | None]:
-    """The bounds, and which rows need more candidates before theirs can be trusted."""
+    """Returns the bounds, and the rows that need more candidates before theirs are sure."""
     temperature, top_k, typical_p, top_p, log_min_p, min_keep = settings[:, :, None].unbind(1)
-    values, ids = kernels.largest(logits, plan.width)
-    rank = torch.arange(plan.width, device=logits.device)
-    if plan.top_k:
+    values, ids = kernels.largest(logits, kind.width)
+    rank = torch.arange(kind.width, device=logits.device)
+    if kind.top_k:
         values.masked_fill_(rank >= top_k, -math.inf)
     kept = values > -math.inf
     high = values[:, :1]
 
-    needs_mass = plan.typical or plan.top_p
+    needs_mass = kind.typical or kind.top_p
     if needs_mass:
-        if plan.top_k:
+        if kind.top_k:
             candidate_log_p = log_p = (values / temperature).log_softmax(1)
         else:
             log_p = (logits / temperature).log_softmax(1)
             candidate_log_p = log_p.gather(1, ids).where(kept, -math.inf)
         p = candidate_log_p.exp()
-    if plan.typical:
+    if kind.typical:
         entropy = -(log_p.exp() * log_p).nansum(1, keepdim=True)
         kept &= _typical((candidate_log_p + entropy).abs(), p, typical_p, min_keep)
         # An unfetched token can be typical only if the last candidate is, or is still too likely.
@@ -136,22 +136,22 @@ def _bounds_from_candidates(
         rank = kept.cumsum(1) - 1
 
     protected = rank < min_keep
-    if plan.top_p:
+    if kind.top_p:
         kept &= (p.cumsum(1) - p < top_p) | protected
     low = _lowest(values, kept)
-    if plan.min_p:
+    if kind.min_p:
         floor = torch.minimum(high + temperature * log_min_p, _lowest(values, kept & protected))
         # Alone, min-p reaches past the candidates: its bound follows from the best logit.
-        low = torch.maximum(low, floor) if plan.top_k or needs_mass else floor
+        low = torch.maximum(low, floor) if kind.top_k or needs_mass else floor
 
     bounds = torch.cat([low, high], 1)
-    if plan.top_k or not needs_mass:
+    if kind.top_k or not needs_mass:
         return bounds, None
-    return bounds, too_narrow if plan.typical else kept[:, -1]
+    return bounds, too_narrow if kind.typical else kept[:, -1]
 
 
 def _typical(distance: Tensor, p: Tensor, typical_p: Tensor, min_keep: Tensor) -> Tensor:
-    """The tokens nearest the entropy, until their mass exceeds `typical_p`."""
+    """Selects the tokens nearest the entropy, until their mass exceeds `typical_p`."""
     distance_in_order, order = distance.sort(1)
     p = p.gather(1, order)
     rank = torch.arange(p.shape[1], device=p.device)

@@ -8,7 +8,7 @@ from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
-# How much of the prompt's end it takes to see whether the chat template opened a thinking block.
+# This many tokens of the prompt's end show whether the chat template opened a thinking block.
 PROMPT_TAIL = 8
 
 
@@ -36,8 +36,8 @@ class GrammarState:
         compiler: GrammarCompiler,
     ) -> None:
         params = request.sampling_params
-        self.bitmask: bytes | None = None  # the tokens that may come next; None means any
-        self.must_end = False  # the grammar allows nothing but EOS
+        self.bitmask: bytes | None = None  # This masks the next token. None allows any.
+        self.must_end = False  # This is set when the grammar allows nothing but EOS.
         self.unpenalized_token = vocabulary.encode("\n")[-1] if _spares_newline(params) else None
         self.processor: Processor | None = None
         if name := request.custom_logit_processor:
@@ -57,7 +57,7 @@ class GrammarState:
             raise RequestError("thinking_budget cannot be negative.", "thinking_budget")
 
     def advance(self, tokens: list[int]) -> "GrammarState":
-        """Take in newly generated tokens, and work out what may follow them."""
+        """Takes in newly generated tokens, and works out what may follow them."""
         for token in tokens:
             if self._grammar and not self._grammar_waits:
                 self._grammar.consume(token)
@@ -81,5 +81,5 @@ class GrammarState:
             return mask
         byte, bit = divmod(thinking.end_token, 8)
         if mask is not None and not mask[byte] >> bit & 1:
-            return mask  # the grammar's own thinking block cannot close here
+            return mask  # The grammar's own thinking block cannot close here.
         return self._vocabulary.bitmask([thinking.end_token])

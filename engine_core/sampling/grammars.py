@@ -43,7 +43,7 @@ class Grammar:
     def consume(self, token: int) -> None:
         matcher, tokenizer = self._matcher, self._vocabulary.tokenizer
         if matcher.is_stopped():
-            return  # with `ignore_eos`, the sequence goes on drawing EOS
+            return  # With `ignore_eos`, the sequence goes on drawing EOS.
         if tokenizer.is_special_token(token) and not matcher.validate_tokens([token]):
             # llguidance offers a special token where a literal spells it, yet takes only the text.
             matcher.consume_tokens(tokenizer.greedy_tokenize(tokenizer.decode_str([token])))
@@ -51,7 +51,7 @@ class Grammar:
             matcher.consume_token(token)
 
     def bitmask(self) -> bytes:
-        """One bit for each token, set if it may come next. A finished grammar allows only EOS."""
+        """Returns a set bit for each token that may come next. A finished grammar allows EOS."""
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise _refusal(self._field, self._matcher.get_error())
@@ -60,7 +60,7 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Safe to share between threads."""
+    """Compiles requests' grammars. Threads may share one compiler."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -96,7 +96,7 @@ class GrammarCompiler:
                 return self._compile_exactly(field, reading)
             except RequestError as refusal:
                 refusals.append(refusal)
-        raise refusals[-1]  # which is not about anything that a lenient schema could give up
+        raise refusals[-1]  # The last refusal is not about anything that leniency gives up.
 
     def _compile_exactly(self, field: str, text: str) -> Grammar:
         try:
@@ -105,7 +105,7 @@ class GrammarCompiler:
             raise _refusal(field, str(error)) from error
         matcher = LLMatcher(self._vocabulary.tokenizer, definition, log_level=0, limits=_LIMITS)
         grammar = Grammar(matcher, field, self._vocabulary)
-        grammar.bitmask()  # raises for a bad grammar, and warms the lexer that copies inherit
+        grammar.bitmask()  # This raises for a bad grammar, and warms the lexer for copies.
         return grammar
 
     def _translate(self, field: str, text: str) -> str:

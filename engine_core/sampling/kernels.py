@@ -1,4 +1,4 @@
-"""The passes over a whole row that torch has no fast form of, and the way to those on a GPU."""
+"""The passes over a whole row that torch has no fast form of. On a GPU they call Triton."""
 
 import math
 
@@ -22,7 +22,7 @@ _LOG_SHIFT = np.float32(math.log(2) * (127 + _NOISE_BITS) + 0.01)
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`logits.topk(count)`, except that the ids beside -inf values mean nothing.
+    """Returns `logits.topk(count)`, except that the ids beside -inf values mean nothing.
 
     Split a row into groups. At least `count` tokens reach the count-th best of the groups' maxima,
     and few more do, so only those are sorted.
@@ -44,7 +44,7 @@ def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def apply_bitmasks(logits: Tensor, masks: dict[int, bytes]) -> None:
-    """In each row that has a mask, set the logits of the tokens whose bit is clear to -inf."""
+    """In each row that has a mask, sets the logits of the tokens whose bit is clear to -inf."""
     if on_gpu(logits):
         from engine_core.ops.cuda import sampling
 
@@ -123,7 +123,7 @@ def _random_bits(token: np.uint32, key_high: np.uint32, key_low: np.uint32) -> n
 
 @numba.njit(inline="always")
 def _noise_ceiling(bits: np.int32) -> np.float32:
-    """Gumbel noise is at most -log(u), and this is a little more, with no logarithm taken."""
+    """Bounds Gumbel noise from above by a little more than -log(u), with no logarithm taken."""
     return _LOG_SHIFT - _LOG_PER_BIT * np.float32(np.float32(bits).view(np.int32))
 
 
@@ -135,7 +135,7 @@ def _best_token(
     least, most, scale = np.float32(low), np.float32(high), np.float32(temperature)
     key_high, key_low = np.uint32(key[0]), np.uint32(key[1])
     winner, best = NO_TOKEN, -math.inf
-    to_beat = _LOWEST_FINITE  # `best`, less what rounding to float32 could cost a rival
+    to_beat = _LOWEST_FINITE  # This is `best`, less what rounding to fp32 could cost a rival.
     ceilings = np.empty(_BLOCK, np.float32)
     for start in range(0, len(row), _BLOCK):
         block = row[start : start + _BLOCK]

@@ -1,4 +1,4 @@
-"""A pool of threads on which alike jobs run one at a time, and unalike ones take turns."""
+"""A thread pool on which jobs with one key run one at a time, and different keys take turns."""
 
 import threading
 from collections import deque
@@ -29,7 +29,7 @@ class Lanes:
         job, future = jobs[0]
         try:
             future.set_result(job())
-        except BaseException as error:  # a panic in llguidance is no `Exception`
+        except BaseException as error:  # A panic in llguidance is no `Exception`.
             future.set_exception(error)
         with self._changing:
             jobs.popleft()

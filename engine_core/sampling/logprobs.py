@@ -12,7 +12,7 @@ from engine_core.sampling.kernels import apply_bitmasks, largest
 from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput
 
-_IMPOSSIBLE = float(np.finfo(np.float32).min)  # as JSON has no -inf
+_IMPOSSIBLE = float(np.finfo(np.float32).min)  # This stands for -inf, which JSON lacks.
 
 
 def wants_logprobs(request: TokenizedGenerateReqInput) -> bool:
@@ -20,11 +20,11 @@ def wants_logprobs(request: TokenizedGenerateReqInput) -> bool:
 
 
 def restate_tempered(logprobs: Tensor, logits: Tensor, rows: list[tuple[int, int, float]]) -> None:
-    """Each of `rows` is a row of `logprobs`, its row of adjusted `logits`, and a temperature."""
+    """Applies temperatures. Each of `rows` is (row of `logprobs`, row of `logits`, temperature)."""
     targets, sources, temperatures = zip(*rows, strict=True)
     index = upload(np.array([targets, sources], np.int64), logits.device)
     scaled = logits.index_select(0, index[1])
-    scaled -= scaled.amax(1, keepdim=True)  # so that a tiny temperature cannot overflow
+    scaled -= scaled.amax(1, keepdim=True)  # A tiny temperature could otherwise overflow.
     scaled /= upload(np.array(temperatures, np.float32), logits.device)[:, None]
     logprobs.index_copy_(0, index[0], scaled.log_softmax(1))
 
@@ -45,7 +45,7 @@ def look_up_logprobs(
     """
     probes: list[int] = []
     rows: list[int] = []
-    places: list[int] = []  # among `ids` and then `probes`
+    places: list[int] = []  # These index `ids`, followed by `probes`.
     for row, (request, own) in enumerate(zip(requests, drawn, strict=True)):
         first = len(ids) + len(probes)
         probes += request.token_ids_logprob or ()

@@ -21,7 +21,7 @@ _Edit = Callable[[schemas.Schema], None]
 
 
 def bounded_schema(schema: Any) -> str:
-    """The schema as JSON, with a bound on each run of whitespace in what it matches."""
+    """Returns the schema as JSON, with a bound on each run of whitespace in what it matches."""
     if schema is True:
         schema = {}
     if not isinstance(schema, dict) or not isinstance(schema.get("x-guidance", {}), dict):
@@ -39,19 +39,19 @@ def ebnf_to_lark(text: str) -> str:
         raise ValueError(f"a GBNF grammar can have at most {_MAX_GBNF_LENGTH:,} characters")
     try:
         return gbnf_to_lark(text)
-    except Exception as error:  # the converter raises plain `Exception`
+    except Exception as error:  # The converter raises plain `Exception`.
         raise ValueError(str(error)) from error
 
 
 def readings(field: str, text: str) -> Iterator[str]:
-    """The grammar to compile, then ever looser ones for as long as it has lenient schemas."""
+    """Yields the grammar to compile, then ever looser ones while it has lenient schemas."""
     yield (text := _edited(field, text, schemas.narrow_bounds))
     steps = range(schemas.LAST_STEP + 1)
     yield from _distinct(field, text, [partial(schemas.loosen, step=step) for step in steps])
 
 
 def outlines(field: str, text: str) -> Iterator[str]:
-    """Ever cheaper grammars, if it has lenient schemas."""
+    """Yields ever cheaper forms of a grammar that has lenient schemas."""
     depths = (schemas.OUTLINE_DEPTH, 0)
     return _distinct(field, text, [partial(schemas.keep_outline, depth=each) for each in depths])
 
@@ -65,7 +65,7 @@ def _distinct(field: str, text: str, edits: list[_Edit]) -> Iterator[str]:
 
 
 def _edited(field: str, text: str, edit: _Edit) -> str:
-    """The grammar with each of its schemas edited. What is malformed is left to the compiler."""
+    """Returns the grammar with each schema edited. What is malformed is left to the compiler."""
     with contextlib.suppress(ValueError, RecursionError):
         if field == "ebnf":
             return _edited_lark(text, edit)

@@ -13,7 +13,7 @@ _LEAST_REPETITION_PENALTY = 1e-6
 
 
 class Penalty(NamedTuple):
-    """Divide each token's logit by `repetition` if positive, else multiply; then subtract."""
+    """A token's logit is divided by `repetition` if positive, else multiplied, and then lowered."""
 
     ids: NDArray[np.int64]
     repetition: NDArray[np.float32]

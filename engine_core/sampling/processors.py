@@ -20,9 +20,9 @@ from wire_protocol.errors import RequestError
 
 ENTRY_POINT_GROUP = "twinpool.logit_processors"
 
-# Edits one row of logits (a torch tensor) in place, given the tokens and the prompt's length.
+# A processor edits one row of logits in place, given the tokens and the prompt's length.
 Processor = Callable[[Any, list[int], int], None]
-# Makes one sequence's processor from `custom_params`, or raises ValueError.
+# A factory makes one sequence's processor from `custom_params`, or raises ValueError.
 ProcessorFactory = Callable[[dict[str, Any], Vocabulary], Processor]
 
 _MAX_BAD_WORDS = 1024
@@ -103,8 +103,8 @@ class BadWords:
     """Bans the last token of each word, as it is tokenized with and without a leading space."""
 
     def __init__(self, words: tuple[str, ...], vocabulary: Vocabulary) -> None:
-        self._endings: dict[bytes, list[int]] = defaultdict(list)  # by the tokens before them
-        self._lengths: dict[int, set[int]] = defaultdict(set)  # of those, by the last of them
+        self._endings: dict[bytes, list[int]] = defaultdict(list)  # A key is a word's start.
+        self._lengths: dict[int, set[int]] = defaultdict(set)  # A key is the last of those tokens.
         for word in words:
             for spelling in (word.lstrip(), " " + word.lstrip()):
                 *leading, last = vocabulary.encode(spelling)
@@ -154,7 +154,7 @@ class NoRepeatNgram:
             logits[list(banned)] = -math.inf
 
 
-# Not entry points themselves: a Ray job runs from a checkout that was never installed.
+# These are not entry points, since a Ray job runs from a checkout that was never installed.
 _BUILT_IN: dict[str, ProcessorFactory] = {
     "allowed_tokens": AllowedTokens,
     "bad_words": _bad_words,

@@ -40,9 +40,9 @@ Outcome = list[Token] | RequestError
 class Draws(NamedTuple):
     """The draws of some spans, which a GPU may still be making."""
 
-    tokens: Tensor  # on the device: the token that each span goes on from, or `NO_TOKEN`
-    read: Callable[[], list[Outcome]]  # call it only once the device has made them
-    rejected: Tensor | None = None  # on the device: how much of each span's draft was wrong
+    tokens: Tensor  # This is on the device, with each span's last new token or `NO_TOKEN`.
+    read: Callable[[], list[Outcome]]  # Call this only once the device has made the draws.
+    rejected: Tensor | None = None  # This is on the device, and counts rejected draft tokens.
 
     def wait_and_read(self) -> list[Outcome]:
         self.tokens.cpu()
@@ -59,7 +59,7 @@ class Sampler:
         self._batch = BatchSettings([], vocab_size)
 
     def warm_up(self, device: torch.device | str = "cpu") -> None:
-        """Compile the kernels, or load them from the disk cache."""
+        """Compiles the kernels, or loads them from the disk cache."""
         params = SamplingParams(seed=0, top_k=2, top_p=0.9)
         sequence = Sequence(TokenizedGenerateReqInput(sampling_params=params), [0], 1)
         logits = torch.zeros(1, self._vocabulary.size, device=device)
@@ -90,7 +90,7 @@ class Sampler:
         if reported:
             self._restate(logprobs, logits, batch)
         counts = [span.draws for span in spans]
-        edges = [*accumulate(counts, initial=0)]  # between the spans' draws
+        edges = [*accumulate(counts, initial=0)]  # These bound each span's draws.
         ids = _choose(logits, batch, counts)
         if reported:
             drawn = [range(edges[row], edges[row + 1]) for row in reported]
@@ -121,20 +121,20 @@ class Sampler:
     def score(
         self, logits: Tensor, targets: list[int], request: TokenizedGenerateReqInput
     ) -> list[Token]:
-        """Describe `targets[i]` under row i. Raises `RequestError` if a row is not finite."""
+        """Scores `targets[i]` under row i. Raises `RequestError` if a row is not finite."""
         if not targets:
             return []
         ids = upload_indices(targets, logits.device)
         each = [range(row, row + 1) for row in range(len(targets))]
         describe = look_up_logprobs(logits.log_softmax(1), [request] * len(targets), ids, each)
-        if not logits.amax(1).isfinite().all():  # which also waits for the device
+        if not logits.amax(1).isfinite().all():  # This also waits for the device.
             raise RequestError(_NOT_FINITE, status=500)
         tokens = [Token(target) for target in targets]
         describe([[token] for token in tokens])
         return tokens
 
     def _settings(self, sequences: list[Sequence]) -> BatchSettings:
-        """Most steps have the sequences of the one before."""
+        """Returns the batch's settings, and reuses the last step's if it had the same sequences."""
         if sequences != self._batch.sequences:
             self._batch = BatchSettings(sequences, self._vocabulary.size)
         return self._batch
@@ -144,7 +144,7 @@ class Sampler:
         tempered, masks = [], {}
         for place, (row, sequence) in enumerate(batch.reported.items()):
             stage, is_adjusted = sequence.request.logprob_stage, row in batch.adjusted
-            temperature = float(batch.temperatures[row]) or 1.0  # a greedy draw's are not scaled
+            temperature = float(batch.temperatures[row]) or 1.0  # Greedy draws are not scaled.
             if stage == LogprobStage.TEMPERED and (is_adjusted or temperature != 1):
                 tempered.append((place, row, temperature))
             elif stage == LogprobStage.MASKED and is_adjusted:
@@ -157,7 +157,7 @@ class Sampler:
             restate_masked(logprobs, masks)
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
-        """Into a reused buffer: page faults on a new one cost more than the arithmetic."""
+        """Writes to a reused buffer, as page faults on a new one cost more than the arithmetic."""
         if len(self._logprobs) < len(logits):
             self._logprobs = torch.empty_like(logits)
         return torch.log_softmax(logits, 1, out=self._logprobs[: len(logits)])

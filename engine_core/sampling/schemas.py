@@ -21,13 +21,13 @@ _ONE_OR_LIST = (
 )
 _BY_NAME = ("properties", "patternProperties")
 _TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
-# Each is tried alone. llguidance passes over those that are not named in this file.
+# Each of these keywords is tried alone. llguidance passes over any that this file lacks.
 _ASSERTIONS = (
     *("const", "enum", "exclusiveMaximum", "exclusiveMinimum", "format", "maxItems", "maxLength"),
     *("maxProperties", "maximum", "minItems", "minLength", "minProperties", "minimum"),
     *("multipleOf", "pattern", "required", "type"),
 )
-_PLAIN = ("const", "enum", "required", "type")  # of those, the ones that seldom clash
+_PLAIN = ("const", "enum", "required", "type")  # These keywords seldom clash.
 
 # llguidance holds the whole part of a bound in 64 bits, and nests a group for each decimal.
 _LARGEST_BOUND = 2**63 - 2**10
@@ -91,7 +91,7 @@ def _drop_what_fails_alone(schema: Schema) -> None:
 
 
 def _repair(part: Schema, key: str) -> None:
-    """What stands where a schema should, and is none, allows anything."""
+    """Replaces a value that should be a schema, and is not, with one that allows anything."""
     value = part[key]
     if key in _BY_NAME and isinstance(value, dict):
         part[key] = {name: each if _is_schema(each) else {} for name, each in value.items()}
@@ -129,7 +129,7 @@ def _drop_what_may_clash(schema: Schema) -> None:
 
 
 def _outline(root: Schema, part: Any, depth: int, followed: set[str]) -> Schema:
-    """Each reference is followed once, so the outline cannot grow."""
+    """Returns a part's outline. Each reference is followed once, so the outline cannot grow."""
     if not isinstance(part, dict):
         return {}
     if isinstance(reference := part.get("$ref"), str) and reference not in followed:
@@ -162,7 +162,7 @@ LAST_STEP = len(_STEPS)
 def _drop(part: Schema, key: str) -> None:
     del part[key]
     if key == "patternProperties":
-        part.pop("additionalProperties", None)  # it would now cover the names that matched
+        part.pop("additionalProperties", None)  # It would now cover the names that matched.
 
 
 def _drop_dangling_references(schema: Schema) -> None:
@@ -172,7 +172,7 @@ def _drop_dangling_references(schema: Schema) -> None:
 
 
 def _subschemas(root: Schema) -> Iterator[Schema]:
-    """Each once, before its own are looked for, so the caller may edit it."""
+    """Yields each subschema once, before its children are looked for, so the caller may edit it."""
     pending: list[Any] = [root]
     seen: dict[int, Schema] = {}
     while pending:
@@ -188,7 +188,7 @@ def _subschemas(root: Schema) -> Iterator[Schema]:
 
 
 def _resolve(root: Schema, reference: Any) -> Any:
-    """None unless it is a pointer into the root that leads somewhere."""
+    """Returns the target of a pointer into the root, or None for any other reference."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
     target: Any = root

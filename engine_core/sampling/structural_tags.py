@@ -103,7 +103,7 @@ class _StructuralTag(_Format, tag="structural_tag"):
 
 
 def structural_tag_grammar(text: str, vocabulary: Vocabulary) -> str:
-    """Raises `ValueError`, which names any part that is not understood."""
+    """Returns a structural tag as Lark, or raises a `ValueError` that names what is wrong."""
     given = msgspec.json.decode(text, type=_StructuralTag)
     if (given.format is None) == (not given.structures):
         raise ValueError("give either format, or structures and triggers")
@@ -198,7 +198,7 @@ class _LarkWriter:
         return position
 
     def _text_until(self, marker: str | None, other_markers: list[str]) -> str:
-        """Free text, then `marker`. The text holds no special token that belongs to a marker."""
+        """Matches free text, then `marker`. The text holds no special token of any marker."""
         if marker is None:
             raise ValueError("any_text and triggered_tags must come last in a tag or the output")
         free = self._free_special_tokens(frozenset([marker, *other_markers]))

@@ -10,7 +10,7 @@ class Thinking:
         self._start_token = start_token
         self.end_token = end_token
         self.inside = inside
-        self.spent = 0  # generated between the markers, over all blocks
+        self.spent = 0  # This counts the tokens generated between the markers, over all blocks.
 
     def consume(self, token: int) -> None:
         if token == self.end_token:
@@ -22,7 +22,7 @@ class Thinking:
 
 
 def start_thinking(vocabulary: Vocabulary, prompt_tail: list[int]) -> Thinking | None:
-    """None for a model with no thinking tokens.
+    """Returns the state of thinking after the prompt, or None for a model with no such tokens.
 
     A prompt opens a block only with its very end, so that a marker in a user's text does not.
     """

@@ -30,7 +30,7 @@ _MAX_KEPT_GROWTH = 2**26
 
 
 class Abandoned(Exception):
-    """Nobody waits for the trial any more."""
+    """Raised when nobody waits for the trial any more."""
 
 
 class _Trial(msgspec.Struct):
@@ -62,7 +62,7 @@ class _Trier:
         self._process.stdin.write(msgspec.json.encode(trial) + b"\n")
         self._process.stdin.flush()
         while not self._answers(abandoned):
-            pass  # loading the tokenizer is not the grammar's cost
+            pass  # Loading the tokenizer is not the grammar's cost.
         self._first_size = self._first_size or self._size()
         limit = self._cpu_seconds() + seconds
         while not self._answers(abandoned):
@@ -77,7 +77,7 @@ class _Trier:
     def _answers(self, abandoned: threading.Event) -> bool:
         if abandoned.is_set():
             raise Abandoned
-        poller = select.poll()  # `select` fails on a busy router's high descriptors
+        poller = select.poll()  # `select` fails on a busy router's high descriptors.
         poller.register(self._process.stdout, select.POLLIN)
         if not poller.poll(_POLL_SECONDS * 1000):
             return False
@@ -98,7 +98,7 @@ _idle: list[_Trier] = []
 def compiles_within(
     seconds: float, vocabulary: Vocabulary, field: str, text: str, abandoned: threading.Event
 ) -> bool:
-    """Other faults pass: compiling the grammar here is then safe, and names them."""
+    """Returns False only for a costly grammar. Other faults are safe to find by compiling here."""
     trial = _Trial(
         bytes(vocabulary.folder.resolve()),
         vocabulary.size,
@@ -134,7 +134,7 @@ def _close_idle() -> None:
 
 
 def _exit_with_router() -> None:
-    """A router that was killed can no longer end a trial."""
+    """Ends this process with the router, since a killed router can no longer end a trial."""
     poller = select.poll()
     poller.register(sys.stdin, select.POLLHUP)
     poller.poll()
@@ -143,7 +143,7 @@ def _exit_with_router() -> None:
 
 def _main() -> None:
     threading.Thread(target=_exit_with_router, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the router drains first, then closes the pipe
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The router drains, then closes the pipe.
     vocabulary_of = lru_cache(1)(Vocabulary)
     for line in sys.stdin.buffer:
         trial = msgspec.json.decode(line, type=_Trial)

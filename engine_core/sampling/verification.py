@@ -15,11 +15,11 @@ from engine_core.sampling.penalties import is_penalized
 from engine_core.sampling.sampler import Draws, Outcome, Sampler
 from wire_protocol.errors import RequestError
 
-_NO_GUESS = -2  # which no draw equals
+_NO_DRAFT = -2  # No draw equals this.
 
 
 def draw_while_right(sampler: Sampler, logits: Tensor, spans: list[Span]) -> Draws:
-    """Each span's draws, and one more after each guess that proves right.
+    """Makes each span's draws, and one more after each draft token that is accepted.
 
     `logits` has a row for each span's last token, followed by one for each token of its draft.
     """
@@ -29,13 +29,13 @@ def draw_while_right(sampler: Sampler, logits: Tensor, spans: list[Span]) -> Dra
     tokens, turns = _draw_rows(sampler, logits, spans, first_rows)
 
     longest = max(len(span.draft) for span in spans)
-    guesses = [span.draft + [_NO_GUESS] * (longest + 1 - len(span.draft)) for span in spans]
+    drafts = [span.draft + [_NO_DRAFT] * (longest + 1 - len(span.draft)) for span in spans]
     rows = np.minimum(np.add.outer(first_rows, np.arange(longest + 1)), len(logits) - 1)
-    on_device = upload(np.array([rows, guesses], np.int64), logits.device)
-    drawn, guessed = tokens[on_device[0]], on_device[1]
-    # A guess counts only if the draw after it succeeded. An error there waits for its own step,
+    on_device = upload(np.array([rows, drafts], np.int64), logits.device)
+    drawn, drafted = tokens[on_device[0]], on_device[1]
+    # A draft token counts only if the next draw succeeded. An error there waits for its own step,
     # as the answer may end first.
-    hits = ((drawn == guessed)[:, :-1] & (drawn[:, 1:] != NO_TOKEN)).cumprod(1).sum(1)
+    hits = ((drawn == drafted)[:, :-1] & (drawn[:, 1:] != NO_TOKEN)).cumprod(1).sum(1)
     host_hits = download(hits)
 
     def read() -> list[Outcome]:
@@ -54,7 +54,7 @@ def draw_while_right(sampler: Sampler, logits: Tensor, spans: list[Span]) -> Dra
         return outcomes
 
     last = drawn.gather(1, hits[:, None])[:, 0]
-    return Draws(last, read, (guessed != _NO_GUESS).sum(1) - hits)
+    return Draws(last, read, (drafted != _NO_DRAFT).sum(1) - hits)
 
 
 def _draw_rows(
@@ -62,7 +62,7 @@ def _draw_rows(
 ) -> tuple[Tensor, list[tuple[list[int], Draws]]]:
     """Returns each row's token, or `NO_TOKEN` if it was not drawn, and the rows of each turn.
 
-    Grammars and penalties cannot step back, so they see a guess only once it is accepted. Only
+    Grammars and penalties cannot step back, so they see a draft token only once accepted. Only
     their spans take more than one turn, and wait for the device between turns.
     """
     tokens = torch.full([len(logits)], NO_TOKEN, device=logits.device)
@@ -98,13 +98,13 @@ def _has_state(span: Span) -> bool:
     return needs_grammar_state(request) or is_penalized(request.sampling_params)
 
 
-def _after(span: Span, guesses: int) -> Span:
-    """The span that follows that many of its guesses. Its sequence shares the `derived` state."""
-    if not guesses:
+def _after(span: Span, accepted: int) -> Span:
+    """Returns the span after that many draft tokens. Its sequence shares the `derived` state."""
+    if not accepted:
         return span
     sequence = span.sequence
     if _has_state(span):
-        sequence = replace(sequence, tokens=sequence.tokens + span.draft[:guesses])
-    else:  # the draw reads only `generated`, and a long context takes a while to copy
-        sequence = replace(sequence, prompt_length=sequence.prompt_length - guesses)
-    return Span(sequence, span.end + guesses - 1, span.end + guesses, draws=1)
+        sequence = replace(sequence, tokens=sequence.tokens + span.draft[:accepted])
+    else:  # The draw reads only `generated`, and a long context takes a while to copy.
+        sequence = replace(sequence, prompt_length=sequence.prompt_length - accepted)
+    return Span(sequence, span.end + accepted - 1, span.end + accepted, draws=1)

@@ -33,17 +33,17 @@ class Vocabulary:
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        """What llguidance treats as special: special tokens, and added ones like <this>."""
+        """The ids that llguidance treats as special: special tokens, and added ones like <this>."""
         tokenizer = self.tokenizer
         special = filter(tokenizer.is_special_token, range(self.size))
         return {tokenizer.decode_str([token]): token for token in special}
 
     def split_on_special(self, text: str) -> list[str]:
-        """Plain text at the even places, which may be empty, and special tokens at the odd."""
+        """Returns plain text, perhaps empty, at the even places, and special tokens at the odd."""
         return self._special_pattern.split(text) if self.special_ids else [text]
 
     def bitmask(self, tokens: Iterable[int], allowed: bool = True) -> bytes:
-        """A mask as grammars give it, for only these tokens or else for all but these."""
+        """Returns a grammar's kind of mask that allows only `tokens`, or else all but them."""
         bits = np.full(-(-self.size // 8) * 8, not allowed)
         bits[list(tokens)] = allowed
         return np.packbits(bits, bitorder="little").tobytes()
@@ -68,7 +68,7 @@ class Vocabulary:
 
 
 def _within_embedding(definition: str, size: int) -> tuple[str, int]:
-    """The tokenizer without added tokens that the model cannot draw, and a size that holds it.
+    """Returns the tokenizer without added tokens that the model cannot draw, and its size.
 
     A grammar would otherwise insist on such a token where a literal spells it.
     """

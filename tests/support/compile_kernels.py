@@ -19,11 +19,11 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu.models import MODELS, write_config
 from engine_core.batch import Batch, Span
 from engine_core.config.model import ModelConfig
-from engine_core.loading.weights import PACKED_SUFFIXES, RandomCheckpoint
+from engine_core.loading.weights import RandomCheckpoint
 from engine_core.ops.cuda import device, graphs, linear, sampling, thresholds
 from engine_core.ops.cuda.tuning import Tuning
-from engine_core.ops.interface import Projection
 from engine_core.ops.transfers import upload
+from engine_core.quantization.base import Projection
 from engine_core.runner import engine
 from engine_core.runner.model_runner import Runner
 from tests.support.emulated_gpu import EmulatedGpu, scaled_mm
@@ -49,7 +49,9 @@ class MetaCheckpoint(RandomCheckpoint):
         pass
 
     def take(self, name, *shape):
-        dtype = torch.uint8 if name.endswith(PACKED_SUFFIXES) else torch.bfloat16
+        return self.take_packed(name, shape, torch.bfloat16)
+
+    def take_packed(self, name, shape, dtype, dummy=None):
         return torch.empty(shape, dtype=dtype, device="meta")
 
 

@@ -94,7 +94,7 @@ def emulate(monkeypatch):
     # The interpreter takes milliseconds for each row.
     monkeypatch.setattr(backend.CudaOps, "chunk_tokens", 8)
     monkeypatch.setattr(backend.CudaOps, "step_tokens", 16)
-    monkeypatch.setattr(engine, "MAX_NUM_SEQS", 4)
+    monkeypatch.setattr(engine, "MAX_ROWS_WITH_DRAFTS", 4)
     monkeypatch.setattr(graphs, "SIZES", (1, 4, 12))
     monkeypatch.setattr(tl.target_info, "current_target", lambda: None)
     _mend_interpreter(monkeypatch)

@@ -2,7 +2,6 @@
 
 import sys
 import zlib
-from types import SimpleNamespace
 
 import msgspec
 import torch
@@ -10,6 +9,7 @@ import torch
 from bootstrap.transports.choices import open_transports
 from bootstrap.transports.links import Links
 from engine_core.batch import PAGE_TOKENS
+from engine_core.config.cache_spec import CacheSpec
 from engine_core.distributed.sharding import Shard
 from engine_core.kv_cache.kv_pool import HostKvPool
 from wire_protocol.request import Address, Peer
@@ -52,14 +52,12 @@ class Side:
 
 
 def _pool(heads, gpu):
-    config = SimpleNamespace(
-        kv_heads=heads, layers=LAYERS, head_dim=DIM, kv_bytes_per_token=4 * heads * LAYERS * DIM
-    )
+    specs = [CacheSpec(heads, DIM)] * LAYERS
     if not gpu:
-        return HostKvPool(config, PAGES)
+        return HostKvPool(specs, PAGES)
     from engine_core.ops.cuda.pool import GpuKvPool
 
-    return GpuKvPool(config, PAGES, gpu)
+    return GpuKvPool(specs, PAGES, gpu)
 
 
 if __name__ == "__main__":

@@ -55,10 +55,10 @@ VARIANTS = {
 class Rig:
     """A runner whose pool starts as NaN and hands its pages out in a random order."""
 
-    def __init__(self, folder, threads=1, device="cpu", runner=None, quantization=None):
+    def __init__(self, folder, threads=1, device="cpu", runner=None, quantization=None, **options):
         self.folder = folder
         config = ModelConfig.load(folder, quantization)
-        self.runner = runner or Runner(Engine(folder, config, PAGES, device), threads)
+        self.runner = runner or Runner(Engine(folder, config, PAGES, device, **options), threads)
         self.runner.warm_up()
         self.runner.pool.tensor.fill_(torch.nan)
         self.free = random.Random(0).sample(range(PAGES), PAGES)

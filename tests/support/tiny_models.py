@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from engine_core.config.model import FAMILIES
+from engine_core.config.registry import FAMILIES
+from engine_core.quantization.mxfp4 import MXFP4
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-ARCHITECTURES = {family: architecture for architecture, family in FAMILIES.items()}
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 EOS_TOKEN_ID = 2
 VOCAB_SIZE = len(SPECIAL_TOKENS) + 256  # then one token for each byte
@@ -57,7 +57,7 @@ FAMILY_CONFIG = {
 
 def make_tiny_model(family: str, folder: Path, *, seed=0, shards=1, **overrides) -> Path:
     """Writes a model of one of `FAMILIES`. `overrides` are keys of config.json."""
-    config = {"architectures": [ARCHITECTURES[family]], "model_type": family}
+    config = {"architectures": [FAMILIES[family].architecture], "model_type": family}
     config |= BASE_CONFIG | FAMILY_CONFIG.get(family, {}) | overrides
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -111,7 +111,7 @@ def _random_weights(config, seed):
             if "quantization_config" in config:
                 weights.update({f"{part}_blocks": blocks, f"{part}_scales": scales})
             else:  # the same weights, so that this model is the oracle of the packed one
-                weights[part] = unpack_mxfp4(blocks.flatten(2), scales).mT.contiguous()
+                weights[part] = MXFP4.dequantize(blocks.flatten(2), scales).mT.contiguous()
 
     # Sharp attention and small embeddings make the output depend on the whole context.
     linear("model.embed_tokens", config["vocab_size"], hidden, gain=2.0)
@@ -143,14 +143,6 @@ def _random_weights(config, seed):
         linear("lm_head", config["vocab_size"], hidden, gain=2.0)
     dtype = getattr(torch, config["dtype"])
     return {name: x.to(dtype) if x.is_floating_point() else x for name, x in weights.items()}
-
-
-def unpack_mxfp4(packed, scales):
-    """From bytes of [..., inputs / 2] and of [..., inputs / 32], to fp32 of [..., inputs]."""
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=packed.device)
-    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).int()
-    values = torch.cat([magnitudes, -magnitudes])[codes]
-    return values * (scales.float() - 127).exp2().repeat_interleave(32, -1)
 
 
 def _write_weights(folder, weights, shards):

@@ -50,7 +50,7 @@ class SocketTpGroup(TpGroup):
     def __init__(self, tp_sockets: TpSockets, shard: Shard) -> None:
         self._shard = shard
         self._followers = [Connection(fds[0]) for fds in tp_sockets.shards]
-        self._ordered = self._ended = 0  # steps
+        self._ordered = self._ended = 0  # Both count steps.
         self._ranks = {rank: Connection(fd) for rank, fd in tp_sockets.ranks.items()}
         self._calls = {rank: queue.SimpleQueue[int]() for rank in self._ranks}
         self._on_call: Callable[[], object] = lambda: None
@@ -96,7 +96,7 @@ class SocketTpGroup(TpGroup):
 
     def _hear(self, rank: int) -> None:
         decode = Decoder(int).decode
-        with suppress(EOFError, OSError):  # the group is ending
+        with suppress(EOFError, OSError):  # The group is ending.
             while True:
                 self._calls[rank].put(decode(self._ranks[rank].recv_bytes()))
                 self._on_call()
@@ -152,7 +152,7 @@ class RankLinks:
 
 
 def follow(engine: Engine, settings: RankSettings, secret: bytes, threads: int) -> None:
-    """A follower's whole life. Call it on the thread that made the engine."""
+    """Runs a follower until its leader ends. Call it on the thread that made the engine."""
     ((steps, *lanes),) = ([Connection(fd) for fd in fds] for fds in settings.tp_sockets.shards)
 
     def serve_links() -> None:
@@ -164,7 +164,7 @@ def follow(engine: Engine, settings: RankSettings, secret: bytes, threads: int) 
 
     serving = ThreadPoolExecutor(1, "links").submit(serve_links)
     follower = Follower(engine, steps, threads)
-    with suppress(EOFError):  # the leader has ended
+    with suppress(EOFError):  # The leader has ended.
         while not serving.done():
             if steps.poll(1):
                 follower.follow_step()

@@ -22,7 +22,7 @@ from wire_protocol.ranks import RankSettings, TpSockets
 
 T = TypeVar("T")
 
-LANES = 12  # for copies and probes, beside the one socket for steps
+LANES = 12  # A follower has this many sockets for copies and probes, and one more for steps.
 POLL_SECONDS = 0.1
 
 
@@ -37,9 +37,9 @@ def start_process(settings: RankSettings, secret: bytes) -> subprocess.Popen[byt
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         pass_fds=_sockets(settings.tp_sockets),
-        cwd=Path(__file__).parents[2],  # so that it imports this code, and no file of the user's
+        cwd=Path(__file__).parents[2],  # It then imports this code, and no file of the user's.
         env=environment,
-        process_group=0,  # out of the reach of Ctrl-C
+        process_group=0,  # This puts it out of the reach of Ctrl-C.
     )
     # It starts in another directory.
     if settings.draft_model and Path(settings.draft_model).is_dir():
@@ -52,14 +52,14 @@ def start_process(settings: RankSettings, secret: bytes) -> subprocess.Popen[byt
 
 
 def why_ended(process: subprocess.Popen[bytes]) -> str:
-    """Waits for it to end."""
+    """Waits for the process to end, and returns the reason that it gave."""
     assert process.stdout
     reason: str = process.stdout.read().decode(errors="replace")
     return reason or f"Its status was {process.wait()}. It may have run out of memory."
 
 
 class TpProcesses:
-    """Starts nothing for a rank that is one process, or in a process that was started here."""
+    """Starts a group's other processes. It does nothing in those, or in a group of one."""
 
     def __init__(self, settings: RankSettings, secret: bytes) -> None:
         self.own_settings = settings
@@ -70,7 +70,7 @@ class TpProcesses:
     def __enter__(self) -> Self:
         settings = self.own_settings
         if settings.tp_size * settings.dp_size > 1 and not settings.tp_sockets.rendezvous:
-            # Never closed: a thread that still waits at this path must not find another file there.
+            # This stays open, so that a thread which waits at its path finds no other file there.
             rendezvous = os.memfd_create("twinpool-rendezvous")
             self.own_settings, *others = _divide(settings, path_for_peers(rendezvous))
             for other in others:
@@ -85,7 +85,7 @@ class TpProcesses:
             raise RankError(f"A process of its group ended. {self._reasons.get()}")
 
     def wait_for(self, stage: Future[T]) -> T:
-        """The result of a stage of the start, which would wait long for a sibling that failed."""
+        """Returns the result of a stage of start-up, or raises as soon as another process fails."""
         while wait([stage], POLL_SECONDS).not_done:
             if not self._reasons.empty():
                 raise StartupError(self._reasons.get())
@@ -100,7 +100,7 @@ class TpProcesses:
 
 
 def _divide(settings: RankSettings, rendezvous: str) -> list[RankSettings]:
-    """Each process's settings, with its share of the cores and its ends of new sockets."""
+    """Returns each process's settings, with its share of the cores and its ends of new sockets."""
     ranks, shards = range(settings.dp_size), range(settings.tp_size)
     all_sockets = {
         (dp, tp): TpSockets(tp_rank=tp, rendezvous=rendezvous) for dp in ranks for tp in shards

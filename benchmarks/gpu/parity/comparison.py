@@ -23,7 +23,7 @@ from engine_core.config.model import ModelConfig
 from engine_core.runner.engine import Engine
 from engine_core.runner.model_runner import Runner
 
-PROBES = 32  # tokens, whose logprobs are compared at each row
+PROBES = 32  # The logprobs of this many tokens are compared at each row.
 REFERENCES_AT_ONCE = 3  # each takes up to 13 GB of the card
 CPU_THREADS = 2
 

@@ -57,7 +57,7 @@ def weight_formats(family: str) -> tuple[str, ...]:
 
 
 def shortened(family: str, folder: Path, toy: bool) -> dict[str, Any]:
-    """Its head is tied, which halves the largest thing that goes through the disk."""
+    """Returns a family's short config. Its head is tied, which halves the largest tensors."""
     config = json.loads((write_config(FAMILIES[family], folder, toy) / "config.json").read_text())
     layers = min(config["num_hidden_layers"], LAYERS)
     config |= {"num_hidden_layers": layers, "tie_word_embeddings": True}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, DynamicCache, PreTrainedModel
 
-CHUNK_TOKENS = 4096  # in one pass
+CHUNK_TOKENS = 4096  # A pass has at most this many.
 HEAD_ROWS = 512
 BLOCK_SCORES = 1 << 26
 FP8 = torch.float8_e4m3fn

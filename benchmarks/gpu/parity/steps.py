@@ -17,8 +17,8 @@ class Sizes:
     short_prompts: range
     longer_prompts: tuple[int, ...]
     context: int
-    turn: int  # new tokens on that context
-    case_rows: int  # the least, for which small steps are repeated
+    turn: int  # A next turn adds this many tokens to that context.
+    case_rows: int  # Small steps are repeated until they have this many rows.
 
 
 REAL = Sizes(
@@ -52,7 +52,7 @@ def run_steps(driver: Driver, sizes: Sizes) -> None:
 
 
 def _graph_rows() -> Iterator[tuple[int, bool]]:
-    """Each size when it is full, and with the most padding."""
+    """Yields each graph size when it is full, and with the most padding."""
     for smaller, size in pairwise((0, *graphs.SIZES)):
         yield size, False
         if smaller + 1 < size:
@@ -60,7 +60,7 @@ def _graph_rows() -> Iterator[tuple[int, bool]]:
 
 
 def _prefill(driver: Driver, case: Case, streams: list[Stream]) -> None:
-    """In steps that are as full as whole chunks allow."""
+    """Prefills the streams, in steps that are as full as whole chunks allow."""
     waiting = list(streams)
     while waiting:
         batch, room = [], driver.chunk_tokens

@@ -16,7 +16,7 @@ from benchmarks.gpu.parity.driver import Case
 
 TYPICAL_SLACK = 1.5
 WORST_SLACK = 2.5  # the largest of many errors varies more than their median
-LEAST_ROWS = 8  # for a median to mean something
+LEAST_ROWS = 8  # A median of fewer rows would mean little.
 
 
 class Limit(NamedTuple):

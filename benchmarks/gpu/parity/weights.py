@@ -16,14 +16,14 @@ from benchmarks.gpu.models import write_config
 # Sharp attention makes the output depend on single keys, even in a long context. A sharp router
 # gives little weight to the last expert chosen, which is the one that rounding may swap.
 GAINS = {"q_proj": 2.5, "q_norm": 2.5, "gate": 3.0, "router": 3.0, "embed_tokens": 2.0}
-MXFP4_BLOCK = 32  # values that share a scale
+MXFP4_BLOCK = 32  # This many values share a scale.
 MXFP4_ONE = 127  # the exponent of a scale of 1
-MXFP4_SPREAD = 3.9  # of random values whose scales are a half, 1 and 2
+MXFP4_SPREAD = 3.9  # This is the spread of random values whose scales are a half, 1 and 2.
 
 
 @torch.no_grad()
 def random_model(config: dict[str, Any], device: str) -> PreTrainedModel:
-    """In bf16, so that a copy in fp32 has exactly the same weights."""
+    """Makes the model in bf16, so that a copy in fp32 has exactly the same weights."""
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(**copy.deepcopy(config)),
@@ -67,7 +67,7 @@ def _is_packed(model: nn.Module, name: str) -> bool:
 
 
 def _random_mxfp4(name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The blocks and scales for a weight of [experts, inputs, outputs]."""
+    """Returns the blocks and scales for a weight of [experts, inputs, outputs]."""
     experts, inputs, outputs = weight.shape
     shape, generator = (experts, outputs, inputs // MXFP4_BLOCK), _generator(name, weight)
     blocks = weight.new_empty(*shape, MXFP4_BLOCK // 2, dtype=torch.uint8)

@@ -12,7 +12,7 @@ import math
 from typing import NamedTuple
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.config.model import MAX_HEAD_DIM
+from engine_core.config.decoder import MAX_HEAD_DIM
 from engine_core.ops.cpu.jit import INTS, Floats, Halves, Ints, inline, job_reader, task
 from engine_core.ops.cpu.products import multiply_keys, multiply_values
 from engine_core.ops.cpu.simd import (
@@ -34,7 +34,7 @@ from engine_core.ops.cpu.tile import TILE_ROWS
 RUN_QUERIES = 6 * TILE_ROWS
 BLOCK_PAGES = 8
 BLOCK_TOKENS = BLOCK_PAGES * PAGE_TOKENS
-LOWEST = -1e30  # finite, so that subtracting it from itself gives 0
+LOWEST = -1e30  # This is finite, so that subtracting it from itself gives 0.
 UNSHARED = -1
 
 # Where the parts of a softmax are: its peak score in every lane, lanes that add up to the sum of
@@ -45,13 +45,13 @@ PEAK, MASS, MIXED = 0, LANES, 2 * LANES
 class AttentionJob(NamedTuple):
     qkv: Floats
     out: Floats
-    layer: Halves  # this layer's keys for the first head of the first page
+    layer: Halves  # This points to the layer's keys for the first head of the first page.
     window: int
     sinks: Floats
     has_sinks: bool
     page_tables: Ints
-    shares: Floats  # the softmaxes of shared runs, as [block][KV head][query]
-    runs: Ints  # `Run`s. An item is one of them for one KV head
+    shares: Floats  # These are the softmaxes of shared runs, as [block][KV head][query].
+    runs: Ints  # These are `Run`s. An item is one of them for one KV head.
     run_count: int
     heads: int
     kv_heads: int
@@ -63,14 +63,14 @@ class AttentionJob(NamedTuple):
 class Run(NamedTuple):
     """Up to `RUN_QUERIES` queries of a segment, counted by token and then by head of the group."""
 
-    row: int  # of the segment's first token
-    start: int  # that token's position
-    page_table: int  # where the sequence's pages begin in `page_tables`
+    row: int  # This is the row of the segment's first token.
+    start: int  # This is that token's position.
+    page_table: int  # The sequence's pages begin here in `page_tables`.
     first_query: int
     queries: int
     first_block: int
     end_block: int
-    share: int = UNSHARED  # where in `shares` its first block's softmaxes are
+    share: int = UNSHARED  # The softmaxes of its first block begin here in `shares`.
 
 
 RUN_WORDS = len(Run._fields)
@@ -104,7 +104,7 @@ def _row_and_head(job: AttentionJob, run: Run, kv_head: int, query: int) -> tupl
 
 @inline
 def _seen_pages(job: AttentionJob, run: Run) -> tuple[int, int]:
-    """The range of its sequence's pages that a run reads, which a window may leave empty."""
+    """Returns the range of its sequence's pages that a run reads. A window may leave it empty."""
     first = max(_position(job, run, 0) + 1 - job.window, 0) // PAGE_TOKENS
     end = _position(job, run, run.queries - 1) // PAGE_TOKENS + 1
     return max(first, run.first_block * BLOCK_PAGES), min(end, run.end_block * BLOCK_PAGES)
@@ -152,12 +152,12 @@ def _weigh(scores: Floats, count: int, softmax: Floats) -> None:
 
 @inline
 def _merge(whole: Floats, part: Floats, dim: int) -> None:
-    """A part in which every weight is 0 changes no bit."""
+    """Merges the softmax `part` into `whole`. A part whose weights are all 0 changes no bit."""
     peak = maximum(load(whole + PEAK), load(part + PEAK))
     kept, added = exp2(load(whole + PEAK) - peak), exp2(load(part + PEAK) - peak)
     for i in range(MASS, MIXED + dim, LANES):
         store(whole + i, multiply_add(load(part + i), added, load(whole + i) * kept))
-    store(whole + PEAK, peak)  # last, or LLVM would make it a slow masked store
+    store(whole + PEAK, peak)  # This comes last, or LLVM would make it a slow masked store.
 
 
 @inline
@@ -181,7 +181,7 @@ def _attend_to_block(
     scores, parts = _tile_of_scores(), _tile_of_softmaxes()
     keys, values = job.layer, job.layer + PAGE_TOKENS * dim
     tiles = (run.queries + TILE_ROWS - 1) // TILE_ROWS
-    ahead_step = (LANES + tiles - 1) // tiles  # each tile prefetches its share of `later`
+    ahead_step = (LANES + tiles - 1) // tiles  # Each tile prefetches its share of `later`.
     for tile in range(tiles):
         first = run.queries * tile // tiles
         rows = run.queries * (tile + 1) // tiles - first
@@ -200,7 +200,7 @@ def _attend_to_block(
                 _hide_unseen(scores + i * BLOCK_TOKENS, count, seen_end, job.window)
         for i in range(rows):
             _find_peak(scores + i * BLOCK_TOKENS, count, parts + i * size)
-        for i in range(rows):  # apart, so that no row waits for its peak
+        for i in range(rows):  # This loop is apart, so that no row waits for its peak.
             _weigh(scores + i * BLOCK_TOKENS, count, parts + i * size)
         multiply_values(
             scores, BLOCK_TOKENS, rows, dim, tokens, values, pages, parts + MIXED, size,
@@ -229,7 +229,7 @@ def attention_task(address: Ints, item: int) -> None:
     first, end = _seen_pages(job, run)
     next_run, next_head = _run_and_head(job, min(item + 1, job.run_count * job.kv_heads - 1))
     next_first, next_end = _seen_pages(job, next_run)
-    lead = min(BLOCK_PAGES, end - first)  # of the prefetches, which run on into the next item
+    lead = min(BLOCK_PAGES, end - first)  # Prefetches lead by this, even into the next item.
     pages, later = _block_of_pages(), _block_of_pages()
     while first < end:
         count = min(BLOCK_PAGES - first % BLOCK_PAGES, end - first)
@@ -241,7 +241,7 @@ def attention_task(address: Ints, item: int) -> None:
             else:
                 page = min(next_first + past_end, next_end - 1)
                 later[i] = _offset(job, next_run, next_head, page)
-            prefetch(job.layer + later[i])  # so that their addresses are translated side by side
+            prefetch(job.layer + later[i])  # The CPU can then translate their addresses at once.
         _attend_to_block(job, run, queries, first * PAGE_TOKENS, pages, later, wholes)
         first += count
 

@@ -19,11 +19,11 @@ from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin
 
 FLOATS = types.CPointer(types.float32)
-HALVES = types.CPointer(types.uint16)  # numba has no float16 on the CPU
+HALVES = types.CPointer(types.uint16)  # numba has no float16 on the CPU.
 INTS = types.CPointer(types.int64)
 INT = types.int64
 
-# An address in Python, and a typed pointer inside a kernel.
+# Each of these is an address in Python, and a typed pointer inside a kernel.
 Floats = Annotated[Any, FLOATS]
 Halves = Annotated[Any, HALVES]
 Ints = Annotated[Any, INTS]
@@ -35,7 +35,7 @@ _SOURCES_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 
 def inline(function: Function) -> Function:
-    """A part of a kernel."""
+    """Compiles a function that is inlined into the kernels that call it."""
     only_for_kernels: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     compiled: Function = numba.njit(
         function, forceinline=True, error_model="numpy", **only_for_kernels
@@ -44,12 +44,12 @@ def inline(function: Function) -> Function:
 
 
 def entry_point(signature: Any) -> Callable[[Function], Function]:
-    """A kernel that Python calls, and that releases the GIL."""
+    """Compiles a kernel that Python calls, and that releases the GIL."""
     return lambda function: _cached(numba.njit, function, signature, nogil=True)
 
 
 def task(function: Function) -> Any:
-    """A kernel that a `Team` runs, once for each item of a job."""
+    """Compiles a kernel that a `Team` runs, once for each item of a job."""
     return _cached(numba.cfunc, function, types.void(INTS, INT))
 
 
@@ -77,14 +77,14 @@ def instruction(signature: Any, name: Any = None) -> Callable[[Function], Functi
 
 @functools.cache
 def job_layout(job_class: Any) -> struct.Struct:
-    """One word for each field. The code of an address is "P"."""
+    """Returns a layout with one word for each field. The format code of an address is "P"."""
     numbers = {int: "q", bool: "q", float: "d"}
     fields = get_type_hints(job_class).values()
     return struct.Struct("".join(numbers.get(field, "P") for field in fields))
 
 
 def job_reader(job_class: Any) -> Function:
-    """An instruction that reads a job which was packed with `job_layout`."""
+    """Returns an instruction that reads a job which was packed with `job_layout`."""
     numbers = {int: INT, bool: INT, float: types.float64}
     hints = get_type_hints(job_class, include_extras=True).values()
     fields = [numbers.get(hint) or hint.__metadata__[0] for hint in hints]

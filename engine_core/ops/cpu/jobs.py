@@ -1,4 +1,4 @@
-"""Jobs as the words that a team reads, so that many can be run in one call, and run again."""
+"""Packs jobs as the words that a team reads, so that many run in one call, and can run again."""
 
 import struct
 from typing import Any, NamedTuple
@@ -7,11 +7,11 @@ import numpy as np
 
 from engine_core.ops.cpu.jit import job_layout
 
-TASK, ITEMS, FIELDS, JOB_WORDS = 0, 1, 2, 24  # a job is whole cache lines
+TASK, ITEMS, FIELDS, JOB_WORDS = 0, 1, 2, 24  # A job fills whole cache lines.
 _HEADER = struct.Struct("Pq")
 
 
-class Job(NamedTuple):
+class KernelJob(NamedTuple):
     task: Any
     fields: tuple[Any, ...]
     items: int
@@ -24,7 +24,7 @@ class JobTable:
         self._bytes = self._words.data
         self.address = self._words.ctypes.data
 
-    def write(self, index: int, job: Job) -> None:
+    def write(self, index: int, job: KernelJob) -> None:
         start = index * JOB_WORDS * 8
         _HEADER.pack_into(self._bytes, start, job.task.address, job.items)
         job_layout(type(job.fields)).pack_into(self._bytes, start + FIELDS * 8, *job.fields)
@@ -33,7 +33,7 @@ class JobTable:
 class Recording(JobTable):
     """Jobs that can be moved from the `buffers` at these addresses to others of the same shapes."""
 
-    def __init__(self, jobs: list[Job], buffers: list[int]) -> None:
+    def __init__(self, jobs: list[KernelJob], buffers: list[int]) -> None:
         super().__init__(len(jobs))
         codes = ""
         for index, job in enumerate(jobs):

@@ -29,11 +29,11 @@ from engine_core.ops.cpu.simd import (
 )
 from engine_core.ops.cpu.tile import TILE_ROWS
 
-FP16, INT16, INT8 = range(3)  # what weights are held as
+FP16, INT16, INT8 = range(3)  # Weights are held as one of these kinds.
 
 
 class LinearJob(NamedTuple):
-    x: Floats  # for integer weights, pairs of 16-bit integers
+    x: Floats  # For integer weights, this holds pairs of 16-bit integers.
     out: Floats
     rows: int
     add: bool
@@ -42,9 +42,9 @@ class LinearJob(NamedTuple):
     bias: Floats
     has_bias: bool
     gated: bool
-    depth: int  # of a panel
+    depth: int  # A panel has this many rows.
     outputs: int
-    x_scales: Floats  # these two are for integer weights only
+    x_scales: Floats  # This and the next are for integer weights only.
     column_scales: Floats
 
 
@@ -86,7 +86,7 @@ def linear_task(address: Ints, item: int) -> None:
     job = _read_job(address)
     tiles = (job.rows + TILE_ROWS - 1) // TILE_ROWS
     group, tile = divmod(item, tiles)
-    row = job.rows * tile // tiles  # even tiles, as a thin one is slow
+    row = job.rows * tile // tiles  # Tiles are of even size, as a thin one is slow.
     rows = job.rows * (tile + 1) // tiles - row
     depth, width = job.depth, 2 * LANES if job.kind == INT16 else LANES
     x, sums = job.x + row * depth, _tile_of_sums()

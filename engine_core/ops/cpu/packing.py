@@ -10,14 +10,14 @@ from engine_core.ops.cpu.linear import FP16, INT8, INT16
 from engine_core.ops.cpu.products import BLOCK_INPUTS, GROUP_COLUMNS, GROUP_PANELS
 from engine_core.ops.cpu.rounding import LARGEST_INT16, LEAST_SCALE
 from engine_core.ops.cpu.simd import LANES
-from engine_core.ops.interface import Projection
+from engine_core.quantization import rounded
+from engine_core.quantization.base import Projection
 
 ARENA_BYTES = 256 << 20
 CACHE_LINE = 64
-PIECE_VALUES = 1 << 17  # converted at a time, so that the temporary copy stays in the cache
-LARGEST_INT8 = 127
+PIECE_VALUES = 1 << 17  # This many are converted at a time, so that they stay in the cache.
 SAMPLED_OUTPUTS = 32
-FEW_STEPS = 64  # of an output's scale: a smaller weight keeps fewer than 7 bits
+FEW_STEPS = 64  # A weight below this multiple of its scale keeps fewer than 7 bits.
 WEIGHT_TYPES = {FP16: torch.float16, INT16: torch.int16, INT8: torch.int8}
 
 
@@ -36,7 +36,7 @@ class PackedMatrix:
     gated: bool
 
     def rows(self, outputs: list[int]) -> Tensor:
-        """The weights of some outputs, in fp32."""
+        """Returns the weights of some outputs, in fp32."""
         panel, lane = np.divmod(outputs, LANES)
         packed = torch.from_numpy(np.ascontiguousarray(self.panels.numpy()[panel, :, lane]))
         weights = packed.view(WEIGHT_TYPES[self.kind])[:, : self.inputs].float()
@@ -59,8 +59,9 @@ class Packer:
             _fill(matrix, slice(sum(sizes[:index]) // LANES, None), part)
         return matrix
 
-    def gated(self, gate: Projection, up: Projection, kind: int) -> PackedMatrix:
-        matrix = self._zeros((gate, up), len(gate.weight), kind, gated=True)
+    def gated(self, parts: tuple[Projection, ...], kind: int) -> PackedMatrix:
+        gate, up = parts
+        matrix = self._zeros(parts, len(gate.weight), kind, gated=True)
         _fill(matrix, slice(0, None, 2), gate)
         _fill(matrix, slice(1, None, 2), up)
         return matrix
@@ -86,7 +87,7 @@ class Packer:
 
 
 def suits_int16(part: Projection) -> bool:
-    """Not if most of some input's weights would be coarse.
+    """Returns False if most of some input's weights would be coarse as 16-bit integers.
 
     Models pair tiny weights with huge inputs, which magnify their rounding, and leave few bits for
     the other inputs of a block. A huge input with usual weights outweighs the error that it causes.
@@ -104,10 +105,10 @@ def _fill(matrix: PackedMatrix, which: slice, part: Projection) -> None:
         if matrix.scales is not None:
             if matrix.kind == INT16:
                 piece, scales = _to_16_bits(piece)
+                piece.round_()
             else:
-                piece, scales = part.scaled(LARGEST_INT8, outputs)
+                piece, scales = rounded.INT8.quantize(part, outputs)
             _put(scales, matrix.scales[which][panel:])
-            piece = piece.round_()
             if padding := 2 * matrix.depth - matrix.inputs:
                 piece = torch.nn.functional.pad(piece, (0, padding))
         words = piece.to(WEIGHT_TYPES[matrix.kind]).contiguous().view(matrix.panels.dtype)
@@ -117,7 +118,7 @@ def _fill(matrix: PackedMatrix, which: slice, part: Projection) -> None:
 
 
 def _to_16_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Like `Projection.scaled`, but so that no block is longer than the largest int16.
+    """Returns scaled weights, of which no block has a norm past the largest int16, and the scales.
 
     Each scale is a power of two, so all but the smallest of bf16 weights stay exact.
     """

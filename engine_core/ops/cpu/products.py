@@ -13,9 +13,9 @@ from engine_core.ops.cpu.jit import FLOATS, HALVES, INT, INTS, Function, instruc
 from engine_core.ops.cpu.simd import LANES, prefetch
 from engine_core.ops.cpu.tile import I64, Int8Tile, Int16Tile, Tile, at, loop, smaller
 
-GROUP_PANELS = 4  # a group of panels stays in the cache while every row passes over it
+GROUP_PANELS = 4  # A group of panels stays in the cache while every row passes over it.
 GROUP_COLUMNS = GROUP_PANELS * LANES
-BLOCK_INPUTS = 128  # that are summed as integers, before those sums are added up as floats
+BLOCK_INPUTS = 128  # This many inputs are summed as integers, and those sums as floats.
 
 
 def _add_terms(
@@ -73,7 +73,7 @@ _OVER_PAGES = types.void(FLOATS, INT, INT, INT, INT, HALVES, INTS, FLOATS, INT, 
 
 @instruction(_OVER_PAGES)
 def multiply_keys(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
-    """scores = queries @ keys. Each page is one panel, [dim][16], and the last is read whole."""
+    """Computes queries @ keys. Each page is one panel, [dim][16], and the last is read whole."""
     queries, query_stride, rows, dim, tokens, pool, pages, scores, score_stride = arguments[:9]
     ahead, later, ahead_step = arguments[9:]
     for tile in Tile.covering(builder, rows, _pieces(builder, tokens, I64(PAGE_TOKENS))):
@@ -89,7 +89,7 @@ def multiply_keys(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
 
 @instruction(_OVER_PAGES)
 def multiply_values(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
-    """mixed = weights @ values. Pages are [16][dim]. Slots past `tokens` may hold NaN."""
+    """Computes weights @ values. Pages are [16][dim]. Slots past `tokens` may hold NaN."""
     weights, weight_stride, rows, dim, tokens, pool, pages, mixed, mixed_stride = arguments[:9]
     ahead, later, ahead_step = arguments[9:]
     for tile in Tile.covering(builder, rows, builder.udiv(dim, I64(LANES))):

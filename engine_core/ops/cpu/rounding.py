@@ -27,7 +27,7 @@ LARGEST_INT16 = 32767
 # A block's sum is at most its inputs' Euclidean length times its weights'. With the first up to
 # this, and the second up to `LARGEST_INT16`, it fits 32 bits.
 LONGEST_BLOCK = 65000
-LEAST_SCALE = 1e-20  # smaller values' squares are lost
+LEAST_SCALE = 1e-20  # The squares of smaller values would be lost.
 
 
 class RoundingJob(NamedTuple):
@@ -36,7 +36,7 @@ class RoundingJob(NamedTuple):
     scales: Floats  # [row][block]
     rows: int
     columns: int
-    padded_columns: int  # of `rounded`: whole vectors
+    padded_columns: int  # A row of `rounded` is padded to whole vectors.
 
 
 _read_job = job_reader(RoundingJob)

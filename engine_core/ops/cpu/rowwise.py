@@ -24,11 +24,11 @@ class StoreJob(NamedTuple):
     qkv: Floats
     head_norms: Floats
     has_head_norms: bool
-    layer: Halves  # this layer's keys for the first head of the first page
+    layer: Halves  # This points to the layer's keys for the first head of the first page.
     rows: int
-    slots: Ints  # for each row, page * PAGE_TOKENS + its place in the page
-    rotations: Floats  # for each row, head_dim / 2 cosines and then as many sines
-    overflowed: Ints  # for each row
+    slots: Ints  # Each row has page * PAGE_TOKENS + its place in the page.
+    rotations: Floats  # Each row has head_dim / 2 cosines, and then as many sines.
+    overflowed: Ints  # A row's entry is set to 1 if its KV does not fit fp16.
     eps: float
     heads: int
     kv_heads: int
@@ -78,7 +78,7 @@ def _rotate(head: Floats, rotation: Floats, half: int) -> None:
 def _fits_fp16(values: Floats, count: int) -> bool:
     fits = True
     for i in range(count):
-        fits &= abs(values[i]) <= FP16_MAX  # false for NaN too
+        fits &= abs(values[i]) <= FP16_MAX  # This is false for NaN too.
     return fits
 
 

@@ -17,7 +17,7 @@ from engine_core.ops.cpu.jit import FLOATS, HALVES, INT, INTS, Function, instruc
 
 LANES = 16
 
-Vector = Any  # exists only inside kernels
+Vector = Any  # A vector exists only inside kernels.
 
 I32 = ir.IntType(32)
 FLOAT_VECTOR = ir.VectorType(ir.FloatType(), LANES)
@@ -25,7 +25,7 @@ HALF_VECTOR = ir.VectorType(ir.HalfType(), LANES)
 INT_VECTOR = ir.VectorType(I32, LANES)
 SHORT_VECTOR = ir.VectorType(ir.IntType(16), LANES)
 
-_ROUNDER = 1.5 * 2**23  # adding it to a float leaves the nearest integer in the low bits
+_ROUNDER = 1.5 * 2**23  # Adding this to a float leaves the nearest integer in the low bits.
 
 
 class VectorType(types.Type):
@@ -58,7 +58,7 @@ for _operator, _emit in {
 
 
 def scratch(count: int, pointer: Any = FLOATS) -> Function:
-    """An instruction that reserves this many values on the stack."""
+    """Returns an instruction that reserves `count` values on the stack."""
 
     @instruction(pointer())
     def reserve(builder: ir.IRBuilder) -> ir.Value:
@@ -163,7 +163,7 @@ def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return _fold(builder, vector, maximum)
 
 
-# Fits 2**x on [-0.5, 0.5] to 2e-7, highest power first.
+# This polynomial fits 2**x on [-0.5, 0.5] to 2e-7. The highest power comes first.
 _POWER_OF_TWO = (1.32647e-3, 9.671513e-3, 5.5507337e-2, 0.24022242, 0.69314698, 1.0)
 _EXPONENT_BIAS = 127
 LOG2_E = math.log2(math.e)
@@ -171,7 +171,7 @@ LOG2_E = math.log2(math.e)
 
 @instruction(VECTOR(VECTOR))
 def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """2**x for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
+    """Computes 2**x for x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
     x = maximum(builder, constant(-127.0), x)
     rounder = constant(_ROUNDER + _EXPONENT_BIAS)
     shifted = builder.fadd(x, rounder)

@@ -1,8 +1,6 @@
-"""What the CPU can do that numba compiles for: this one, unless `NUMBA_CPU_NAME` names another."""
+"""The features of the CPU that numba compiles for: this one, or that of `NUMBA_CPU_NAME`."""
 
 from numba.core.registry import cpu_target
-
-from wire_protocol.errors import StartupError
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 
@@ -13,14 +11,8 @@ def _has(feature: str) -> bool:
 
 HAS_WIDE_VECTORS = _has("avx512f")
 
-# Where one instruction multiplies and adds pairs of 16-bit integers, they beat floats by half.
+# AVX2 multiplies and adds pairs of 16-bit integers in one instruction, 1.5x as fast as floats.
 HAS_FAST_INTEGERS = _has("avx2")
 
-
-def check_cpu() -> None:
-    """Call it before importing the kernels, as LLVM aborts on those that it cannot compile."""
-    if _TRIPLE.startswith("x86") and not _has("f16c"):
-        raise StartupError(
-            "This CPU lacks F16C, the instructions for 16-bit floats. In a virtual machine, choose "
-            "the CPU type host or x86-64-v3. Also leave NUMBA_CPU_NAME unset."
-        )
+# LLVM aborts on the kernels for an x86 CPU that lacks the instructions for 16-bit floats.
+CAN_RUN_KERNELS = _has("f16c") or not _TRIPLE.startswith("x86")

@@ -22,7 +22,7 @@ from engine_core.ops.cpu.jobs import FIELDS, ITEMS, JOB_WORDS, TASK, JobTable
 
 MAX_THREADS = 256
 
-# Words of the board that the threads share. Those that change often are cache lines apart.
+# These index the words of the board that threads share. Busy ones are cache lines apart.
 APART = 16
 STEP, POSTED, JOB, SEATS, FINISHED, UNTAKEN = 0, 1, 2, 3, APART, 2 * APART
 
@@ -36,7 +36,7 @@ class Team:
 
     @contextmanager
     def working(self, threads: int) -> Iterator[None]:
-        """Helpers join in, on the cores that the calling thread may use at this moment."""
+        """Wakes helper threads, on the cores that the calling thread may use at this moment."""
         self.threads = min(threads, MAX_THREADS)
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         try:
@@ -48,7 +48,7 @@ class Team:
             self.threads = 1
 
     def run(self, jobs: JobTable) -> None:
-        """One after the other."""
+        """Runs the jobs one after the other, and returns when all have ended."""
         _lead(self._address, jobs.address, jobs.count, self.threads)
 
     def _help(self, step: int, seat: int, cores: set[int] | None) -> None:
@@ -104,7 +104,7 @@ def _take_items(board: Any, own_seat: int) -> None:
             left = _fetch_and_add(untaken, -1)
             if left <= 0:
                 break
-            job = _pointer(board[JOB])  # it cannot change until `finished` is reported
+            job = _pointer(board[JOB])  # The job cannot change until we report `finished`.
             _call(job[TASK], job + FIELDS, _end_of_seat(job[ITEMS], seat, board[SEATS]) - left)
             finished += 1
         if finished:

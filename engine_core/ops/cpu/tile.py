@@ -31,7 +31,7 @@ class Tile:
     """Emits C = A @ B for a few rows of floats in A, and a few panels of 16 fp16 columns in B."""
 
     zeros = simd.constant(0.0)
-    panel_width = LANES  # in 16-bit words
+    panel_width = LANES  # This is in 16-bit words.
 
     def __init__(self, builder: ir.IRBuilder, height: int, first: ir.Value, width: int) -> None:
         self._builder = builder
@@ -43,7 +43,7 @@ class Tile:
 
     @classmethod
     def covering(cls, builder: ir.IRBuilder, rows: ir.Value, panels: ir.Value) -> Iterator[Self]:
-        """Each shape of tile, inside the branch and the loop that run it."""
+        """Yields each shape of tile, inside the branch and the loop that run it."""
         for height, width in PANELS_AT_ONCE.items():
             with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
                 wide_end = builder.and_(panels, I64(-width))
@@ -54,10 +54,10 @@ class Tile:
                         yield cls(builder, height, first, 1)
 
     def add(self, a: ir.Value, a_stride: ir.Value, b: list[ir.Value]) -> None:
-        """One more term: the column of A that starts at `a`, times each panel's row at `b`."""
+        """Adds one term: the column of A that starts at `a`, times each panel's row at `b`."""
         builder = self._builder
         for address, sums in zip(b, self._sums, strict=True):
-            if len(sums) == 3:  # LLVM would keep A in registers across panels, and spill a sum
+            if len(sums) == 3:  # LLVM would keep A in registers across panels, and spill a sum.
                 _forget_memory(builder, a)
             for row, cell in enumerate(sums):
                 factor = at(builder, a, (row, a_stride))
@@ -68,7 +68,7 @@ class Tile:
             simd.store(self._builder, target, self._builder.load(cell))
 
     def _outputs(self, c: ir.Value, c_stride: ir.Value) -> Iterator[tuple[int, ir.Value, ir.Value]]:
-        """Each vector of sums, between its row and its address in C."""
+        """Yields each vector of sums, with its row before it and its address in C after it."""
         for panel, sums in zip(self.panels, self._sums, strict=True):
             for row, cell in enumerate(sums):
                 yield row, cell, at(self._builder, c, (row, c_stride), (LANES, panel))
@@ -104,19 +104,19 @@ class Int16Tile(Tile):
 
 
 class Int8Tile(Int16Tile):
-    """The same, with 8-bit integers in B."""
+    """An `Int16Tile` with 8-bit integers in B."""
 
     panel_width = LANES
 
 
 def _forget_memory(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """An empty instruction that, for all LLVM knows, writes there."""
+    """Emits an empty instruction that, for all LLVM knows, writes to `address`."""
     signature = ir.FunctionType(ir.VoidType(), [address.type])
     builder.asm(signature, "", "r,~{memory}", [address], side_effect=True)
 
 
 def at(builder: ir.IRBuilder, base: ir.Value, *terms: tuple[int | ir.Value, ir.Value]) -> ir.Value:
-    """The address `base`, plus the product of each term's factors."""
+    """Returns the address `base`, plus the product of each term's factors."""
     for count, stride in terms:
         count = I64(count) if isinstance(count, int) else count
         base = builder.gep(base, [builder.mul(count, stride)])
@@ -127,7 +127,7 @@ def at(builder: ir.IRBuilder, base: ir.Value, *terms: tuple[int | ir.Value, ir.V
 def loop(
     builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1
 ) -> Iterator[ir.Value]:
-    """A loop that LLVM may not unroll, as it would then spill the sums and lose a third."""
+    """Emits a loop that LLVM may not unroll, as it would spill the sums and lose a third."""
     with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
         yield index
         last_block = builder.block

@@ -19,9 +19,9 @@ from engine_core.ops.cuda.tuning import Tuning, await_previous
 from engine_core.ops.cuda.work_list import Cutter, Ints, cut
 
 NO_WINDOW = 1 << 30
-NARROW_TOKENS = 9  # a longer segment goes in wide tiles
-LEAST_WIDE_KEYS = 512  # in a piece, or its partial results would cost more than its keys
-JOINED_PARTS = 32  # at a time
+NARROW_TOKENS = 9  # A longer segment goes in wide tiles.
+LEAST_WIDE_KEYS = 512  # With fewer keys, a piece's partial results would cost more than its keys.
+JOINED_PARTS = 32  # This many partial results are joined at a time.
 
 ITEM_FIELDS, JOIN_FIELDS = tl.constexpr(work_list.ITEM_FIELDS), tl.constexpr(work_list.JOIN_FIELDS)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -32,14 +32,14 @@ class AttentionTiling(NamedTuple):
     keys: int
     warps: int
     stages: int
-    programs: int  # for each processor, that long contexts are cut into
+    programs: int  # Long contexts are cut into this many programs for each processor.
 
 
 def tiling_name(phase: str, dim: int) -> str:
     return f"{phase} attention, heads of {dim}"
 
 
-class Attention:
+class PagedAttention:
     def __init__(
         self, heads: int, kv_heads: int, dim: int, tuning: Tuning, device: torch.device
     ) -> None:
@@ -226,7 +226,7 @@ def _over_keys(
         places = head + (pages.to(tl.int64) * page_stride)[:, None] + within_page
         pages = tl.load(table + (block + KEYS) // PAGE + offsets // PAGE, seen + KEYS < end, 0)
         present = dims < DIM
-        if MASKED:  # pages are never cleared, so what lies beyond may be NaN
+        if MASKED:  # Pages are never cleared, so what lies beyond may be NaN.
             present &= (seen < end)[:, None]
         keys = tl.load(places, present, 0.0)
         values = tl.load(places + PAGE * DIM, present, 0.0)

@@ -16,15 +16,15 @@ from wire_protocol.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-LEAST_CAPABILITY = (8, 0)  # for bf16
+LEAST_CAPABILITY = (8, 0)  # Earlier GPUs have no bf16.
 FP8_CAPABILITY = (8, 9)
-OUTSIDE_TORCH_BYTES = 3 << 29  # the context, kernels' code and NCCL's buffers
-HEADROOM = 0.04  # of the memory: for graphs, logprobs and fragmentation
+OUTSIDE_TORCH_BYTES = 3 << 29  # This is for the context, kernels' code and NCCL's buffers.
+HEADROOM = 0.04  # This fraction of the memory is left for graphs, logprobs and fragmentation.
 _LAZY_PEER_ACCESS = 1
 
 
 class Gpu:
-    """It becomes the current device of the thread that makes it."""
+    """One GPU, which becomes the current device of the thread that makes this object."""
 
     dtype = torch.bfloat16
 
@@ -53,11 +53,11 @@ class Gpu:
         self.uuid = f"GPU-{card.uuid}"
         self.processors: int = card.multi_processor_count
         self._graph_memory = torch.cuda.graph_pool_handle()
-        # Only one, since torch's allocator starts each stream with no memory of its own.
+        # There is only one, since torch's allocator starts each stream with no memory of its own.
         self._copies = torch.cuda.Stream(self.device, priority=-1)
 
     def adopt_thread(self) -> None:
-        """A new thread has no CUDA context, which the driver and UCX both expect."""
+        """Gives the calling thread the CUDA context that the driver and UCX both expect."""
         torch.cuda.set_device(self.device)
         self._copies.query()
 
@@ -71,7 +71,7 @@ class Gpu:
         torch.cuda.current_stream(self.device).synchronize()
 
     def mark(self) -> Callable[[], None]:
-        """Returns what waits for the work that is on the current stream now, and for no later."""
+        """Returns a function that waits for what is on the current stream now, and no later."""
         event = torch.cuda.Event()
         event.record(torch.cuda.current_stream(self.device))
         return event.synchronize
@@ -100,7 +100,7 @@ class Gpu:
         return graph.replay
 
     def spare_bytes(self, share: float) -> int:
-        """What is left of `share` of the card, if the largest step so far is to fit again."""
+        """Returns what is left of `share` of the card, once the largest step so far has room."""
         torch.cuda.synchronize(self.device)
         peak = torch.cuda.max_memory_allocated(self.device)
         step = peak - torch.cuda.memory_allocated(self.device)
@@ -118,7 +118,7 @@ class Gpu:
         return int(min(free, share * total - ours) - step - HEADROOM * share * total)
 
     def export(self, tensor: Tensor) -> tuple[bytes, int]:
-        """A handle to the allocation that holds `tensor`, and the tensor's offset in it."""
+        """Returns a handle to the allocation that holds `tensor`, and the tensor's offset in it."""
         address = ctypes.c_uint64(tensor.data_ptr())
         base, size, handle = ctypes.c_uint64(), ctypes.c_size_t(), _IpcHandle()
         with self.beside_compute():
@@ -127,7 +127,7 @@ class Gpu:
         return bytes(handle), address.value - base.value
 
     def map(self, handle: bytes) -> int:
-        """The address here of another process's allocation, even on a GPU that we cannot see."""
+        """Maps another process's allocation, even on an unseen GPU, and returns its address."""
         base = ctypes.c_uint64()
         with self.beside_compute():
             theirs = _IpcHandle.from_buffer_copy(handle)
@@ -145,7 +145,7 @@ class _IpcHandle(ctypes.Structure):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    # torch's own sharing is private, serves one reader for each export, and is made to be pickled.
+    # torch's own sharing is private, serves one peer for each export, and is made to be pickled.
     return ctypes.CDLL("libcuda.so.1")
 
 

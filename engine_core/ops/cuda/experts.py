@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_core.config.model import ExpertConfig
+from engine_core.config.decoder import ExpertConfig
 from engine_core.ops.cuda.linear import (
     CudaMatrix,
     ProductTiling,
@@ -30,7 +30,7 @@ SUMMED_COLUMNS = 512
 class StackedExperts(NamedTuple):
     gate_up: CudaMatrix
     down: CudaMatrix
-    own: range  # among all the layer's experts
+    own: range  # These are their indices among all the layer's experts.
 
 
 def tiling_name(form: str, gated: bool, load: float) -> str:
@@ -42,7 +42,7 @@ class ExpertMixer:
     def __init__(self, config: ExpertConfig, tuning: Tuning, device: torch.device) -> None:
         self._config = config
         self._tuning = tuning
-        # The lengths of the lists. A layer's last kernel clears them, which saves a launch.
+        # These are the lists' lengths. A layer's last kernel clears them, to save a launch.
         self._counts = torch.zeros(config.count, dtype=torch.int32, device=device)
         self._counts_are_clear = True
 
@@ -57,7 +57,7 @@ class ExpertMixer:
         gated, outputs = x.new_empty(pairs, config.inner_size), x.new_empty(pairs, hidden)
         choices = {"CHOICES": config.chosen, "CHOICES_BLOCK": triton.next_power_of_2(config.chosen)}
         block = triton.next_power_of_2(config.count)
-        if not self._counts_are_clear:  # the last call raised halfway
+        if not self._counts_are_clear:  # The last call raised halfway.
             counts.zero_()
         self._counts_are_clear = False
         _route[(rows,)](
@@ -167,7 +167,7 @@ def _grouped_product(
     LIMIT: tl.constexpr,
 ):
     ROWS: tl.constexpr = TILING[0]
-    if GATED:  # the second product can read the lists while the first still runs
+    if GATED:  # The second product can read the lists while the first still runs.
         await_previous()
     every, block = tl.arange(0, EXPERTS_BLOCK), tl.program_id(1)
     lengths = tl.load(counts + every, every < OWN, 0)

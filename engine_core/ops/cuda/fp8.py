@@ -8,26 +8,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_core.ops.interface import Projection
+from engine_core.quantization.base import Projection
+from engine_core.quantization.rounded import FP8
 
-FP8 = torch.float8_e4m3fn
-LARGEST = torch.finfo(FP8).max
-ALIGNMENT = 16  # of both sides of a matrix, which are padded with zeros
-PIECE_ROWS = 1024  # converted at a time, so that loading needs little spare memory
+ALIGNMENT = 16  # Both sides of a matrix are padded with zeros to a multiple of this.
+PIECE_ROWS = 1024  # This many are converted at a time, so that loading needs little memory.
 
 
 def round_weight(parts: tuple[Projection, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """Returns values of [outputs, inputs] and scales of [1, outputs], both padded."""
     outputs, inputs = sum(len(part.weight) for part in parts), parts[0].weight.shape[1]
     shape = [size + -size % ALIGNMENT for size in (outputs, inputs)]
-    values = torch.zeros(shape, dtype=FP8, device=device)
+    values = torch.zeros(shape, dtype=FP8.dtype, device=device)
     scales = torch.ones(1, len(values), dtype=torch.float32, device=device)
     end = 0
     for part in parts:
         for first in range(0, len(part.weight), PIECE_ROWS):
-            scaled, divisors = part.scaled(LARGEST, slice(first, first + PIECE_ROWS), device)
+            scaled, divisors = FP8.quantize(part, slice(first, first + PIECE_ROWS), device)
             start, end = end, end + len(scaled)
-            values[start:end, :inputs] = scaled.to(FP8)
+            values[start:end, :inputs] = scaled
             scales[0, start:end] = divisors
     return values, scales
 
@@ -35,11 +34,11 @@ def round_weight(parts: tuple[Projection, ...], device: torch.device) -> tuple[T
 def product(x: Tensor, weight: Tensor, weight_scales: Tensor, outputs: int) -> Tensor:
     rows, columns = x.shape
     padded = weight.shape[1]
-    rounded = x.new_empty(rows, padded, dtype=FP8)
+    rounded = x.new_empty(rows, padded, dtype=FP8.dtype)
     scales = x.new_empty(rows, 1, dtype=torch.float32)
     block = triton.next_power_of_2(padded)
     warps = 8 if block > 2048 else 4
-    _round_rows[(rows,)](x, rounded, scales, LARGEST, columns, padded, block, num_warps=warps)
+    _round_rows[(rows,)](x, rounded, scales, FP8.largest, columns, padded, block, num_warps=warps)
     result = torch._scaled_mm(rounded, weight.T, scales, weight_scales, out_dtype=x.dtype)
     return result[:, :outputs].contiguous()
 

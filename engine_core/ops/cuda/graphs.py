@@ -8,10 +8,10 @@ from torch import Tensor
 
 from engine_core.ops.cuda.attention import NARROW_TOKENS
 from engine_core.ops.cuda.backend import CudaOps
-from engine_core.ops.cuda.plan import CudaPlan, rewind
+from engine_core.ops.cuda.metadata import CudaMetadata, rewind
 from engine_core.ops.interface import Segment
 
-# In rows. A longer step keeps the GPU busy for longer than its kernels take to launch.
+# These are in rows. A longer step keeps the GPU busy for longer than its kernels take to launch.
 SIZES = (*range(1, 9), 12, 16, 24, *range(32, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
 
 
@@ -22,15 +22,15 @@ class StepGraphs:
     """
 
     def __init__(
-        self, ops: CudaOps, hidden_size: int, forward: Callable[[Tensor, CudaPlan], Tensor]
+        self, ops: CudaOps, hidden_size: int, forward: Callable[[Tensor, CudaMetadata], Tensor]
     ) -> None:
         self.max_rows = SIZES[-1]
-        self._planner = planner = ops.planner
+        self._builder = builder = ops.builder
         self._forward = forward
         self._x = ops.empty(self.max_rows, hidden_size).zero_()
-        self._packed = planner.pack(planner.arrays([]), planner.graph_lengths(self.max_rows, True))
+        self._packed = builder.pack(builder.arrays([]), builder.graph_lengths(self.max_rows, True))
         self._replays = {}
-        for size in reversed(SIZES):  # so that the others fit in the memory that the largest used
+        for size in reversed(SIZES):  # The smaller graphs reuse the largest one's memory.
             for wide in {size > NARROW_TOKENS, False}:
                 self._stage([], size, wide)
                 self._replays[size, wide] = ops.pool.gpu.capture(partial(self._run, size, wide))
@@ -53,10 +53,10 @@ class StepGraphs:
         return self._x[: len(x)]
 
     def _stage(self, segments: list[Segment], size: int, wide: bool) -> None:
-        planner = self._planner
-        packed = planner.pack(planner.arrays(segments), planner.graph_lengths(size, wide))
+        builder = self._builder
+        packed = builder.pack(builder.arrays(segments), builder.graph_lengths(size, wide))
         self._packed[: len(packed)] = packed
 
     def _run(self, size: int, wide: bool) -> None:
-        plan = self._planner.unpack(self._packed, self._planner.graph_lengths(size, wide))
-        self._x[:size] = self._forward(self._x[:size], plan)
+        metadata = self._builder.unpack(self._packed, self._builder.graph_lengths(size, wide))
+        self._x[:size] = self._forward(self._x[:size], metadata)

@@ -14,7 +14,7 @@ from torch import Tensor
 from engine_core.ops.cuda import mxfp4
 from engine_core.ops.cuda.rowwise import gated_activation
 from engine_core.ops.cuda.tuning import Tuning, await_previous, prefetch
-from engine_core.ops.interface import MXFP4_BLOCK
+from engine_core.quantization.mxfp4 import MXFP4_BLOCK
 
 MOST_ROWS = 64
 FORMATS = {torch.float8_e4m3fn: "fp8", torch.int16: "mxfp4"}
@@ -23,7 +23,7 @@ BLOCK = tl.constexpr(MXFP4_BLOCK)
 
 
 class CudaMatrix(NamedTuple):
-    """A gated one has all the gate's outputs and then all of `up`'s. Experts lie end to end."""
+    """A gated matrix has all the gate's outputs and then all of `up`'s. Experts lie end to end."""
 
     values: Tensor  # [outputs, inputs], perhaps padded. MXFP4 has four inputs in each word
     scales: Tensor | None  # fp8 has one for each output, and MXFP4 one for each block of inputs
@@ -37,11 +37,11 @@ class CudaMatrix(NamedTuple):
 
 class ProductTiling(NamedTuple):
     rows: int
-    columns: int  # of weights, so a gated tile has half as many outputs
+    columns: int  # These are columns of weights, so a gated tile has half as many outputs.
     depth: int
     warps: int
     stages: int
-    prefetched: int = 0  # lines of 128 bytes, of each output's weights
+    prefetched: int = 0  # This many 128-byte lines of each output's weights are prefetched.
 
 
 def tiling_name(form: str, rows: int, outputs: int) -> str:
@@ -166,7 +166,7 @@ def tile_product(
         else:
             inputs = _columns(input_rows, real[:, None], start, tl.arange(0, DEPTH), INPUTS, DEPTH)
             weights = _columns(weight_rows, True, start, tl.arange(0, DEPTH), INPUTS, DEPTH)
-            if scales is not None:  # straight to bf16 would take a slow instruction for each
+            if scales is not None:  # A cast straight to bf16 would take a slow instruction.
                 weights = weights.to(tl.float32).to(inputs.dtype)
             if WEIGHTS_LEFT:
                 sums = tl.dot(weights, inputs.T, sums)

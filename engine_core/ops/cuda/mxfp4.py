@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_core.ops.interface import MXFP4_BLOCK
+from engine_core.quantization.mxfp4 import MXFP4_BLOCK
 
-SCALE_ALIGNMENT = 16  # of a row of scales, so that they can be loaded ahead
-PIECE_ROWS = 16384  # laid out at a time, so that loading needs little spare memory
+SCALE_ALIGNMENT = 16  # A row of scales is padded to this, so that they can be loaded ahead.
+PIECE_ROWS = 16384  # This many are laid out at a time, so that loading needs little memory.
 # A code's bits, placed in a bf16, are its value times 2^-126. One product by its scale must fit
 # bf16 too, so weights come out 2^64 too small, and their sums are multiplied back.
 SHORTFALL = tl.constexpr(2.0**64)
@@ -62,6 +62,6 @@ def widen(words, scales):
 
 @triton.jit
 def inputs_of(nibble: tl.constexpr, WORDS: tl.constexpr):
-    """The inputs that one nibble of each of a tile's words multiplies."""
+    """Returns the inputs that one nibble of each of a tile's words multiplies."""
     word = tl.arange(0, WORDS)
     return (word // _WORDS * 4 + nibble) * _WORDS + word % _WORDS

@@ -1,13 +1,14 @@
 """A KV pool in a GPU's memory, and the ways in which bytes enter and leave it."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from engine_core.config.model import ModelConfig
+from engine_core.config.cache_spec import CacheSpec
 from engine_core.kv_cache.kv_pool import KvPool, Visit
 from engine_core.ops.cuda import staging
 from engine_core.ops.cuda.device import Gpu
@@ -20,11 +21,11 @@ COPY_WORDS = 16384  # each program has these in flight, since 1 TB/s needs over 
 class GpuKvPool(KvPool):
     """Keys and values are both [token][head_dim]. A slot is `page * PAGE_TOKENS + token`."""
 
-    order = "keys[token,dim]"
+    transposes_keys = False
 
-    def __init__(self, config: ModelConfig, pages: int, gpu: Gpu) -> None:
+    def __init__(self, specs: Sequence[CacheSpec], pages: int, gpu: Gpu) -> None:
         self.gpu = gpu
-        super().__init__(config, pages)
+        super().__init__(specs, pages)
 
     def pull(self, sources: list[int], targets: list[int], size: int) -> None:
         """Copies `size` bytes from each address to each offset in the pool, with one launch."""

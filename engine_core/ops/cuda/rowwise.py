@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.config.model import SWIGLU_ALPHA
+from engine_core.config.decoder import SWIGLU_ALPHA
 from engine_core.ops.cuda.tuning import Tuning, await_previous
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 ALPHA = tl.constexpr(SWIGLU_ALPHA)
-NO_TABLE = -1  # of a row that only pads a graph's batch, and so stores no KV
+NO_TABLE = -1  # This marks a row that only pads a graph's batch, and so stores no KV.
 GATE_COLUMNS = 1024
 
 
@@ -59,7 +59,7 @@ def rotate_and_store(
     eps: float,
     tuning: Tuning,
 ) -> None:
-    """`layer` is the pool's [page, head, 2, ...]."""
+    """Does `Ops.rotate_and_store`. `layer` is a view of the pool, [page, head, 2, ...]."""
     kv_heads, dim = layer.shape[1], rotations.shape[1]
     heads = qkv.shape[1] // dim - 2 * kv_heads
     _rotate_and_store[(len(qkv),)](
@@ -108,7 +108,7 @@ def _silu_gate(gate_up, out, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def gated_activation(gate, up, LIMIT: tl.constexpr):
-    """SwiGLU. With a limit, it is gpt-oss's form."""
+    """Computes SwiGLU, or with a limit the clamped form that gpt-oss uses."""
     if LIMIT is None:
         activated = gate * tl.sigmoid(gate) * up
     else:
@@ -179,7 +179,7 @@ def _rotate_and_store(
     query = tl.load(queries, inside, 0.0), tl.load(queries + HALF, inside, 0.0)
 
     low, high = _rotated(query, pairs, cos, sin, head_norms, 0, eps, HALF, NORMED)
-    tl.debug_barrier()  # a small tile is loaded by several warps, and Q is overwritten
+    tl.debug_barrier()  # Several warps load a small tile, and Q is about to be overwritten.
     tl.store(queries, low, inside)
     tl.store(queries + HALF, high, inside)
     low, high = _rotated(key, pairs, cos, sin, head_norms, DIM, eps, HALF, NORMED)

@@ -76,7 +76,7 @@ def _best_of_block(logits, bounds, draws, scores, tokens, VOCAB: tl.constexpr, B
     bits = (_mix32(_mix32(token.to(tl.uint32) ^ key_low) + key_high) >> 1).to(tl.int32)
     uniform = (bits.to(tl.float32) + 0.5) / 2147483648.0
     rest = ((2147483647 - bits).to(tl.float32) + 0.5) / 2147483648.0
-    # -log(1 - uniform), by its series where fp32 would lose the difference.
+    # This is -log(1 - uniform), by its series where fp32 would lose the difference.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
     exponential = tl.where(uniform < 0.03, series, -tl.log(rest))
 
@@ -98,7 +98,7 @@ def _best_of_row(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """The first of equals wins, as on the CPU."""
+    """Picks a row's best token. The first of equals wins, as on the CPU."""
     block = tl.arange(0, BLOCK)
     places = tl.program_id(0) * BLOCKS + block
     score = tl.load(scores + places, block < BLOCKS, -float("inf"))

@@ -12,7 +12,7 @@ from torch import Tensor
 from engine_core.kv_cache.kv_pool import Visit
 from engine_core.ops.cuda.device import Gpu
 
-BUFFER_BYTES = 4 << 20  # or one piece, if that is more
+BUFFER_BYTES = 4 << 20  # A buffer has this size, or that of one piece if it is more.
 
 
 def download(gpu: Gpu, memory: Tensor, offsets: list[int], size: int, take: Visit) -> None:
@@ -47,7 +47,7 @@ def upload(gpu: Gpu, memory: Tensor, offsets: list[int], size: int, fill: Visit)
 def _batches(
     gpu: Gpu, memory: Tensor, offsets: list[int], size: int
 ) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Each batch's pieces, and as much of the buffer whose turn it is as they fill."""
+    """Yields the part of the next buffer that a batch of pieces fills, and those pieces."""
     memory = memory.view(-1).view(torch.uint8)
     buffers = gpu.pinned_bytes(2 * max(BUFFER_BYTES, size)).view(2, -1)
     count = buffers.shape[1] // size

@@ -32,7 +32,7 @@ def _lowest_survivor(logits, rows, settings, bounds, VOCAB: tl.constexpr, BLOCK:
     if top_k < count:
         low = _highest_reaching(values, low, peak, top_k, scale, False, VOCAB, BLOCK)
         count, mass, _, _ = _measure(values, low, peak, scale, VOCAB, BLOCK)
-        mass -= (count - top_k) * tl.exp((low - peak) * scale)  # ties survive, but weigh nothing
+        mass -= (count - top_k) * tl.exp((low - peak) * scale)  # Ties survive, but weigh nothing.
     protected = peak
     if min_keep > 1:
         protected = _highest_reaching(values, low, peak, min_keep, scale, False, VOCAB, BLOCK)
@@ -53,7 +53,7 @@ def _highest_reaching(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """The highest logit from `low` up whose count or mass, with all above it, reaches `target`."""
+    """Finds the highest logit from `low` up whose count or mass, with all above, is `target`."""
     high = peak
     while low < high:
         pivot = 0.5 * low + 0.5 * high

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-TILINGS = Path(__file__).with_name("tilings")  # as the GPU check's `sweep` stage writes them
+TILINGS = Path(__file__).with_name("tilings")  # The GPU check's `sweep` stage writes these.
 DEPENDENT_LAUNCH_CAPABILITY = 90
 
 

@@ -12,35 +12,35 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
-WHOLE = -1  # as an item's part: it has its tile's whole context
+WHOLE = -1  # An item with this as its `part` has its tile's whole context.
 
 
-class Item(NamedTuple):
-    row: int  # of the tile's first token
-    tokens: int  # none in an item that only pads a graph's list
+class WorkItem(NamedTuple):
+    row: int  # This is the row of the tile's first token.
+    tokens: int  # This is 0 in an item that only pads a graph's list.
     table: int
-    first_key: int  # 0 in a tile's first piece, whatever its window
+    first_key: int  # This is 0 in a tile's first piece, whatever its window.
     end_key: int
-    part: int  # the row for its first token among the partial results
+    part: int  # Its first token has this row among the partial results.
 
 
 class Join(NamedTuple):
     row: int
     first_part: int
     stride: int
-    parts: int  # none in a join that only pads a graph's list
+    parts: int  # This is 0 in a join that only pads a graph's list.
 
 
-ITEM_FIELDS, JOIN_FIELDS = len(Item._fields), len(Join._fields)
+ITEM_FIELDS, JOIN_FIELDS = len(WorkItem._fields), len(Join._fields)
 
 
 class Cutter(NamedTuple):
-    least_tokens: int  # it leaves out segments that are shorter than this
-    most_tokens: int  # or longer than this
+    least_tokens: int  # Shorter segments are left out.
+    most_tokens: int  # Longer segments are left out too.
     tile_tokens: int
-    block_keys: int  # pieces are whole blocks
-    least_blocks: int  # in a piece
-    wanted_items: int  # enough to fill the GPU
+    block_keys: int  # Pieces are whole blocks of this many keys.
+    least_blocks: int  # A piece has at least this many blocks.
+    wanted_items: int  # This many items fill the GPU.
 
     @property
     def most_parts(self) -> int:
@@ -50,7 +50,7 @@ class Cutter(NamedTuple):
 
 @numba.njit(cache=True)
 def cut(cutter: Cutter, segments: Ints, window: int, first_part: int) -> tuple[Ints, Ints]:
-    """Returns arrays with the columns of `Item`, longest first, and with those of `Join`.
+    """Returns arrays with the columns of `WorkItem`, longest first, and with those of `Join`.
 
     `segments` has the columns (first row, table, start, end). A start may prove lower on the
     device, where the kernel clips each piece to what its tile really sees.

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.msgpack import Ext
 
 from engine_core.config.inputs import CHANNELS, VisionConfig
-from engine_core.inputs.tiles import Tile
+from engine_core.inputs.tiles import ImageTile
 from orchestrator.api.errors import check_size, invalid
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
@@ -44,7 +44,7 @@ def normalize_images(
         raise _bad(f"has an im_token_id that is not this model's, {config.image_token_id}")
     check_size(FIELD, len(inputs.mm_items), limits.MAX_TILES, "items")
 
-    tiles: list[Tile] = []
+    tiles: list[ImageTile] = []
     for item in inputs.mm_items:
         for tile in _split(item, config, len(ids)):
             tiles.append(tile)
@@ -67,7 +67,7 @@ def normalize_images(
     request.input_ids, request.multimodal_inputs = ids, MultimodalInputs(mm_items=items)
 
 
-def _split(item: MultimodalItem, config: VisionConfig, prompt_length: int) -> list[Tile]:
+def _split(item: MultimodalItem, config: VisionConfig, prompt_length: int) -> list[ImageTile]:
     _refuse_set(item, _UNHONOURED_IN_ITEMS)
     if item.modality != _IMAGE_MODALITY:
         raise _bad(f"has a modality other than {_IMAGE_MODALITY}, and this model takes images")
@@ -90,7 +90,7 @@ def _split(item: MultimodalItem, config: VisionConfig, prompt_length: int) -> li
 
     values = _read_values(item.feature).reshape(count, -1)
     return [
-        Tile(start, start + size, WireTensor(dtype, tile_shape, Ext(RAW_BYTES, row.tobytes())))
+        ImageTile(start, start + size, WireTensor(dtype, tile_shape, Ext(RAW_BYTES, row.tobytes())))
         for start, row in zip(starts, values, strict=True)
     ]
 

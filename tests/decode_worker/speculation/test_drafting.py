@@ -1,7 +1,7 @@
 import math
 
-from decode_worker.speculation.drafting import MOST_ROWS, Drafting
-from engine_core.batch import Batch, Span
+from decode_worker.speculation.drafting import Drafting
+from engine_core.batch import MAX_ROWS_WITH_DRAFTS, Batch, Span
 from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import work_of
 from tests.support.sampling import make_sequence
@@ -87,7 +87,7 @@ def test_guesses_that_cost_next_to_nothing_fill_the_rows_that_a_step_may_have():
     pages = PagePool(999, "")
     batch = streams(pages, QUOTING, 60)
     Drafting(pages, 8).add(batch, Costs(0.005, 1e-9, 0, 0, 0, 0, 48), 0.045, spare=0)
-    assert work_of(batch).tokens == MOST_ROWS
+    assert work_of(batch).tokens == MAX_ROWS_WITH_DRAFTS
 
 
 def test_the_draft_model_is_not_run_for_one_stream_among_many():

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from engine_core.config.keys import overridden
-from engine_core.config.model import Llama3Rope, ModelConfig, YarnRope
+from engine_core.config.model import ModelConfig
+from engine_core.config.rope import Llama3Rope, YarnRope
 from engine_core.loading.model_files import fetch_model
 from engine_core.ops.rope import Rotations
 from tests.support.tiny_models import REAL_MODEL
@@ -75,7 +76,7 @@ def test_yarn_lengthens_the_context(load):
     ],
 )
 def test_windows(load, content, windows):
-    assert load(content).windows == windows
+    assert tuple(spec.window for spec in load(content).cache_specs) == windows
 
 
 def test_eos_comes_from_both_files(load, tmp_path):

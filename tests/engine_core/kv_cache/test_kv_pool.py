@@ -27,7 +27,7 @@ def page_bytes(pool, page):
 def test_a_page_is_one_range_with_its_heads_outermost(config, memfd, monkeypatch):
     if not memfd:
         monkeypatch.delattr(os, "memfd_create", raising=False)
-    pool = HostKvPool(config, pages=3)
+    pool = HostKvPool(config.cache_specs, pages=3)
     assert len(pool.memory) == (3 + PROBE_PAGES) * pool.page_bytes
     pool.tensor[1, 1] = 1.0
     pool.copy_page(1, 2)
@@ -38,7 +38,7 @@ def test_a_page_is_one_range_with_its_heads_outermost(config, memfd, monkeypatch
 
 @needs_memfd
 def test_a_peer_can_map_the_pool(config):
-    pool = HostKvPool(config, pages=2)
+    pool = HostKvPool(config.cache_specs, pages=2)
     peer = mmap.mmap(pool.fd, 0, prot=mmap.PROT_READ)
     pool.memory[-3:] = b"abc"
     assert peer[-3:] == b"abc"
@@ -46,7 +46,7 @@ def test_a_peer_can_map_the_pool(config):
 
 @needs_memfd
 def test_a_new_pool_holds_no_memory(config):
-    pool = HostKvPool(config, pages=10_000)
+    pool = HostKvPool(config.cache_specs, pages=10_000)
     assert os.fstat(pool.fd).st_blocks == 0
 
 
@@ -83,7 +83,7 @@ def test_a_gpu_copies_one_buffer_while_the_host_has_the_other(
     from engine_core.ops.cuda import staging
     from engine_core.ops.cuda.pool import GpuKvPool
 
-    pool = GpuKvPool(config, 8, emulated_gpu(0))
+    pool = GpuKvPool(config.cache_specs, 8, emulated_gpu(0))
     size, pages = pool.page_bytes, [5, 0, 7, 2, 3, 6, 1][:count]
     monkeypatch.setattr(staging, "BUFFER_BYTES", 2 * size)
     stream, offsets = LateStream(pool.gpu, monkeypatch), [page * size for page in pages]

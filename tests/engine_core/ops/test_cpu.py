@@ -1,4 +1,4 @@
-"""The CPU kernels against plain torch, at shapes that do not fill their tiles."""
+"""The CPU kernels against the reference backend, at shapes that do not fill their tiles."""
 
 import os
 import platform
@@ -11,19 +11,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.nn import functional
 from torch.testing import assert_close
 
 import engine_core
 from engine_core.batch import PAGE_TOKENS
+from engine_core.config.cache_spec import CacheSpec
 from engine_core.config.model import ModelConfig
 from engine_core.kv_cache.kv_pool import HostKvPool
 from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cpu import backend
 from engine_core.ops.cpu.backend import CpuOps
 from engine_core.ops.cpu.linear import INT8, INT16
-from engine_core.ops.interface import Projection
-from engine_core.ops.rope import Rotations
+from engine_core.ops.reference.backend import Ops
+from engine_core.quantization import rounded
+from engine_core.quantization.base import FLOATS, Projection
 from engine_core.runner.engine import Engine
 from engine_core.runner.model_runner import Runner
 from tests.support import rig
@@ -41,19 +42,32 @@ def config(tmp_path_factory):
 def ops(config, monkeypatch):
     monkeypatch.setattr(backend, "HAS_FAST_INTEGERS", False)
     torch.manual_seed(0)
-    return CpuOps(config, HostKvPool(config, PAGES))
+    return CpuOps(config, HostKvPool(config.cache_specs, PAGES))
 
 
-@pytest.fixture(params=[None, "int8"], ids=["int16", "int8"])
-def integer_ops(config, request, monkeypatch):
+@pytest.fixture
+def reference(config):
+    return Ops(config, HostKvPool(config.cache_specs, PAGES))
+
+
+@pytest.fixture
+def integer_ops(ops, monkeypatch):
     monkeypatch.setattr(backend, "HAS_FAST_INTEGERS", True)
-    torch.manual_seed(0)
-    return CpuOps(replace(config, quantization=request.param), HostKvPool(config, PAGES))
+    return ops
 
 
-def projection(outputs, inputs, bias=False, gain=1.0):
+integer_methods = pytest.mark.parametrize("method", [FLOATS, rounded.INT8], ids=["int16", "int8"])
+
+
+def projection(outputs, inputs, bias=False, gain=1.0, method=FLOATS):
     weight = (torch.randn(outputs, inputs) * gain / inputs**0.5).half().float()
-    return Projection(weight, torch.randn(outputs) if bias else None)
+    return Projection(weight, torch.randn(outputs) if bias else None, method)
+
+
+def product(ops, x, *parts, gated=False):
+    out = torch.empty(len(x), sum(len(part.weight) for part in parts) // (1 + gated))
+    ops.linear(x, ops.matrix(*parts, gated=gated), out)
+    return out
 
 
 def apply(ops, x, matrix, threads=1):
@@ -68,18 +82,21 @@ def apply(ops, x, matrix, threads=1):
 @pytest.mark.parametrize(
     ("outputs", "inputs"), [(1, 1), (15, 7), (16, 64), (65, 33), (259, 100), (1000, 577)]
 )
-def test_linear_matches_torch_whatever_the_batch_and_threads(ops, outputs, inputs):
+def test_linear_matches_torch_whatever_the_batch_and_threads(ops, reference, outputs, inputs):
     layer = projection(outputs, inputs, bias=outputs % 2)
     matrix, x = ops.matrix(layer), torch.randn(103, inputs)
     whole = apply(ops, x, matrix)
-    assert_close(whole, functional.linear(x, *layer[:2]), atol=2e-5, rtol=0)
+    assert_close(whole, product(reference, x, layer), atol=2e-5, rtol=0)
     for rows in range(1, 15):
         assert torch.equal(apply(ops, x[:rows], matrix, threads=1 + rows % 3), whole[:rows])
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (15, 7), (65, 128), (259, 577)])
-def test_integer_layers_round_their_inputs_little_whatever_the_batch(integer_ops, outputs, inputs):
-    layer = projection(outputs, inputs, bias=True)
+@integer_methods
+def test_integer_layers_round_their_inputs_little_whatever_the_batch(
+    integer_ops, reference, method, outputs, inputs
+):
+    layer = projection(outputs, inputs, bias=True, method=method)
     matrix = integer_ops.matrix(layer)
     weight = integer_ops.embed(matrix, torch.arange(outputs))
     step = layer.weight.abs().amax(1, keepdim=True) / (127 if matrix.kind == INT8 else 2000)
@@ -88,23 +105,26 @@ def test_integer_layers_round_their_inputs_little_whatever_the_batch(integer_ops
     x = torch.randn(31, inputs) * torch.logspace(-3, 3, 31)[:, None]
     x[0], x[1:, 0] = 0, 100 * x[1:, 0]
     whole = apply(integer_ops, x, matrix)
-    error = (whole - functional.linear(x, weight, layer.bias)).abs()
+    error = (
+        whole
+        - product(reference, x, layer if matrix.kind == INT8 else Projection(weight, layer.bias))
+    ).abs()
     assert (error <= 1e-4 * x.abs().amax(1, keepdim=True) + 1e-6).all()
     for rows in range(1, 15):
         assert torch.equal(apply(integer_ops, x[:rows], matrix, 1 + rows % 3), whole[:rows])
 
 
 @pytest.mark.parametrize("size", [*torch.linspace(1, 2, 8).tolist(), 2**0.5 * 32766.5 / 32768])
-def test_integer_sums_cannot_overflow_and_bad_rows_harm_no_other(integer_ops, size):
+@integer_methods
+def test_integer_sums_cannot_overflow_and_bad_rows_harm_no_other(integer_ops, method, size):
     x = torch.ones(4, 3000)
     x[1], x[2, 5], x[3, -1] = -1, torch.nan, torch.inf
-    matrix = integer_ops.matrix(Projection(torch.full((1, 3000), size)))
+    matrix = integer_ops.matrix(Projection(torch.full((1, 3000), size), method=method))
     out = apply(integer_ops, x, matrix).flatten()
     assert out[:2].tolist() == pytest.approx([3000 * size, -3000 * size], rel=1e-3)
     assert not out[2:].isfinite().any()
 
 
-@pytest.mark.parametrize("integer_ops", [None], indirect=True)
 @pytest.mark.parametrize("gain", [1, 1000, 10_000, 1 / 10_000])
 @pytest.mark.parametrize("super_weight", [0.0, 1.0])
 def test_inputs_of_unlike_sizes_cost_no_precision(integer_ops, gain, super_weight):
@@ -119,7 +139,6 @@ def test_inputs_of_unlike_sizes_cost_no_precision(integer_ops, gain, super_weigh
     assert (matrix.kind == INT16) == (gain == 1)
 
 
-@pytest.mark.parametrize("integer_ops", [None], indirect=True)
 def test_a_huge_input_with_usual_weights_outweighs_the_error_that_it_causes(integer_ops):
     layer, x = projection(70, 300), torch.randn(9, 300)
     x[:, 5] = 10_000
@@ -128,29 +147,28 @@ def test_a_huge_input_with_usual_weights_outweighs_the_error_that_it_causes(inte
     assert (apply(integer_ops, x, matrix) - expected).norm() < 1e-3 * expected.norm()
 
 
-@pytest.mark.parametrize("integer_ops", ["int8"], indirect=True)
 def test_a_shards_int8_weights_are_a_slice_of_the_wholes(integer_ops):
-    whole, outputs = projection(20, 64).weight, list(range(20))
-    shard = integer_ops.matrix(Projection(whole[:, 32:], whole=whole))
-    expected = integer_ops.matrix(Projection(whole)).rows(outputs)[:, 32:]
+    whole, outputs = projection(20, 64, method=rounded.INT8), list(range(20))
+    shard = integer_ops.matrix(rounded.INT8.select_inputs(whole, slice(32, None)))
+    expected = integer_ops.matrix(whole).rows(outputs)[:, 32:]
     assert torch.equal(shard.rows(outputs), expected)
 
 
-def test_linear_joins_parts_and_adds_to_its_output(ops):
+def test_linear_joins_parts_and_adds_to_its_output(ops, reference):
     parts = [projection(48, 20, bias=True), projection(16, 20), projection(21, 20, bias=True)]
     x, out = torch.randn(7, 20), torch.randn(7, 85)
-    expected = out + torch.cat([functional.linear(x, *part[:2]) for part in parts], dim=1)
+    expected = out + product(reference, x, *parts)
     ops.linear(x, ops.matrix(*parts), out, add=True)
     assert_close(out, expected)
 
 
 @pytest.mark.parametrize("outputs", [5, 32, 33, 112])
 @pytest.mark.parametrize("gain", [1.0, 300.0])
-def test_the_gate_is_silu_even_far_from_zero(ops, outputs, gain):
+def test_the_gate_is_silu_even_far_from_zero(ops, reference, outputs, gain):
     gate, up = projection(outputs, 24, bias=True, gain=gain), projection(outputs, 24, bias=True)
     x = torch.randn(9, 24)
-    expected = functional.silu(functional.linear(x, *gate[:2])) * functional.linear(x, *up[:2])
-    actual = apply(ops, x, ops.gated_matrix(gate, up))
+    expected = product(reference, x, gate, up, gated=True)
+    actual = apply(ops, x, ops.matrix(gate, up, gated=True))
     assert_close(actual, expected, atol=1e-5 * gain, rtol=1e-5)
 
 
@@ -160,30 +178,25 @@ def test_embed_reads_rows_back_from_a_packed_matrix(ops):
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 3), (16, 64), (35, 100)])
-def test_rms_norm_matches_torch(ops, config, rows, columns):
+def test_rms_norm_matches_torch(ops, reference, rows, columns):
     x, weight = 100 * torch.randn(rows, columns), torch.randn(columns)
     x[0] = 0
-    out = torch.empty_like(x)
+    out, expected = torch.empty_like(x), torch.empty_like(x)
     ops.rms_norm(x, weight, out)
-    assert_close(out, functional.rms_norm(x, [columns], weight, config.norm_eps))
+    reference.rms_norm(x, weight, expected)
+    assert_close(out, expected)
 
 
-def plain_attention(qkv, config):
-    length = len(qkv)
-    heads = qkv.view(length, -1, config.head_dim).transpose(0, 1)
-    q, k, v = heads.split([config.heads, config.kv_heads, config.kv_heads])
-    cos, sin = Rotations(config.rope, config.head_dim).at(torch.arange(length)).chunk(2, dim=1)
-
-    def rotate(x):
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-    distance = torch.arange(length)[:, None] - torch.arange(length)
-    visible = (distance >= 0) & (distance < (config.windows[1] or length))
-    mixed = functional.scaled_dot_product_attention(
-        rotate(q), rotate(k).half().float(), v.half().float(), visible, enable_gqa=True
+def reference_attention(qkv, config, pages):
+    ops, qkv = Ops(config, HostKvPool(config.cache_specs, PAGES)), qkv.clone()
+    ops.write_tables([TableWrite(0, 0, pages)])
+    metadata, out = (
+        ops.plan([(0, 0, len(qkv))]),
+        ops.empty(len(qkv), config.heads * config.head_dim),
     )
-    return mixed.transpose(0, 1).flatten(1)
+    ops.rotate_and_store(qkv, metadata, 1, None)
+    ops.attend(qkv, metadata, 1, out)
+    return out
 
 
 @pytest.mark.parametrize("window", [None, 1, 16, 70])
@@ -194,17 +207,16 @@ def plain_attention(qkv, config):
 def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window):
     torch.manual_seed(0)
     chance = random.Random(heads)
-    config = replace(
-        config, heads=heads, kv_heads=kv_heads, head_dim=head_dim, windows=(None, window)
-    )
-    pool = HostKvPool(config, PAGES)
+    specs = CacheSpec(kv_heads, head_dim), CacheSpec(kv_heads, head_dim, window)
+    config = replace(config, heads=heads, cache_specs=specs)
+    pool = HostKvPool(config.cache_specs, PAGES)
     pool.tensor.fill_(torch.nan)
     ops = CpuOps(config, pool)
     length = 403
     pages = chance.sample(range(PAGES), length // PAGE_TOKENS + 1)
     ops.write_tables([TableWrite(0, 0, pages)])
     qkv = torch.randn(length, (heads + 2 * kv_heads) * head_dim)
-    expected = plain_attention(qkv, config)
+    expected = reference_attention(qkv, config, pages)
 
     out = torch.empty_like(expected)
     start = 0
@@ -225,8 +237,8 @@ def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window
 def test_threads_share_a_long_context_but_not_a_short_one_or_a_prompt(ops):
     ops.write_tables([TableWrite(0, 0, [*range(PAGES)])])
     with ops.step(2):
-        assert ops.plan([(0, 591, 600), (0, 99, 100)]).shared_run_count == 1
-        assert ops.plan([(0, 552, 600)]).shared_run_count == 0
+        assert len(ops.plan([(0, 591, 600), (0, 99, 100)]).shared_runs) == 1
+        assert len(ops.plan([(0, 552, 600)]).shared_runs) == 0
 
 
 def test_every_item_runs_once_while_helpers_come_and_go(ops):
@@ -241,7 +253,9 @@ def test_every_item_runs_once_while_helpers_come_and_go(ops):
 
 @pytest.mark.parametrize("value", [1e5, -1e5, torch.inf, torch.nan])
 @pytest.mark.parametrize("column", [64, -1], ids=["key", "value"])
-def test_a_key_or_value_past_fp16_is_reported(ops, value, column):
+@pytest.mark.parametrize("which", ["ops", "reference"])
+def test_a_key_or_value_past_fp16_is_reported(request, which, value, column):
+    ops = request.getfixturevalue(which)
     ops.write_tables([TableWrite(table, 0, [table]) for table in range(3)])
     plan = ops.plan([(0, 0, 3), (1, 0, 2), (2, 0, 1)])
     qkv = torch.randn(6, 128)
@@ -251,16 +265,33 @@ def test_a_key_or_value_past_fp16_is_reported(ops, value, column):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 may lack fp16")
-def test_a_cpu_without_fp16_is_refused_before_llvm_aborts(tmp_path):
+def test_a_cpu_without_fp16_runs_the_reference_backend(tmp_path):
     script = (
         "import pathlib, sys; from engine_core.runner.engine import *;"
-        "folder = pathlib.Path(sys.argv[1]);"
-        "Engine(folder, ModelConfig.load(folder), 1)"
+        "from engine_core.runner.model_runner import Runner; folder = pathlib.Path(sys.argv[1]);"
+        "Runner(Engine(folder, ModelConfig.load(folder), 1)).warm_up()"
     )
     command = [sys.executable, "-c", script, make_tiny_model("llama", tmp_path)]
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert "StartupError: This CPU lacks F16C" in ended.stderr
+    assert ended.returncode == 0 and "this CPU lacks F16C" in ended.stderr
+
+
+@pytest.mark.parametrize("lacking", ["rms_norm", "rotate_and_store", "attend", "matrix"])
+def test_an_operation_with_no_kernel_falls_to_the_reference(lacking, tmp_path, monkeypatch):
+    """Steps of one shape replay a recording, which must run the fallback on each step's rows."""
+    for name in {"matrix": ["matrix", "embed"]}.get(lacking, [lacking]):
+        monkeypatch.delattr(CpuOps, name)
+    bench = rig.Rig(make_tiny_model("qwen3", tmp_path))
+    sequences = [bench.sequence(rig.prompt_of(n), return_logprob=True) for n in (5, 40)]
+    for sequence, results in zip(sequences, bench.finish(sequences, 14, chunks=(8,)), strict=True):
+        rig.assert_matches_oracle(tmp_path, sequence, rig.tokens_of(results), tolerance=0.015)
+
+
+def test_a_weight_format_with_no_kernel_falls_to_the_reference(ops, reference):
+    layer, x = projection(4100, 24, bias=True, method=rounded.FP8), torch.randn(3, 24)
+    assert torch.equal(product(ops, x, layer), product(reference, x, layer))
+    assert 0.01 < (product(ops, x, layer) - x @ layer.weight.T - layer.bias).std() < 0.05
 
 
 def test_a_rank_with_floats_continues_from_the_kv_of_one_with_integers(tmp_path, monkeypatch):

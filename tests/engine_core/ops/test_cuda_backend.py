@@ -49,6 +49,13 @@ def test_packed_experts_match_the_same_weights_in_floats(gpu, tmp_path):
         Rig(tmp_path)
 
 
+def test_the_reference_backend_runs_over_a_gpus_pool(gpu, tmp_path):
+    rig = Rig(make_tiny_model("gpt_oss", tmp_path), device="cuda", reference=True)
+    sequence = rig.sequence(prompt_of(20), **EVERYTHING)
+    [results] = rig.finish([sequence], 2, chunks=(11,))
+    assert_near_oracle(gpu, tmp_path, sequence, tokens_of(results))
+
+
 def test_in_bf16_as_on_a_real_gpu(emulated_gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(emulated_gpu, "dtype", torch.bfloat16)
     test_each_family_matches_transformers(emulated_gpu, "qwen3-moe", tmp_path)

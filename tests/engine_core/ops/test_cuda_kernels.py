@@ -1,4 +1,4 @@
-"""Each Triton kernel against plain torch."""
+"""Each Triton kernel against the reference backend, which runs in fp32 on the host."""
 
 import math
 import random
@@ -6,20 +6,23 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional
 
 from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
+from engine_core.kv_cache.kv_pool import HostKvPool
 from engine_core.kv_cache.page_tables import TableWrite
+from engine_core.layers.linear import LINEAR_METHODS
 from engine_core.ops.cuda import linear, sampling
 from engine_core.ops.cuda.backend import CudaOps
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
-from engine_core.ops.interface import Expert, Projection
-from engine_core.ops.rope import Rotations
+from engine_core.ops.interface import Expert
+from engine_core.ops.reference.backend import Ops
+from engine_core.quantization.base import FLOATS, Projection
+from engine_core.quantization.mxfp4 import MXFP4
 from engine_core.sampling import kernels
 from engine_core.sampling.filters import filters_of, survivor_bounds
-from tests.support.tiny_models import make_tiny_model, unpack_mxfp4
+from tests.support.tiny_models import make_tiny_model
 from wire_protocol.request import SamplingParams
 
 PAGES = 44
@@ -32,9 +35,11 @@ def make_ops(gpu, tmp_path):
         config = ModelConfig.load(make_tiny_model(family, tmp_path, **overrides), quantization)
         tuning = Tuning(gpu.capability, gpu.processors)
         tuning.tilings |= tilings or {}
-        ops = CudaOps(config, GpuKvPool(config, PAGES, gpu), 8, tuning)
+        ops = CudaOps(config, GpuKvPool(config.cache_specs, PAGES, gpu), 8, tuning)
         ops.pool.tensor.fill_(torch.nan)
-        return ops, config
+        pool = HostKvPool(config.cache_specs, PAGES)
+        pool.tensor = torch.full(pool.tensor.shape, torch.nan)  # fp32 holds a GPU's KV exactly.
+        return ops, Ops(config, pool), pool
 
     return make
 
@@ -52,45 +57,45 @@ def assert_close(found, expected):
     torch.testing.assert_close(plain(found), expected, atol=tolerance, rtol=tolerance)
 
 
-def stored(ops, table, pages, end, layer):
-    """Writes a page table. Returns a layer by [page, token], and the index of `end` positions."""
-    ops.write_tables([TableWrite(table, 0, pages)])
-    by_token = ops.pool.tensor[:, :, layer].unflatten(-1, (PAGE_TOKENS, -1)).permute(0, 3, 2, 1, 4)
-    positions = torch.arange(end)
-    return by_token, (torch.tensor(pages)[positions // PAGE_TOKENS], positions % PAGE_TOKENS)
+def assert_same_output(ops, reference, compute, *tensors):
+    """`compute(backend, *tensors)` writes to the last tensor."""
+    expected = [None if tensor is None else plain(tensor).clone() for tensor in tensors]
+    compute(reference, *expected)
+    compute(ops, *tensors)
+    assert_close(tensors[-1], expected[-1])
 
 
 @pytest.mark.parametrize("columns", [52, 4096])
 def test_norm_and_gate(make_ops, columns):
-    ops, config = make_ops()
+    ops, reference, _ = make_ops()
     x, weight, out = noise(ops, 3, columns), noise(ops, columns), ops.empty(3, columns)
-    ops.rms_norm(x, weight, out)
-    assert_close(out, functional.rms_norm(plain(x), [columns], plain(weight), config.norm_eps))
+    assert_same_output(
+        ops, reference, lambda each, *tensors: each.rms_norm(*tensors), x, weight, out
+    )
 
-    gate, up = (Projection(noise(ops, columns, 1), None) for _ in range(2))
-    ops.linear(ops.empty(3, 1).fill_(1), ops.gated_matrix(gate, up), out)
-    assert_close(out, (functional.silu(plain(gate.weight)) * plain(up.weight)).T.expand(3, -1))
+    parts = [Projection(noise(ops, columns, 1)) for _ in range(2)]
+
+    def gate(each, x, out):
+        each.linear(x, each.matrix(*parts, gated=True), out)
+
+    assert_same_output(ops, reference, gate, ops.empty(3, 1).fill_(1), out)
 
 
 @pytest.mark.parametrize("normed", [False, True])
 def test_rotate_and_store(make_ops, normed):
-    ops, config = make_ops(num_attention_heads=6, num_key_value_heads=3, head_dim=48)
-    by_token, places = stored(ops, 5, [7] * 60 + [3, 9], 978, 1)
+    ops, reference, pool = make_ops(num_attention_heads=6, num_key_value_heads=3, head_dim=48)
     qkv, norms = noise(ops, 4, 12 * 48), noise(ops, 2, 48, scale=0.5) if normed else None
-    queries, keys, values = plain(qkv).view(4, 12, 48).split([6, 3, 3], 1)
-    ops.rotate_and_store(qkv, ops.plan([(5, 974, 978)]), 1, norms)
-
-    cos, sin = Rotations(config.rope, 48).at(torch.arange(974, 978))[:, None].chunk(2, -1)
-
-    def rotated(heads, which):
-        if normed:
-            heads = functional.rms_norm(heads, [48], plain(norms[which]), config.norm_eps)
-        low, high = heads.chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-
-    assert_close(qkv.view(4, 12, 48)[:, :6], rotated(queries, 0))
-    assert_close(by_token[places][974:], torch.stack([rotated(keys, 1), values], 1))
-    assert (~ops.pool.tensor.isnan()).sum() == 2 * keys.numel()
+    expected = plain(qkv).clone()
+    for each, *tensors in (
+        (reference, expected, plain(norms) if normed else None),
+        (ops, qkv, norms),
+    ):
+        each.write_tables([TableWrite(5, 0, [7] * 60 + [3, 9])])
+        each.rotate_and_store(tensors[0], each.plan([(5, 974, 978)]), 1, tensors[1])
+    assert_close(qkv[:, : 6 * 48], expected[:, : 6 * 48])
+    for found, wanted in zip(ops.pool.keys_and_values(1), pool.keys_and_values(1), strict=True):
+        assert_close(found.nan_to_num(9), wanted.nan_to_num(9))
+    assert (~ops.pool.tensor.isnan()).sum() == 2 * 4 * 3 * 48
 
 
 @pytest.mark.parametrize(
@@ -109,60 +114,56 @@ def test_attention(gpu, make_ops, monkeypatch, heads, kv_heads, dim, window, pro
     monkeypatch.setattr("engine_core.ops.cuda.attention.LEAST_WIDE_KEYS", 128)
     monkeypatch.setattr("engine_core.ops.cuda.attention.JOINED_PARTS", 2)
     widths = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim}
-    ops, _ = make_ops("mistral", sliding_window=window, **widths)
+    ops, reference, pool = make_ops("mistral", sliding_window=window, **widths)
     free = random.Random(0).sample(range(PAGES), PAGES)
     # The third and fourth are planned further on than they turn out to be.
     spans = [(0, 1, 0), (30, 80, 0), (125, 131, 7), (63, 64, 2), (0, 3, 0), (270, 290, 0)]
     rows = [end - start for start, end, _ in spans]
     qkv = noise(ops, sum(rows), (heads + 2 * kv_heads) * dim)
     sinks = noise(ops, heads, scale=3) if has_sinks else None
-    segments, expected = [], []
-    for table, ((start, end, back), own) in enumerate(
-        zip(spans, plain(qkv).split(rows), strict=True)
-    ):
+    writes, segments = [], []
+    for table, (start, end, back) in enumerate(spans):
         pages = [free.pop() for _ in range(0, end + back, PAGE_TOKENS)]
-        by_token, places = stored(ops, table, pages, end, 1)
-        by_token[places] = context = noise(ops, end, 2, kv_heads, dim)
-        keys, values = plain(context).permute(1, 2, 0, 3).repeat_interleave(heads // kv_heads, 1)
-        queries = own[:, : heads * dim].unflatten(1, (heads, dim)).transpose(0, 1)
-        distance = torch.arange(start, end)[:, None] - torch.arange(end)
-        hidden = (distance < 0) | (distance >= (window or math.inf))
-        scores = (queries @ keys.mT / dim**0.5).masked_fill(hidden, -math.inf)
-        sink = plain(sinks) if has_sinks else torch.full([heads], -math.inf)
-        scores = torch.cat([scores, sink[:, None, None].expand(-1, end - start, 1)], 2)
-        expected.append((scores.softmax(2)[..., :-1] @ values).transpose(0, 1).flatten(1))
+        positions = torch.arange(end)
+        places = torch.tensor(pages)[positions // PAGE_TOKENS], positions % PAGE_TOKENS
+        for cache, twin in zip(ops.pool.keys_and_values(1), pool.keys_and_values(1), strict=True):
+            cache[places] = context = noise(ops, end, kv_heads, dim)
+            twin[places] = plain(context)
+        writes.append(TableWrite(table, 0, pages))
         segments.append((table, start + back, end + back))
     rewinds = torch.tensor([back for _, _, back in spans]).repeat_interleave(torch.tensor(rows))
-    out = ops.empty(sum(rows), heads * dim)
-    ops.attend(qkv, ops.plan(segments, rewinds.to(gpu.device)), 1, out, sinks)
-    assert_close(out, torch.cat(expected))
+
+    def attend(each, qkv, sinks, out):
+        each.write_tables(writes)
+        each.attend(qkv, each.plan(segments, rewinds.to(qkv.device)), 1, out, sinks)
+
+    assert_same_output(ops, reference, attend, qkv, sinks, ops.empty(sum(rows), heads * dim))
 
 
 def random_projection(ops, outputs, inputs, form):
-    """Returns it, and its weights in fp32 as the kernels should see them."""
     bias = noise(ops, outputs, scale=0.3)
     if form == "mxfp4":
         packed = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
         scales = torch.randint(120, 124, (outputs, inputs // 32), dtype=torch.uint8)
-        return Projection(packed, bias, scales=scales), unpack_mxfp4(packed, scales)
-    part = Projection(noise(ops, outputs, inputs, scale=0.1), bias)
-    if form == "fp8":
-        scaled, scales = part.scaled(448.0, slice(None))
-        return part, plain(scaled.to(torch.float8_e4m3fn)) * plain(scales)[:, None]
-    return part, plain(part.weight)
+        return Projection(packed, bias, MXFP4, scales)
+    return Projection(
+        noise(ops, outputs, inputs, scale=0.1), bias, LINEAR_METHODS.get(form, FLOATS)
+    )
 
 
-@pytest.mark.parametrize(("form", "gated", "add"), [("bf16", True, False), ("fp8", False, True)])
+@pytest.mark.parametrize(
+    ("form", "gated", "add"), [("bf16", True, False), ("fp8", False, True), ("int8", False, False)]
+)
 def test_our_own_product(make_ops, form, gated, add):
+    """int8 has no kernel here, so it falls to the reference backend on the device."""
     tilings = {f"linear, {form}, 16 x 256": linear.ProductTiling(16, 32, 64, 4, 3, 2)}
-    ops, _ = make_ops(quantization="fp8" if form == "fp8" else None, tilings=tilings)
-    (first, gate), (second, up) = (random_projection(ops, 70, 208, form) for _ in range(2))
-    x, out = noise(ops, 3, 208), noise(ops, 3, 70)
-    expected = plain(x) @ gate.T + plain(first.bias) + add * plain(out)
-    if gated:
-        expected = functional.silu(expected) * (plain(x) @ up.T + plain(second.bias))
-    ops.linear(x, ops.gated_matrix(first, second) if gated else ops.matrix(first), out, add)
-    assert_close(out, expected)
+    ops, reference, _ = make_ops(tilings=tilings)
+    parts = [random_projection(ops, 70, 208, form) for _ in range(1 + gated)]
+
+    def multiply(each, x, out):
+        each.linear(x, each.matrix(*parts, gated=gated), out, add)
+
+    assert_same_output(ops, reference, multiply, noise(ops, 3, 208), noise(ops, 3, 70))
 
 
 @pytest.mark.parametrize(
@@ -178,27 +179,16 @@ def test_routing_and_the_grouped_products_skip_other_shards_experts(make_ops, fa
     widths = {"num_experts": 6, "moe_intermediate_size": 96}
     if family == "gpt_oss":
         widths = {"num_local_experts": 6}
-    quantization = "fp8" if form == "fp8" else None
-    ops, config = make_ops(family, quantization, num_experts_per_tok=3, **widths)
+    ops, reference, _ = make_ops(family, num_experts_per_tok=3, **widths)
     shapes = [(96, 160), (96, 160), (160, 96)]
-    experts = [[random_projection(ops, *shape, form) for shape in shapes] for _ in range(3)]
-    stacked = ops.experts([Expert(*(part for part, _ in each)) for each in experts], range(2, 5))
+    experts = [Expert(*(random_projection(ops, *s, form) for s in shapes)) for _ in range(3)]
+    stacked = ops.experts(experts, range(2, 5))
     x, out = noise(ops, rows + 1, 160), noise(ops, rows + 1, 160)
     scores = ops.activations(torch.rand(rows + 1, 6).argsort(1) / 2.0)
     scores[:, 2] += 5  # every row chooses this one
     x[-1] = scores[-1] = math.nan  # which must harm no other row
-    expected = plain(out)
-    weights, chosen = plain(scores).softmax(1).topk(3)
-    if config.experts.normalized:
-        weights /= weights.sum(1, keepdim=True)
-    for index, each in enumerate(experts, 2):
-        gate, up = (plain(x) @ weight.T + plain(part.bias) for part, weight in each[:2])
-        gated = functional.silu(gate) * up
-        if limit := config.experts.swiglu_limit:
-            gate = gate.clamp(max=limit)
-            gated = gate * (1.702 * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
-        share = (weights * (chosen == index)).sum(1, keepdim=True)
-        expected = expected + share * (gated @ each[2][1].T + plain(each[2][0].bias))
+    expected = plain(out).clone()
+    reference.mix(plain(x), plain(scores), reference.experts(experts, range(2, 5)), expected, True)
     ops.mix(x, scores, stacked, out.clone(), False)  # which must leave nothing for the next call
     ops.mix(x, scores, stacked, out, True)
     tolerance = 0.06 if form == "mxfp4" or out.dtype == torch.bfloat16 else 0.01

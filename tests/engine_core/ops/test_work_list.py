@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from engine_core.ops.cuda.attention import NARROW_TOKENS, Attention
+from engine_core.ops.cuda.attention import NARROW_TOKENS, PagedAttention
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.cuda.work_list import WHOLE
 
 
 def attention_for(heads, kv_heads):
-    return Attention(heads, kv_heads, 128, Tuning(90, 132), torch.device("meta"))
+    return PagedAttention(heads, kv_heads, 128, Tuning(90, 132), torch.device("meta"))
 
 
 def segments_of(spans):

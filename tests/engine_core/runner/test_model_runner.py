@@ -25,10 +25,11 @@ def rig(tmp_path):
     return Rig(make_tiny_model("llama", tmp_path))
 
 
+@pytest.mark.parametrize("reference", [False, True], ids=["kernels", "reference"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_each_family_matches_transformers(variant, tmp_path):
+def test_each_family_matches_transformers(variant, reference, tmp_path):
     family, overrides = VARIANTS[variant]
-    rig = Rig(make_tiny_model(family, tmp_path, **overrides))
+    rig = Rig(make_tiny_model(family, tmp_path, **overrides), reference=reference)
     lengths = (1, 15, 16, 17, 127, 129, 300)
     sequences = [rig.sequence(prompt_of(length), **EVERYTHING) for length in lengths]
     all_results = rig.finish(sequences, new_tokens=4, chunks=(1, 15, 16, 17, 32, 70))

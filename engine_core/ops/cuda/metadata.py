@@ -11,34 +11,36 @@ from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
 from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cuda import rowwise
-from engine_core.ops.cuda.attention import Attention
+from engine_core.ops.cuda.attention import PagedAttention
 from engine_core.ops.cuda.device import Gpu
 from engine_core.ops.cuda.work_list import ITEM_FIELDS, JOIN_FIELDS, Ints
 from engine_core.ops.indices import expand
 from engine_core.ops.interface import Segment
 from engine_core.ops.rope import Rotations
 
-ALIGNMENT = 4  # of each array, in words, or Triton would compile its kernels again
+ALIGNMENT = 4  # Arrays start at multiples of this many words, or Triton would compile again.
 LIST_WIDTHS = (ITEM_FIELDS, ITEM_FIELDS, JOIN_FIELDS)
 
 
-class CudaPlan(NamedTuple):
+class CudaMetadata(NamedTuple):
     positions: Tensor
     slots: Tensor
     rotations: Tensor
-    work_lists: dict[int | None, list[Tensor]]  # for each window that some layer has
+    work_lists: dict[int | None, list[Tensor]]  # Each distinct window has its own lists.
 
 
-class Planner:
-    """A plan is made as arrays: each row's position, each row's table, then the work lists.
+class MetadataBuilder:
+    """Metadata is made as arrays: each row's position, each row's table, then the work lists.
 
     Those are packed into one buffer, where a graph gives each more room than it needs.
     """
 
-    def __init__(self, config: ModelConfig, attention: Attention, gpu: Gpu, tables: int) -> None:
+    def __init__(
+        self, config: ModelConfig, attention: PagedAttention, gpu: Gpu, tables: int
+    ) -> None:
         self._attention = attention
         self._gpu = gpu
-        self._windows = [*dict.fromkeys(config.windows)]
+        self._windows = [*dict.fromkeys(spec.window for spec in config.cache_specs)]
         rotations = Rotations(config.rope, config.head_dim)
         self._rope = rotations.frequencies.to(gpu.device), rotations.magnitude
         width = -(-config.max_positions // PAGE_TOKENS)
@@ -68,11 +70,11 @@ class Planner:
         return [starts[owner] + index, tables[owner], *chain.from_iterable(work_lists)]
 
     def graph_lengths(self, rows: int, wide: bool) -> list[int]:
-        """The most entries that each array can have, in a step of up to that many rows."""
+        """Returns the most entries that each array can have, in a step of up to that many rows."""
         return [rows, rows, *self._attention.longest_lists(rows, wide) * len(self._windows)]
 
     def pack(self, arrays: list[Ints], lengths: list[int]) -> Tensor:
-        """Entries beyond each array's own are rows with no table, and items with no tokens."""
+        """Uploads the arrays, padded to `lengths` with rows that have no table and empty items."""
         places = self._places(lengths)
         packed = np.zeros(places[-1].stop, np.int32)
         packed[places[1]] = rowwise.NO_TABLE
@@ -80,7 +82,7 @@ class Planner:
             packed[place][: array.size] = array.ravel()
         return self._gpu.upload(packed)
 
-    def unpack(self, packed: Tensor, lengths: list[int]) -> CudaPlan:
+    def unpack(self, packed: Tensor, lengths: list[int]) -> CudaMetadata:
         """Launches the lookup of each row's slot, so a graph must include this call."""
         positions, tables, *flat = (packed[place] for place in self._places(lengths))
         lists = iter(flat)
@@ -89,7 +91,7 @@ class Planner:
             for window in self._windows
         }
         slots, rotations = rowwise.locate(positions, tables, self.page_tables, *self._rope)
-        return CudaPlan(positions, slots, rotations, work_lists)
+        return CudaMetadata(positions, slots, rotations, work_lists)
 
     def _places(self, lengths: list[int]) -> list[slice]:
         places, start = [], 0
@@ -100,6 +102,6 @@ class Planner:
 
 
 def rewind(packed: Tensor, rewinds: Tensor | None) -> None:
-    """Positions come first in a packed plan."""
+    """Moves rows back to their real positions, which come first in the packed buffer."""
     if rewinds is not None:
         packed[: len(rewinds)].sub_(rewinds)

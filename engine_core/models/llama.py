@@ -1,0 +1,19 @@
+"""Llama. Mistral, Qwen2 and Qwen3 differ from it only in flags of the config."""
+
+from collections.abc import Callable
+
+from engine_core.layers.attention import Attention
+from engine_core.layers.block import PreNormBlock, Sublayer
+from engine_core.layers.mlp import GatedMlp
+from engine_core.layers.scope import Scope
+
+
+def dense_mlp(layer: Scope) -> Sublayer:
+    return GatedMlp(layer / "mlp")
+
+
+def decoder_layer(layer: Scope, mlp: Callable[[Scope], Sublayer] = dense_mlp) -> list[PreNormBlock]:
+    return [
+        PreNormBlock(layer / "input_layernorm", Attention(layer / "self_attn")),
+        PreNormBlock(layer / "post_attention_layernorm", mlp(layer)),
+    ]
