@@ -1,20 +1,10 @@
 """Gathers what one turn of the event loop produces, to be dealt with together."""
 
 import asyncio
-import types
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-
-
-@types.coroutine
-def next_stage() -> Generator[None, None, None]:
-    """Lets requests that came together go through each stage of their handling together.
-
-    A stage's code then stays in the processor's caches, which saves a sixth of their cost.
-    """
-    yield  # as `asyncio.sleep(0)` does
 
 
 class PerTurn(Generic[T]):

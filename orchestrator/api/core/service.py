@@ -21,7 +21,6 @@ from orchestrator.api.core.sessions import Sessions
 from orchestrator.api.errors import check_size, check_token_ids, invalid
 from orchestrator.api.multimodal.model_inputs import ModelInputs
 from orchestrator.observability import request_ids
-from orchestrator.per_turn import next_stage
 from orchestrator.router.contract import Pools
 from orchestrator.text.chat import ChatFormat
 from orchestrator.text.chat_template import read_settings
@@ -95,10 +94,8 @@ class Service:
         validation.normalize_sampling(params, self.config.vocab_size)
         validation.normalize_options(request, self.config.vocab_size)
 
-        await next_stage()
         history = self.sessions.context(request)
         await self._resolve_prompt(request, add_special_tokens and not history)
-        await next_stage()
         if history:
             request.input_ids = history + (request.input_ids or [])
         longest = self.pools.context_length
@@ -120,6 +117,8 @@ class Service:
         prepared: list[TokenizedGenerateReqInput] = []
         choices = 0
         for raw in batch:
+            if prepared:  # Short prompts are tokenized on the loop, so give the streams a turn.
+                await asyncio.sleep(0)
             prepared.append(await self.prepare(raw, **options))
             choices += prepared[-1].sampling_params.n
             if choices > limits.MAX_BATCH_CHOICES:

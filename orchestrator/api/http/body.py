@@ -10,7 +10,6 @@ from aiohttp import hdrs, web
 
 from orchestrator import tenants
 from orchestrator.api.core.fields import Fields, parse_object
-from orchestrator.per_turn import next_stage
 from wire_protocol.config import limits
 from wire_protocol.errors import RequestError
 
@@ -24,7 +23,6 @@ _inflater = ThreadPoolExecutor(1, "inflate")
 async def read_object(http: web.Request) -> dict[str, Any]:
     """Parses the body as JSON whatever its content type, since `curl -d` calls JSON a form."""
     body = await read_body(http)
-    await next_stage()
     return parse_object(body)
 
 

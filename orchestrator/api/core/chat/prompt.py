@@ -7,7 +7,6 @@ from typing import Any
 from orchestrator.api.core.chat.request import ChatRequest
 from orchestrator.api.errors import check_size, invalid
 from orchestrator.api.multimodal.model_inputs import text_only
-from orchestrator.per_turn import next_stage
 from orchestrator.text.chat import ChatFormat, Conversation
 from orchestrator.text.harmony import EFFORTS
 from orchestrator.text.messages import Message
@@ -30,7 +29,6 @@ class ChatPrompt:
 async def render_chat(chat: ChatRequest, format: ChatFormat) -> ChatPrompt:
     messages = chat.messages
     if not chat.tools and len(messages) <= _INLINE_MESSAGES and all(map(_is_plain, messages)):
-        await next_stage()
         return _render(chat, format)
     return await asyncio.to_thread(_render, chat, format)
 
