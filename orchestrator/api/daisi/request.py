@@ -38,8 +38,7 @@ SPELLING = {ours: theirs for theirs, (ours, _) in _SAMPLING.items()} | {
     "input_ids": "Text",
     "messages": "Text",
     # The schema for `Json` is ours, so only the operator's tools can make a grammar fail.
-    "tools": "--daisi-tools",
-    "json_schema": "--daisi-tools",
+    **dict.fromkeys(("tools", "json_schema", "ebnf"), "--daisi-tools"),
 }
 _MEDIA_FIELDS = (
     *("AudioInput", "AudioInputMimeType", "EnableTTS"),

@@ -204,6 +204,12 @@ def test_newer_fields(endpoint, client, channel):
     assert "negate" in last_prompt(endpoint)
 
 
+def test_a_grammar_that_fails_in_a_worker_is_blamed_on_the_operators_tools(endpoint, client):
+    endpoint.say("One", pause_after=0, error=RequestError("ebnf cannot be followed.", "ebnf"))
+    with pytest.raises(DaisiError, match="--daisi-tools cannot be followed"):
+        Chat(client, tool_groups=[MATH]).send()
+
+
 def test_a_failed_turn_is_not_remembered(endpoint, client):
     chat = Chat(client)
     endpoint.say("One two three", pause_after=2, error=RequestError("No workers.", status=503))
