@@ -1,1 +1,1 @@
-"""One module per dialect, each translating to the one internal request."""
+"""Each dialect has a package, which translates to and from the requests of `core`."""

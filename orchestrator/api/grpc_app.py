@@ -54,9 +54,8 @@ async def serve_grpc(
     service: Service, settings: RouterOptions, address: Address
 ) -> AsyncIterator[int]:
     """Serves Daisi and Vertex while the context is open, and yields the port."""
-    keys = tuple(filter(None, (*settings.api_key, settings.admin_key))) if settings.api_key else ()
-    methods = Daisi(service, settings, keys).methods() | vertex_methods(service)
-    gate = _Gate(methods, Access.of(settings, loopback_only=False))
+    access = Access.of(settings, loopback_only=False)
+    gate = _Gate(Daisi(service, settings, access).methods() | vertex_methods(service), access)
     most = ("grpc.max_allowed_incoming_connections", min(most_connections() // 2, 2**31 - 1))
     server = grpc.aio.server(handlers=[gate], options=(*_OPTIONS, most))
     try:

@@ -1,1 +1,1 @@
-"""The `twinpool` command line has one file for each command."""
+"""The `twinpool` command line. `main.py` lists its commands."""

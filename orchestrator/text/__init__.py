@@ -1,1 +1,1 @@
-"""Chat templates, detokenizing, stop strings and tool calls."""
+"""A model's text: its tokenizer, chat template, stop strings, reasoning and tool calls."""

@@ -69,8 +69,7 @@ class ChatFormat:
         layouts = filter(None, (self._plain, self._with_tools))
         written = "".join(each.template.source + each.traits.written for each in layouts)
         self._as_plain_text: Callable[[str], str] = tokenizer.guard(written) if tokenizer else str
-        marker = self._plain.traits.image_marker if self._plain and takes_images else ""
-        self._image_marker = marker
+        self._image_marker = self._plain.traits.image_marker if self._plain and takes_images else ""
         added_ids = tokenizer.added_ids if tokenizer else {}
         self._has_thinking_tokens = all(tag in added_ids for tag in self.thinking_tags)
 
@@ -96,12 +95,12 @@ class ChatFormat:
             return _render_unfinished(_Layout(template, traits), messages, variables)
         return template.render(shape_contents(messages, traits), **variables)
 
-    def optional_thinking(self, conversation: Conversation, prompt: str) -> ThinkingTags | None:
+    def optional_thinking(self, prompt: str, continues_message: bool) -> ThinkingTags | None:
         """Returns the thinking tags if the model may open a block, which a grammar must allow.
 
         A prompt that ends with either tag has settled whether the model thinks.
         """
-        is_open = self._has_thinking_tokens and not conversation.continue_final_message
+        is_open = self._has_thinking_tokens and not continues_message
         if is_open and not prompt.rstrip().endswith(self.thinking_tags):
             return self.thinking_tags
         return None

@@ -41,23 +41,20 @@ class ReasoningParser:
         """Whether all further text is answer, unchanged."""
         return self._stage is _Stage.ANSWERING and not self._after_tag
 
-    def feed(self, text: str) -> tuple[str, str]:
+    def feed(self, text: str, is_last: bool) -> tuple[str, str]:
         """Returns the new (reasoning, answer)."""
         reasoning = ""
         if self._stage is _Stage.UNDECIDED:
-            text = self._decide(text)
+            text = self._decide(text, is_last)
         if self._stage is _Stage.THINKING:
             reasoning, closer, text = self._closer.feed(self._trim(text))
             if closer:
                 self._stage, self._after_tag = _Stage.ANSWERING, True
+            elif is_last:
+                reasoning += self._closer.flush()
         return reasoning, self._trim(text)
 
-    def flush(self) -> tuple[str, str]:
-        if self._stage is _Stage.UNDECIDED:
-            return "", "".join(self._blanks) + self._start
-        return self._closer.flush(), ""
-
-    def _decide(self, text: str) -> str:
+    def _decide(self, text: str, is_last: bool) -> str:
         if not self._start:
             visible = text.lstrip()
             self._blanks.append(text[: len(text) - len(visible)])
@@ -66,7 +63,7 @@ class ReasoningParser:
         if self._start.startswith(self._opener):
             self._stage, self._after_tag = _Stage.THINKING, True
             return self._start.removeprefix(self._opener)
-        if self._opener.startswith(self._start):
+        if self._opener.startswith(self._start) and not is_last:
             return ""
         self._stage = _Stage.ANSWERING
         return "".join(self._blanks) + self._start

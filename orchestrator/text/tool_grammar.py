@@ -144,18 +144,6 @@ class HarmonyGrammar(ToolGrammar):
         return "\n".join(rules)
 
 
-def tool_grammar(
-    format: ToolFormat,
-    tools: Sequence[Tool],
-    parallel: bool,
-    ids: Mapping[str, int],
-    thinking: ThinkingTags | None,
-) -> ToolGrammar:
-    if format is HARMONY:
-        return HarmonyGrammar(tools, ids)
-    return ToolGrammar(format, tools, parallel, ids, thinking)
-
-
 def answer_after_thinking(tags: ThinkingTags, format: dict[str, Any]) -> str:
     """Returns a structural tag in which one thinking block may come before the part `format`."""
     block = {"type": "tag", "begin": tags.opener, "content": {"type": "any_text"}}

@@ -72,7 +72,7 @@ class ToolCallParser:
         self._content: list[str] = []
         self._deltas: list[CallDelta] = []
 
-    def feed(self, text: str) -> tuple[str, list[CallDelta]]:
+    def feed(self, text: str, is_last: bool) -> tuple[str, list[CallDelta]]:
         """Returns the new content, and the new parts of calls."""
         for char in text:
             if self._object:
@@ -83,21 +83,19 @@ class ToolCallParser:
                 self._read_outside(released)
             if marker:
                 self._read_marker(marker)
-        return self._take()
+        if is_last:
+            self._flush()
+        content, deltas = "".join(self._content), self._deltas
+        self._content, self._deltas = [], []
+        return content, deltas if self._parallel else [d for d in deltas if d.index == 0]
 
-    def flush(self) -> tuple[str, list[CallDelta]]:
+    def _flush(self) -> None:
         for char in self._markers.flush():
             self._read_outside(char)
         if self._object and not self._object.announced:
             self._give_up("".join(self._object.chars))
         elif not self._after_call:
             self._give_up("")
-        return self._take()
-
-    def _take(self) -> tuple[str, list[CallDelta]]:
-        content, deltas = "".join(self._content), self._deltas
-        self._content, self._deltas = [], []
-        return content, deltas if self._parallel else [d for d in deltas if d.index == 0]
 
     def _read_marker(self, marker: str) -> None:
         if marker == self._format.opener:

@@ -15,7 +15,7 @@ from orchestrator.api.daisi.tools import Toolbox
 from orchestrator.api.errors import invalid, spelled_as
 from orchestrator.api.grpc.methods import Context, Handler, Method, method
 from orchestrator.api.grpc.schema import check_message
-from orchestrator.api.http.access import key_matches
+from orchestrator.api.http.access import Access
 from wire_protocol.config import limits
 from wire_protocol.config.settings import RouterOptions
 from wire_protocol.errors import RequestError
@@ -30,9 +30,9 @@ _HOST = {"Id": "twinpool", "Name": "Twinpool", "Status": "Online"}
 class Daisi:
     """The handlers of Daisi's calls. Each unary one returns the fields of its reply."""
 
-    def __init__(self, service: Service, settings: RouterOptions, keys: tuple[str, ...]) -> None:
+    def __init__(self, service: Service, settings: RouterOptions, access: Access) -> None:
         self._service = service
-        self._keys = keys
+        self._access = access
         self._forced_revision = REVISIONS.get(settings.daisi_revision)
         self._toolbox = Toolbox(settings.daisi_tools)
         idle = limits.DAISI_IDLE_SECONDS
@@ -59,10 +59,10 @@ class Daisi:
 
     async def _create_client_key(self, request: Any, _: Context) -> dict[str, Any]:
         """Returns the API key itself, since the server's keys serve as client keys."""
-        if self._keys and not any(key_matches(request.SecretKey, key) for key in self._keys):
+        if self._access.api_keys and not self._access.tenant_of([request.SecretKey]):
             raise RequestError("SecretKey must be the API key.", "SecretKey", 401)
         return {
-            "ClientKey": request.SecretKey if self._keys else secrets.token_hex(16),
+            "ClientKey": request.SecretKey if self._access.api_keys else secrets.token_hex(16),
             "KeyExpiration": {"seconds": int(time.time()) + _KEY_SECONDS},
             "OwnerId": request.OwnerId,
         }

@@ -88,7 +88,9 @@ class WireEngine:
         """Sends a row for each request with an update. With none, the batch has only the load."""
         running = sum(bool(request.tokens) for request in self._open.values())
         batch = BatchTokenIDOutSlim(num_running=running, num_waiting=len(self._open) - running)
-        batch.kv_active_pages, batch.kv_total_pages = self._count_pages()
+        if (now := time.monotonic()) >= self._pages_due:  # Counting visits every rank.
+            self._pages, self._pages_due = count_pages(self._service), now + HEARTBEAT_SECONDS
+        batch.kv_active_pages, batch.kv_total_pages = self._pages
         for request in self._updates:
             request.report(batch)
         self._updates.clear()
@@ -172,17 +174,12 @@ class WireEngine:
         if self._updates:
             self.send_batch()
 
-    def _count_pages(self) -> tuple[int, int]:
-        """Returns held and total pages. They are cached, as counting visits every rank."""
-        if (now := time.monotonic()) >= self._pages_due:
-            self._pages, self._pages_due = count_pages(self._service), now + HEARTBEAT_SECONDS
-        return self._pages
-
 
 def _control_reply(call_id: int, problem: str) -> list[Any]:
     return ["ControlReplySlim", call_id, not problem, problem, ENGINE_INDEX]
 
 
 def count_pages(service: Service) -> tuple[int, int]:
+    """Returns the held and total pages of the live ranks."""
     pools = [rank["pages"] for rank in service.pools.workers() if rank["state"] != "dead"]
     return sum(pages["held"] for pages in pools), sum(pages["total"] for pages in pools)

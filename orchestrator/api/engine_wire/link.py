@@ -5,7 +5,6 @@ import contextlib
 import logging
 import re
 from collections.abc import AsyncIterator, Coroutine
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
@@ -22,6 +21,7 @@ from orchestrator.api.engine_wire.outputs import (
     FINISH_DETAIL_KEYS,
     BatchTokenIDOutSlim,
 )
+from orchestrator.version import version
 from wire_protocol.config import limits
 from wire_protocol.errors import StartupError
 
@@ -199,7 +199,7 @@ def _registration(service: Service) -> dict[str, Any]:
         "prefix_granularity": PAGE_TOKENS,
         "kv_cache_size_tokens": pages * PAGE_TOKENS,
         "dtype": "float32",  # a frontend casts images to this
-        "vllm_version": f"twinpool-{version('twinpool')}",
+        "vllm_version": f"twinpool-{version()}",
         "instance_id": service.model_name,
         "world_size": 1,
         "data_parallel_size": 1,

@@ -1,8 +1,7 @@
 """Turns a dialect's coroutines into gRPC methods, and its errors into statuses."""
 
-import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 import grpc
@@ -22,12 +21,15 @@ Handler: TypeAlias = Callable[[Any, Context], Awaitable[Any]]
 
 def method(handler: Handler, request_type: Any, streams: bool = False) -> Method:
     async def answer(raw: bytes, context: Context) -> Any:
-        async with _errors_as_status(context):
-            try:
-                request = request_type.FromString(raw)
-            except DecodeError:
-                raise RequestError(f"This is not a valid {request_type.__name__}.") from None
-            return await handler(request, context)
+        try:
+            return await handler(_parse(raw, request_type), context)
+        except RequestError as error:
+            await _abort(context, error)
+        except grpc.aio.BaseError:
+            pass  # The client left during a write.
+        except Exception:
+            logger.exception("A call failed")
+            await _abort(context, RequestError("The server failed. See its log.", status=500))
 
     return _build(answer, streams)
 
@@ -57,17 +59,11 @@ def refusal(error: RequestError) -> Method:
     return grpc.stream_stream_rpc_method_handler(answer)
 
 
-@contextlib.asynccontextmanager
-async def _errors_as_status(context: Context) -> AsyncIterator[None]:
+def _parse(raw: bytes, request_type: Any) -> Any:
     try:
-        yield
-    except RequestError as error:
-        await _abort(context, error)
-    except grpc.aio.BaseError:
-        pass  # The client left during a write.
-    except Exception:
-        logger.exception("A call failed")
-        await _abort(context, RequestError("The server failed. See its log.", status=500))
+        return request_type.FromString(raw)
+    except DecodeError:
+        raise RequestError(f"This is not a valid {request_type.__name__}.") from None
 
 
 async def _abort(context: Context, error: RequestError) -> None:

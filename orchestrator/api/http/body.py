@@ -22,8 +22,7 @@ _inflater = ThreadPoolExecutor(1, "inflate")
 
 async def read_object(http: web.Request) -> dict[str, Any]:
     """Parses the body as JSON whatever its content type, since `curl -d` calls JSON a form."""
-    body = await read_body(http)
-    return parse_object(body)
+    return parse_object(await read_body(http))
 
 
 async def read_fields(http: web.Request) -> Fields:

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from engine_core.sampling.grammars import grammar_fields
 from orchestrator.api.core.fields import Fields, field_types
-from orchestrator.api.errors import check_size, invalid
+from orchestrator.api.errors import check_free_form, check_size, invalid
 from orchestrator.api.http.app_keys import SERVICE
 from orchestrator.api.http.responses import encode
 from orchestrator.api.http.routing_fields import SGLANG_HARMLESS, SGLANG_NEUTRAL, take_rank
@@ -155,17 +155,15 @@ def _read_format(format: Fields) -> tuple[str, str] | None:
     if kind == "json_object":
         grammar = "json_schema", _ANY_OBJECT
     elif kind == "json_schema":
-        if "json_schema" not in format:
-            raise invalid(format.path("json_schema"), "is required")
-        wrapper = format.nested("json_schema")
+        wrapper = Fields(format.require("json_schema", dict), format.path("json_schema"))
         strict = wrapper.take("strict", bool, False)
         schema = tidied(_require_free_form(wrapper, "schema"), strict)
         grammar = "json_schema", encode(schema if strict else best_effort(schema)).decode()
         wrapper.finish(harmless=("name", "description"))
     elif kind == "structural_tag":
         tag = format.take_present({"structures": Any, "triggers": Any, "format": Any})
-        whole = Fields({"response_format": {"type": kind, **tag}})
-        grammar = "structural_tag", _take_schema(whole, "response_format")
+        check_free_form("response_format", whole := {"type": kind, **tag})
+        grammar = "structural_tag", encode(whole).decode()
     format.finish()
     return grammar
 
@@ -180,7 +178,7 @@ def _take_structured(outputs: Fields) -> tuple[str, str] | None:
 
 def _take_kind(fields: Fields, key: str, kind: str) -> tuple[str, str]:
     if kind == "json" and not isinstance(fields.peek(key), str):
-        return "json_schema", _take_schema(fields, key)
+        return "json_schema", encode(_require_free_form(fields, key)).decode()
     if kind != "choice":
         return _GUIDED_KINDS[kind], fields.take(key, str)
     if not (choices := fields.take(key, list[str])):
@@ -190,12 +188,7 @@ def _take_kind(fields: Fields, key: str, kind: str) -> tuple[str, str]:
     return "regex", "|".join(map(re.escape, choices))
 
 
-def _take_schema(fields: Fields, key: str) -> str:
-    return encode(_require_free_form(fields, key)).decode()
-
-
 def _require_free_form(fields: Fields, key: str) -> dict[str, Any]:
-    value = fields.take_free_form(key)
-    if value is None:
-        raise invalid(fields.path(key), "is required")
+    value: dict[str, Any] = fields.require(key, dict)
+    check_free_form(fields.path(key), value)
     return value

@@ -42,9 +42,13 @@ def test_scanner_agrees_with_a_plain_search_and_holds_the_least_it_can():
         assert (shown + scanner.flush(), stop) == plain_search(text, stops)
 
 
+def fed(parser, pieces):
+    return [parser.feed(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)]
+
+
 def reasoning_of(pieces, opened=False):
     parser = ReasoningParser(ThinkingTags.of_template(""), opened)
-    results = [*map(parser.feed, pieces), parser.flush()]
+    results = fed(parser, pieces)
     return tuple("".join(side) for side in zip(*results, strict=True))
 
 
@@ -74,7 +78,7 @@ def test_reasoning_of_any_split():
 def calls_of(format, pieces):
     parser = ToolCallParser(format, {"f", "get_x"}, parallel=True)
     content, calls = "", []
-    for text, deltas in [*map(parser.feed, pieces), parser.flush()]:
+    for text, deltas in fed(parser, pieces):
         content += text
         for delta in deltas:
             if delta.name:

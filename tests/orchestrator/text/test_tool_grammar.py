@@ -79,7 +79,7 @@ def test_whatever_the_grammar_allows_parses_as_valid_calls(model, format, parall
             grammar.consume(token)
             text += detokenizer.feed(token)
         parser = ToolCallParser(format, {"get", "get_time"}, parallel=True)
-        content, calls = parser.feed(text)
+        content, calls = parser.feed(text, is_last=True)
         assert content == ""
         assert len(calls) == 1 or (parallel and calls)
         assert all((call.name, json.loads("".join(call.arguments))) in VALID for call in calls)

@@ -14,7 +14,7 @@ from orchestrator.api.core.service import Service
 from orchestrator.api.errors import invalid
 from orchestrator.text.harmony import MARKERS, awaits_header
 from orchestrator.text.reasoning import ThinkingTags
-from orchestrator.text.tool_grammar import HarmonyGrammar, answer_after_thinking, tool_grammar
+from orchestrator.text.tool_grammar import HarmonyGrammar, ToolGrammar, answer_after_thinking
 
 
 def constrain(service: Service, chat: ChatRequest, prompt: ChatPrompt) -> None:
@@ -26,7 +26,7 @@ def constrain(service: Service, chat: ChatRequest, prompt: ChatPrompt) -> None:
         return
     # Reasoning that stays in the text would break the format that the client asked for.
     elif chat.separate_reasoning or _must_call(chat) or not grammar_fields(params):
-        thinking = service.chat.optional_thinking(prompt.conversation, prompt.text)
+        thinking = service.chat.optional_thinking(prompt.text, chat.continue_final_message)
     if prompt.callable_tools and _constrain_calls(service, chat, prompt, thinking):
         return
     if thinking:
@@ -102,7 +102,11 @@ def _constrain_calls(
     params, tools = chat.base.sampling_params, prompt.callable_tools
     field = next(iter(grammar_fields(params)), None)
     ids, parallel = service.tokenizer.added_ids, chat.tool_choice.parallel
-    grammar = tool_grammar(service.chat.tool_format, tools, parallel, ids, thinking)
+    grammar = (
+        HarmonyGrammar(tools, ids)
+        if service.chat.is_harmony
+        else ToolGrammar(service.chat.tool_format, tools, parallel, ids, thinking)
+    )
     if field not in (None, "json_schema"):
         if _must_call(chat):
             name = chat.spelling.get(field, field)

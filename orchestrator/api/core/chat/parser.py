@@ -1,6 +1,6 @@
 """Parses the text of a chat's reply into events: reasoning, text and tool calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from engine_core.sampling.grammars import grammar_fields
 from orchestrator.api.core.chat.events import (
@@ -36,18 +36,8 @@ class _TaggedParser:
         return self._tools.calls if self._tools else 0
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str, list[CallDelta]]:
-        reasoning, content = "", text
-        if self._reasoning:
-            reasoning, content = self._reasoning.feed(text)
-            if is_last:
-                held_reasoning, held_content = self._reasoning.flush()
-                reasoning, content = reasoning + held_reasoning, content + held_content
-        calls: list[CallDelta] = []
-        if self._tools:
-            content, calls = self._tools.feed(content)
-            if is_last:
-                held_content, held_calls = self._tools.flush()
-                content, calls = content + held_content, calls + held_calls
+        reasoning, text = self._reasoning.feed(text, is_last) if self._reasoning else ("", text)
+        content, calls = self._tools.feed(text, is_last) if self._tools else (text, [])
         return reasoning, content, calls
 
 
@@ -92,13 +82,11 @@ class ChatParser:
             events.append(ChatFinish(ending, self._choice.matched, awaits_tools))
         return events
 
-    def _call_events(self, call: CallDelta) -> list[ChatEvent]:
-        events: list[ChatEvent] = []
+    def _call_events(self, call: CallDelta) -> Iterator[ChatEvent]:
         if call.name is not None:
-            events.append(ToolCallStart(call.index, self._new_call_id(), call.name))
+            yield ToolCallStart(call.index, self._new_call_id(), call.name)
         if arguments := "".join(call.arguments):
-            events.append(ToolCallArguments(call.index, arguments))
-        return events
+            yield ToolCallArguments(call.index, arguments)
 
 
 class ReplyFormat:

@@ -9,7 +9,7 @@ from orchestrator.api.errors import check_size, invalid
 from orchestrator.api.multimodal.model_inputs import text_only
 from orchestrator.text.chat import ChatFormat, Conversation
 from orchestrator.text.harmony import EFFORTS
-from orchestrator.text.messages import Message
+from orchestrator.text.messages import Message, as_parts
 from orchestrator.text.tool_formats import Tool, ToolFormat
 from wire_protocol.config import limits
 
@@ -22,7 +22,6 @@ _INLINE_MESSAGE_CHARS = 16_384
 @dataclass
 class ChatPrompt:
     text: str
-    conversation: Conversation
     callable_tools: list[Tool]
 
 
@@ -43,7 +42,9 @@ def _render(chat: ChatRequest, format: ChatFormat) -> ChatPrompt:
     messages = chat.messages
     if not messages:
         raise invalid("messages", "must have at least one message")
-    check_size("messages", sum(map(_text_length, messages)), limits.MAX_TEXT_CHARS, "characters")
+    parts = (part for message in messages for part in as_parts(message["content"]))
+    chars = sum(len(part.get("text", "")) for part in parts)
+    check_size("messages", chars, limits.MAX_TEXT_CHARS, "characters")
     if chat.images and not format.takes_images:
         raise text_only("messages")
     if chat.continue_final_message and chat.add_generation_prompt:
@@ -59,14 +60,7 @@ def _render(chat: ChatRequest, format: ChatFormat) -> ChatPrompt:
         continue_final_message=chat.continue_final_message,
         template_variables=_template_variables(chat, format),
     )
-    return ChatPrompt(format.render(conversation), conversation, callable_tools)
-
-
-def _text_length(message: Message) -> int:
-    content = message["content"]
-    return (
-        len(content) if isinstance(content, str) else sum(len(p.get("text", "")) for p in content)
-    )
+    return ChatPrompt(format.render(conversation), callable_tools)
 
 
 def _with_template_ids(message: Message, format: ToolFormat) -> Message:
