@@ -49,7 +49,8 @@ class HandoffProtocol(ABC):
 
 
 def prefixed(tenant: str, given: str | list[str] | None) -> Any:
-    if isinstance(given, list):
+    """An empty list counts as no value, or it would leave the tenant's requests with no salt."""
+    if given and isinstance(given, list):
         return [f"{tenant}-{each}" for each in given]
     return f"{tenant}-{given or ''}"
 

@@ -313,7 +313,7 @@ def test_sglang_is_told_the_tenant_in_salts_and_ids(loop):
         wait_ready(router)
         for key in "ab":
             router.headers["Authorization"] = f"Bearer {key}"
-            router.post("/generate", {"text": "a", "rid": "one", "priority": -5})
+            router.post("/generate", {"text": "a", "rid": "one", "priority": -5, "cache_salt": []})
             assert len(router.request("/overview")[1]["requests"]) == 1
         first, second = decode.bodies
         assert all(first[name] != second[name] for name in ("cache_salt", "extra_key", "rid"))

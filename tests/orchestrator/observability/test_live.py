@@ -131,7 +131,7 @@ def test_one_id_finds_a_recovery_in_the_router_and_the_worker(endpoint, rise, ca
     )
     assert answer.json["id"] == "cmpl-trace-7"
     assert rise("recoveries_total") == answer.json["choices"][0]["route"]["attempts"] - 1 > 0
-    assert loggers_of(caplog, "cmpl-trace-7") == {"worker_host", "orchestrator"}
+    assert loggers_of(caplog, "cmpl-trace-7") == {"decode_worker", "orchestrator"}
     assert "private" not in caplog.text
 
 
