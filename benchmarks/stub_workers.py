@@ -17,7 +17,8 @@ import zmq.asyncio
 from aiohttp import web
 
 from orchestrator.api.engine_wire.outputs import BatchTokenIDOutSlim
-from orchestrator.backends.twinpool.membership import WorkerInfo, WorkerState, secret_tag
+from orchestrator.backends.twinpool.membership import WorkerInfo, secret_tag
+from orchestrator.router.fleet import State
 from orchestrator.text.tokenizer import Tokenizer
 from wire_protocol.config.limits import MAX_N
 from wire_protocol.costs import Costs
@@ -140,7 +141,7 @@ class StubRank(_Source):
         info = WorkerInfo(
             protocol=PROTOCOL_VERSION,
             incarnation=self._peer.incarnation,
-            state=WorkerState.READY,
+            state=State.READY,
             secret_tag=secret_tag(SECRET.encode()),
             bootstrap=self.mailbox.address,
             router=self._claim and self._claim.incarnation,

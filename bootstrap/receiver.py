@@ -56,24 +56,18 @@ class _ReceiverRoom:
     asked_commit: float | None = None
 
 
+@dataclass
 class Receiver:
     """Pulled pages stay private to their sequence until the commit makes them count."""
 
-    def __init__(
-        self,
-        me: Peer,
-        pages: PagePool,
-        owner: Owner,
-        send: Send,
-        copy: Callable[[Copy], None],
-        distrust: Callable[[Peer], None],
-    ) -> None:
-        self._me = me
-        self._pages = pages
-        self._owner = owner
-        self._send = send
-        self._copy = copy
-        self._distrust = distrust
+    me: Peer
+    pages: PagePool
+    owner: Owner
+    send: Send
+    copy: Callable[[Copy], None]
+    distrust: Callable[[Peer], None]
+
+    def __post_init__(self) -> None:
         self._rooms: dict[int, _ReceiverRoom] = {}
         self._room_of: dict[Sequence, _ReceiverRoom] = {}
 
@@ -82,10 +76,10 @@ class Receiver:
 
     def fetch_prefix(self, sequence: Sequence, prefix: RemotePrefix, now: float) -> None:
         """Pauses an admitted prompt while its prefix is pulled. If that fails, it is computed."""
-        filled = sequence.computed // self._pages.page_tokens
-        if filled < prefix.pages <= (len(sequence.tokens) - 1) // self._pages.page_tokens:
+        filled = sequence.computed // self.pages.page_tokens
+        if filled < prefix.pages <= (len(sequence.tokens) - 1) // self.pages.page_tokens:
             sequence.paused = True
-            tokens = prefix.pages * self._pages.page_tokens
+            tokens = prefix.pages * self.pages.page_tokens
             room = _ReceiverRoom(prefix.room, sequence, tokens, None, now, prefix.source, filled)
             self._enter(room, now)
 
@@ -95,7 +89,7 @@ class Receiver:
 
     def pull(self, sequence: Sequence, now: float) -> None:
         room = self._room_of[sequence]
-        room.filled = sequence.computed // self._pages.page_tokens
+        room.filled = sequence.computed // self.pages.page_tokens
         self._advance(room, now)
 
     def receive(self, message: rooms.Answer, now: float) -> None:
@@ -117,11 +111,11 @@ class Receiver:
 
     def on_copied(self, copy: Copy, transport: str | None, now: float) -> None:
         """Call this once the transport has stopped writing. `transport` is None if it failed."""
-        self._pages.release(copy.targets)
+        self.pages.release(copy.targets)
         if not (room := self._rooms.get(copy.room)):
             return
         if transport is None:
-            self._distrust(copy.peer)
+            self.distrust(copy.peer)
             self._give_up(room)
             return
         assert room.filled is not None
@@ -138,7 +132,7 @@ class Receiver:
             patience = QUIET_SECONDS if is_remote_prefix else SILENCE_SECONDS
             if since is not None and now - since > patience:
                 if room.source and not is_remote_prefix:  # a prefix's source may just be slow
-                    self._distrust(room.source)
+                    self.distrust(room.source)
                 self._give_up(room)
             elif now - room.heard > quiet:
                 self._ask(room, now)
@@ -153,21 +147,21 @@ class Receiver:
         if previous and (offer.ready <= previous.ready or not room.leg):
             return
         room.offer = offer
-        wanted = self._pages.pages_for(room.tokens)
+        wanted = self.pages.pages_for(room.tokens)
         least = 0 if room.leg else wanted  # a remote prefix is ready all at once
         if not room.source or not least <= offer.ready <= len(offer.pages) == wanted:
             self._give_up(room)
         elif previous or room.filled is not None:
             self._advance(room, now)
         else:
-            self._owner.on_offered(room.sequence)
+            self.owner.on_offered(room.sequence)
 
     def _on_commit(
         self, room: _ReceiverRoom, commit: rooms.Commit | rooms.FetchCommit, waited_seconds: float
     ) -> None:
         sequence = room.sequence
         moved = room.tokens - sequence.computed
-        self._pages.advance(sequence, room.tokens)
+        self.pages.advance(sequence, room.tokens)
         self.close(sequence)
         if isinstance(commit, rooms.FetchCommit):
             sequence.paused = False
@@ -175,14 +169,14 @@ class Receiver:
             # Each term is on one clock. The question's trip is in both, so this errs high.
             handoff_ms = commit.waited_ms + waited_seconds * 1000
             handoff = HandoffReport(sequence.rid, room.transport, moved, handoff_ms)
-            self._owner.on_arrived(sequence, commit, handoff)
+            self.owner.on_arrived(sequence, commit, handoff)
 
     def _give_up(self, room: _ReceiverRoom) -> None:
         self.close(room.sequence)
         if room.leg is None:
             room.sequence.paused = False
         else:
-            self._owner.on_lost(room.sequence)
+            self.owner.on_lost(room.sequence)
 
     def _advance(self, room: _ReceiverRoom, now: float) -> None:
         if room.filled is None or room.copying or room.asked_commit is not None:
@@ -191,9 +185,9 @@ class Receiver:
         if room.filled < room.offer.ready:
             wanted = slice(room.filled, room.offer.ready)
             targets = room.sequence.pages[wanted]
-            self._pages.hold(targets)  # even an abort must not free them under the transport
+            self.pages.hold(targets)  # even an abort must not free them under the transport
             room.copying = True
-            self._copy(Copy(room.number, room.source, room.offer.pages[wanted], targets, now))
+            self.copy(Copy(room.number, room.source, room.offer.pages[wanted], targets, now))
         elif room.offer.ready == len(room.offer.pages):
             room.asked_commit = now
             self._ask(room, now)
@@ -203,10 +197,10 @@ class Receiver:
             room.unanswered_since = now
         to = room.source.address if room.source else room.leg and room.leg.bootstrap
         assert to
-        self._send(to, self._question(room))
+        self.send(to, self._question(room))
 
     def _question(self, room: _ReceiverRoom) -> rooms.RoomMessage:
-        number, me, offer = room.number, self._me.address, room.offer
+        number, me, offer = room.number, self.me.address, room.offer
         if not room.source:
             return rooms.FindRoom(number, me)
         if room.leg:
@@ -214,5 +208,5 @@ class Receiver:
             return question(number, me)
         if offer:
             return rooms.AskFetchCommit(number, me, offer.pages, offer.generation)
-        keys = self._pages.keys(room.sequence)
-        return rooms.FetchPrefix(number, me, keys[: self._pages.pages_for(room.tokens)])
+        keys = self.pages.keys(room.sequence)
+        return rooms.FetchPrefix(number, me, keys[: self.pages.pages_for(room.tokens)])

@@ -12,18 +12,12 @@ UNCLAIMED_SECONDS = 60.0
 
 
 @dataclass(slots=True)
-class _Outcome:
-    prompt: PromptReport
-    first_tokens: list[TokenReport]
-    time: float
-
-
-@dataclass(slots=True)
 class _SourceRoom:
     sequence: Sequence
     leg: Leg
     receiver: Address | None = None
-    outcome: _Outcome | None = None
+    commit: Commit | None = None  # set once the prompt is prefilled
+    prefilled_at: float = 0.0
 
 
 class Source:
@@ -39,7 +33,7 @@ class Source:
     @property
     def finished(self) -> list[Sequence]:
         """The prefilled prompts that wait to be pulled, oldest first."""
-        return [room.sequence for room in self._rooms.values() if room.outcome]
+        return [room.sequence for room in self._rooms.values() if room.commit]
 
     def open(self, sequence: Sequence, leg: Leg) -> None:
         assert leg.room not in self._rooms, "rooms are never reused"
@@ -53,13 +47,15 @@ class Source:
     def announce(self, sequence: Sequence) -> None:
         room = self._room_of[sequence]
         if room.receiver:
-            ready = len(sequence.pages) if room.outcome else sequence.computed // self._page_tokens
+            ready = len(sequence.pages) if room.commit else sequence.computed // self._page_tokens
             self._send(room.receiver, Offer(room.leg.room, list(sequence.pages), ready))
 
     def finish(
         self, sequence: Sequence, prompt: PromptReport, first_tokens: list[TokenReport], now: float
     ) -> None:
-        self._room_of[sequence].outcome = _Outcome(prompt, first_tokens, now)
+        room = self._room_of[sequence]
+        room.commit = Commit(room.leg.room, prompt, first_tokens, 0.0, room.leg.pairing)
+        room.prefilled_at = now
         self.announce(sequence)
 
     def on_watch(self, message: Watch) -> None:
@@ -70,21 +66,19 @@ class Source:
     def on_ask_commit(self, message: AskCommit, now: float) -> Commit | None:
         """Returns the commit if one was sent, after which this rank can drop the prompt."""
         room = self._rooms.get(message.room)
-        if not room or not (outcome := room.outcome):
+        if not room or not room.commit:
             self._send(message.receiver, CommitRefused(message.room))
             return None
-        waited_ms = (now - outcome.time) * 1000
-        pairing = room.leg.pairing
-        commit = Commit(message.room, outcome.prompt, outcome.first_tokens, waited_ms, pairing)
-        self._send(message.receiver, commit)
-        return commit
+        room.commit.waited_ms = (now - room.prefilled_at) * 1000
+        self._send(message.receiver, room.commit)
+        return room.commit
 
     def unclaimed(self, now: float) -> list[Sequence]:
         """Returns the prefilled prompts whose receivers have not shown up in time."""
         return [
             room.sequence
             for room in self._rooms.values()
-            if not room.receiver and room.outcome and now - room.outcome.time > UNCLAIMED_SECONDS
+            if not room.receiver and room.commit and now - room.prefilled_at > UNCLAIMED_SECONDS
         ]
 
     def tick(self) -> None:

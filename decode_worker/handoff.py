@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -13,32 +14,26 @@ from wire_protocol.rooms import Commit
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class DecodeHandoffs:
     """The `Owner` of a rank's `Receiver`."""
 
-    def __init__(
-        self,
-        scheduler: DecodeScheduler,
-        report: Callable[[AnyEvent], None],
-        fork: Callable[[Sequence, list[TokenReport]], None],
-        end: Callable[[str, Cause | None], None],
-    ) -> None:
-        self._scheduler = scheduler
-        self._report = report
-        self._fork = fork
-        self._end = end
+    scheduler: DecodeScheduler
+    report: Callable[[AnyEvent], None]
+    fork: Callable[[Sequence, list[TokenReport]], None]
+    end: Callable[[str, Cause | None], None]
 
     def on_offered(self, sequence: Sequence) -> None:
-        self._scheduler.expect(sequence)
+        self.scheduler.expect(sequence)
 
     def on_arrived(self, sequence: Sequence, commit: Commit, handoff: HandoffReport) -> None:
         """Reports the first tokens again, in case the source's own report never arrives."""
-        self._report(handoff)
-        self._report(replace(commit.prompt, rid=sequence.rid))  # paired legs have different ids
+        self.report(handoff)
+        self.report(replace(commit.prompt, rid=sequence.rid))  # paired legs have different ids
         for first in commit.first_tokens:
-            self._report(replace(first, rid=sequence.rid))
-        self._fork(sequence, commit.first_tokens)
+            self.report(replace(first, rid=sequence.rid))
+        self.fork(sequence, commit.first_tokens)
 
     def on_lost(self, sequence: Sequence) -> None:
         log.warning("request %s could not pull its KV", sequence.rid)
-        self._end(sequence.rid, Cause.HANDOFF_FAILED)
+        self.end(sequence.rid, Cause.HANDOFF_FAILED)

@@ -1,6 +1,7 @@
 """The source's half of a handoff: offers a prompt's KV, and ends the request once that is taken."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -11,17 +12,12 @@ from wire_protocol.outputs import AnyEvent, Cause, Finish, HandoffReport, Prompt
 from wire_protocol.rooms import AskCommit
 
 
+@dataclass
 class PrefillHandoffs:
-    def __init__(
-        self,
-        source: Source,
-        report: Callable[[AnyEvent], None],
-        end: Callable[[str, Cause | None], None],
-    ) -> None:
-        """`end` drops a request from the rank. With a cause, the router continues it elsewhere."""
-        self._source = source
-        self._report = report
-        self._end = end
+    source: Source
+    report: Callable[[AnyEvent], None]
+    # This drops a request from the rank. With a cause, the router continues it elsewhere.
+    end: Callable[[str, Cause | None], None]
 
     def on_prefilled(
         self,
@@ -37,32 +33,32 @@ class PrefillHandoffs:
         router joins both legs' prompt logprobs, so this leg shows none. It ends at the commit.
         """
         if leg.pairing:
-            self._report(PromptReport(report.rid, report.cached_tokens))
+            self.report(PromptReport(report.rid, report.cached_tokens))
         else:
-            self._report(report)
+            self.report(report)
             for first in first_tokens:
-                self._report(first)
+                self.report(first)
         if leg.pairing or not all(first.finish for first in first_tokens):
-            self._source.finish(prompt, report, first_tokens, now)
+            self.source.finish(prompt, report, first_tokens, now)
         else:
-            self._end(prompt.rid, None)
+            self.end(prompt.rid, None)
 
     def on_ask_commit(self, message: AskCommit, now: float) -> None:
-        if not (commit := self._source.on_ask_commit(message, now)):
+        if not (commit := self.source.on_ask_commit(message, now)):
             return
         if commit.pairing:
-            self._report(HandoffReport(commit.prompt.rid, None, 0, commit.waited_ms))
+            self.report(HandoffReport(commit.prompt.rid, None, 0, commit.waited_ms))
             for first in commit.first_tokens:
-                self._report(replace(first, finish=first.finish or Finish.LENGTH))
-        self._end(commit.prompt.rid, None)
+                self.report(replace(first, finish=first.finish or Finish.LENGTH))
+        self.end(commit.prompt.rid, None)
 
     def revoke_youngest(self) -> bool:
         """Frees the pages of the newest offer that waits to be pulled, if there is one."""
-        if offers := self._source.finished:
-            self._end(offers[-1].rid, Cause.REVOKED)
+        if offers := self.source.finished:
+            self.end(offers[-1].rid, Cause.REVOKED)
         return bool(offers)
 
     def tick(self, now: float) -> None:
-        for prompt in self._source.unclaimed(now):
-            self._end(prompt.rid, Cause.HANDOFF_FAILED)
-        self._source.tick()
+        for prompt in self.source.unclaimed(now):
+            self.end(prompt.rid, Cause.HANDOFF_FAILED)
+        self.source.tick()

@@ -83,22 +83,22 @@ class Link(msgspec.Struct, array_like=True, frozen=True):
     bandwidth: float = 0.0  # bytes a second, for each shard
 
 
-class Heartbeat(Message):
+class Heartbeat(Message, kw_only=True):
     group: str
     dp_rank: int
     role: Role  # the role that the rank started with, or was claimed for
-    pid: int
-    started: float  # tells a restarted rank from its predecessor
+    pid: int = 0
+    started: float = 0.0  # tells a restarted rank from its predecessor
     peer: Peer
     pages: PageCounts
     page_tokens: int
     max_streams: int
     costs: Costs
-    running: int
-    waiting: int
-    step_seconds: float  # how long the step in progress has taken so far
-    peer_list: int  # serial of the last peer list, so all that was sent before it has arrived
-    rids: list[str]  # every request that the rank holds
+    running: int = 0
+    waiting: int = 0
+    step_seconds: float = 0.0  # how long the step in progress has taken so far
+    peer_list: int = 0  # serial of the last peer list, so all that was sent before it has arrived
+    rids: list[str] = []  # every request that the rank holds
     links: dict[str, Link]  # by the incarnation of the source
     links_version: int = 0  # counts the changes to `links`
     omits_links: bool = False  # `links` is left empty, as the router holds this version

@@ -95,15 +95,8 @@ class HeartbeatSender:
         self._links[peer.incarnation] = Link(None, "a handoff failed")
         self._links_version += 1
 
-    def heartbeat(
-        self,
-        pages: PagePool,
-        costs: Costs,
-        running: int,
-        waiting: int,
-        step_seconds: float,
-        rids: list[str],
-    ) -> Heartbeat:
+    def heartbeat(self, pages: PagePool, costs: Costs) -> Heartbeat:
+        """Returns the next heartbeat, for the rank to add the figures of its requests to."""
         identity, settings = self._identity, self._identity.settings
         omits_links = self._links_heard == self._links_version  # they grow with the cluster
         acks, self._acks = self._acks, []
@@ -118,11 +111,7 @@ class HeartbeatSender:
             page_tokens=pages.page_tokens,
             max_streams=settings.max_num_seqs,
             costs=costs,
-            running=running,
-            waiting=waiting,
-            step_seconds=step_seconds,
             peer_list=self._peer_list_serial,
-            rids=rids,
             links={} if omits_links else dict(self._links),
             links_version=self._links_version,
             omits_links=omits_links,

@@ -137,18 +137,16 @@ class Rank:
         self._bootstrap.tick(now)
         self._handoffs.tick(now)
         self._receiver.tick(now)
-        waiting = self._prefill.waiting + self._decode.waiting
         self._cost_model.refit()
         costs, stepped = self._cost_model.costs, now - self._steps[0].began if self._steps else 0.0
         if stepped > STUCK_SECONDS + STUCK_SLOWDOWN * sum(
             costs.of(work_of(step.batch)) for step in self._steps
         ):
             raise RankError(f"A step has been stuck for {stepped:.0f} s.")
-        beat = self._heartbeat.heartbeat(
-            self.pages, costs, self.running, waiting, stepped, [*self._requests.by_rid]
-        )
-        beat.drafts = self._drafting.counts
-        beat.cache_serial = self._cache_serial
+        beat = self._heartbeat.heartbeat(self.pages, costs)
+        beat.running, beat.waiting = self.running, self._prefill.waiting + self._decode.waiting
+        beat.rids, beat.step_seconds = [*self._requests.by_rid], stepped
+        beat.drafts, beat.cache_serial = self._drafting.counts, self._cache_serial
         self._reported_held = max(self._reported_held, beat.pages.held)
         for listener in self._heartbeat.listeners:
             self._send(listener, beat)

@@ -1,6 +1,5 @@
 """NIXL: one-sided reads of the peer's registered pool, over RDMA where the hardware has it."""
 
-import ipaddress
 import os
 import secrets
 import threading
@@ -16,6 +15,7 @@ import numpy as np
 import psutil
 
 from engine_core.kv_cache.kv_pool import KvPool
+from wire_protocol.loopback import is_loopback
 from wire_protocol.ranks import SILENCE_SECONDS
 
 POLL_SECONDS = 0.0001  # while a read is under way
@@ -121,9 +121,8 @@ class _Reader:
 
 def network_devices(host: str) -> list[str]:
     """Returns the interface of `host`, and the RDMA ports. Unless told, UCX listens on all."""
-    with suppress(ValueError):
-        if ipaddress.ip_address(host).is_loopback:
-            return ["lo"]
+    if is_loopback(host):
+        return ["lo"]
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             ports = sorted(RDMA_DEVICES.glob("*/ports/*"))

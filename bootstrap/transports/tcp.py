@@ -101,6 +101,10 @@ class _Reader:
 
     def read(self, sources: list[int], targets: list[int], size: int) -> None:
         count = min(len(self._links), len(sources), len(sources) * size // SHARE_BYTES)
+
+        def fetch_share(index: int) -> None:
+            self._fetch(self._links[index], sources[index::count], targets[index::count], size)
+
         with self._turn:
             try:
                 if count <= 1:
@@ -108,14 +112,7 @@ class _Reader:
                     return
                 # Leaving the block waits for every share, so none writes after `read` has raised.
                 with ThreadPoolExecutor(count, "kv-read") as threads:
-                    shares = [
-                        threads.submit(
-                            self._fetch, link, sources[n::count], targets[n::count], size
-                        )
-                        for n, link in enumerate(self._links[:count])
-                    ]
-                for share in shares:
-                    share.result()
+                    list(threads.map(fetch_share, range(count)))
             except OSError:
                 self._hang_up()  # the next read would get the rest of this one's pages
                 raise

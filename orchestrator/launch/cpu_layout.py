@@ -46,12 +46,12 @@ def on_own_cpus(
     by_memory = machine.free_memory // (
         config.weight_bytes + RANK_OVERHEAD_BYTES + DEFAULT_POOL_BYTES
     )
-    pools = pool_shapes(settings, config, roles)
+    pools = pool_shapes(settings, config, draft, roles)
     default = max(1, min(by_cores, by_memory) // total_shards(pools))
     shapes = group_shapes(group_counts(settings, pools, default))
     shards = total_shards(shapes)
     memory = dict.fromkeys(roles, machine.free_memory // shards)
-    tokens = _pool_tokens(settings, config, shapes, memory, draft)
+    tokens = _pool_tokens(settings, shapes, memory)
     return build_layout(settings, config, shapes, _share_cpus(machine, shards), tokens)
 
 
@@ -62,14 +62,14 @@ def on_cluster_cpus(
     nodes: Sequence[RayNode],
 ) -> Layout:
     roles = pool_roles(settings)
-    counts = group_counts(settings, pool_shapes(settings, config, roles), default=1)
+    counts = group_counts(settings, pool_shapes(settings, config, draft, roles), default=1)
     shapes = group_shapes({pool: count or 1 for pool, count in counts.items()})
     threads = {
         role: asked_cpus(settings, role) or _most_threads(role, shapes, nodes) for role in roles
     }
     memory = {role: _shard_memory(settings, role, threads[role], nodes) for role in roles}
     shares = [CpuShare(threads[shape.role]) for shape in shapes for _ in range(shape.shards)]
-    tokens = _pool_tokens(settings, config, shapes, memory, draft)
+    tokens = _pool_tokens(settings, shapes, memory)
     return build_layout(settings, config, shapes, shares, tokens)
 
 
@@ -89,14 +89,10 @@ def _most_threads(role: Role, shapes: list[Shape], nodes: Sequence[RayNode]) -> 
     roles = {role}.union(*(node.roles for node in nodes if node.cpus))
     shapes = [shape for shape in shapes if shape.role in roles]
     widest = max(shape.shards for shape in shapes)
-    return next(
-        (
-            count
-            for count in range(CORES_PER_RANK, 1, -1)
-            if sum(node.cpus // (count * widest) for node in nodes) >= len(shapes)
-        ),
-        1,
-    )
+    for threads in range(CORES_PER_RANK, 1, -1):
+        if sum(node.cpus // (threads * widest) for node in nodes) >= len(shapes):
+            return threads
+    return 1
 
 
 def _share_cpus(machine: Machine, ranks: int) -> list[CpuShare]:
@@ -121,17 +117,13 @@ def _split_cores(cores: Sequence[Core], ranks: int) -> list[tuple[int, ...]]:
 
 
 def _pool_tokens(
-    settings: ServeSettings,
-    config: ModelConfig,
-    shapes: list[Shape],
-    memory: Mapping[Role, int | None],
-    draft: ModelConfig | None,
+    settings: ServeSettings, shapes: list[Shape], memory: Mapping[Role, int | None]
 ) -> int:
     """Returns the one size of every rank's KV pool, which must fit each role's `memory`.
 
     By default it is `(memory - weights - overhead) / 2`, up to the `DEFAULT_POOL` limits.
     """
-    sizes = {shape.role: shape.leader_bytes(config, draft) for shape in shapes}
+    sizes = {shape.role: (shape.leader_bytes, shape.token_bytes) for shape in shapes}
     limits = [
         (available, weights + RANK_OVERHEAD_BYTES, token_bytes)
         for role, (weights, token_bytes) in sizes.items()

@@ -68,12 +68,12 @@ def choose_shapes(
     If none does, it is the size that leaves the most. `gpu_bytes` is what a shard may use of its
     GPU, and with that unknown, nothing is split.
     """
-    options = [pool_shapes(settings, config, roles)]
+    options = [pool_shapes(settings, config, draft, roles)]
     if not gpu_bytes:
         return options[0]
     for tp_size in range(2, max(host.gpus for host in hosts) + 1):
         with contextlib.suppress(StartupError):  # The model may not divide by this size.
-            options.append(pool_shapes(settings, config, roles, tp_size))
+            options.append(pool_shapes(settings, config, draft, roles, tp_size))
 
     def hold_weights(pools: list[Shape]) -> bool:
         return all(pool.shard.weight_bytes(config) <= gpu_bytes for pool in pools)
@@ -83,7 +83,7 @@ def choose_shapes(
 
     def usefulness(pools: list[Shape]) -> float:
         ours = [pool for pool in pools if not asked_tp_size(settings, pool.role)]
-        return min([1.0, *(_pool_ratio(settings, config, draft, p, gpu_bytes) for p in ours)])
+        return min([1.0, *(_pool_ratio(settings, pool, gpu_bytes) for pool in ours)])
 
     # A test that no size passes is left to the start, which refuses with its cause, or waits.
     for test in (hold_weights, find_gpus):
@@ -126,15 +126,9 @@ def _fewest_groups(settings: ServeSettings, pools: Sequence[Shape]) -> dict[Shap
     }
 
 
-def _pool_ratio(
-    settings: ServeSettings,
-    config: ModelConfig,
-    draft: ModelConfig | None,
-    shape: Shape,
-    gpu_bytes: float,
-) -> float:
+def _pool_ratio(settings: ServeSettings, shape: Shape, gpu_bytes: float) -> float:
     """Returns the tokens of KV that a rank would have room for, over those that it should have."""
-    weight_bytes, token_bytes = shape.leader_bytes(config, draft)
+    weight_bytes, token_bytes = shape.leader_bytes, shape.token_bytes
     room = (gpu_bytes * (1 - OVERHEAD_SHARE) - OVERHEAD_BYTES - weight_bytes) / token_bytes
     useful = min(USEFUL_POOL_TOKENS, math.ceil(USEFUL_POOL_SHARE * gpu_bytes / token_bytes))
     return room / (settings.kv_cache_tokens or max(useful, settings.max_model_len or 0))

@@ -16,17 +16,12 @@ class Shape:
     role: Role
     dp_size: int
     shard: Shard  # This is the first shard of the group.
+    leader_bytes: int  # A rank's fullest shard has these bytes of weights, with the draft model's.
+    token_bytes: int  # One token's KV takes these bytes on that shard.
 
     @property
     def shards(self) -> int:
         return self.dp_size * self.shard.tp_size
-
-    def leader_bytes(self, config: ModelConfig, draft: ModelConfig | None) -> tuple[int, int]:
-        """Returns the bytes of weights, and of one token's KV, on a rank's fullest shard."""
-        weights, token = self.shard.weight_bytes(config), self.shard.kv_bytes_per_token(config)
-        if draft:
-            return weights + draft.weight_bytes, token + draft.kv_bytes_per_token
-        return weights, token
 
 
 def asked_groups(settings: ServeSettings, role: Role) -> int | None:
@@ -48,7 +43,11 @@ def pool_roles(settings: ServeSettings) -> list[Role]:
 
 
 def pool_shapes(
-    settings: ServeSettings, config: ModelConfig, roles: Sequence[Role], default_tp_size: int = 1
+    settings: ServeSettings,
+    config: ModelConfig,
+    draft: ModelConfig | None,
+    roles: Sequence[Role],
+    default_tp_size: int = 1,
 ) -> list[Shape]:
     """Returns one shape for each of `roles`, or raises if the model cannot be split that way."""
     shapes = []
@@ -58,7 +57,9 @@ def pool_shapes(
         tp_size = asked_tp_size(settings, role) or default_tp_size
         shard = Shard(tp_size=tp_size, dp_size=dp_size if config.experts else 1)
         shard.check(config)
-        shapes.append(Shape(role, dp_size, shard))
+        weight_bytes = shard.weight_bytes(config) + (draft.weight_bytes if draft else 0)
+        token_bytes = shard.kv_bytes_per_token(config) + (draft.kv_bytes_per_token if draft else 0)
+        shapes.append(Shape(role, dp_size, shard, weight_bytes, token_bytes))
     return shapes
 
 

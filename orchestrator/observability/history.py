@@ -25,30 +25,29 @@ class Spread(msgspec.Struct):
         return cls(p50, p99, median_low(targets) if targets else None)
 
 
-class Slot(msgspec.Struct):
+class Counts(msgspec.Struct, kw_only=True):
+    output_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    in_target: int = 0
+    judged: int = 0  # This many requests ended that had a target to meet.
+
+
+class Slot(Counts):
     end: float
     seconds: float
     ttft: Spread | None
     gap: Spread | None
-    output_tokens: int
-    prompt_tokens: int
-    cached_tokens: int
-    in_target: int
-    judged: int  # This many requests ended that had a target to meet.
 
 
 @dataclass(slots=True)
 class OpenSlot:
     start: float
+    counts: Counts = field(default_factory=Counts)
     ttfts: list[float] = field(default_factory=list)
     ttft_targets: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
     gap_targets: list[float] = field(default_factory=list)
-    output_tokens: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    in_target: int = 0
-    judged: int = 0
 
 
 class History:
@@ -61,16 +60,6 @@ class History:
 
     def roll(self, now: float) -> None:
         old, self.latest = self.latest, OpenSlot(now)
-        self.slots.append(
-            Slot(
-                end=now,
-                seconds=now - old.start,
-                ttft=Spread.of(old.ttfts, old.ttft_targets),
-                gap=Spread.of(old.gaps, old.gap_targets),
-                output_tokens=old.output_tokens,
-                prompt_tokens=old.prompt_tokens,
-                cached_tokens=old.cached_tokens,
-                in_target=old.in_target,
-                judged=old.judged,
-            )
-        )
+        ttft, gap = Spread.of(old.ttfts, old.ttft_targets), Spread.of(old.gaps, old.gap_targets)
+        counts = msgspec.structs.asdict(old.counts)
+        self.slots.append(Slot(now, now - old.start, ttft, gap, **counts))

@@ -128,7 +128,7 @@ class Monitor:
         self.metrics.waiting.set(self.waiting)
         # Tokens of one step come together, and their gaps of 0 would hide how long a user waits.
         self.history.latest.gaps += gaps[bisect_right(gaps, 0) :]
-        self.history.latest.output_tokens += tokens
+        self.history.latest.counts.output_tokens += tokens
         if self.history.is_due(now := time.monotonic()):
             self.history.roll(now)
 
@@ -166,15 +166,15 @@ class Monitor:
             self._judge(record, ended)
 
     def _count_end(self, record: RequestRecord, now: float) -> None:
-        metrics, slot = self.metrics, self.history.latest
+        metrics, counts = self.metrics, self.history.latest.counts
         self._labelled(metrics.requests, record.outcome).inc()
         if record.outcome is Outcome.COMPLETED:
             metrics.duration.observe(now - record.arrived)
         if record.first_token is not None:
             metrics.prompt_tokens.inc(record.prompt_tokens)
             metrics.cached_tokens.inc(record.cached_tokens)
-            slot.prompt_tokens += record.prompt_tokens
-            slot.cached_tokens += record.cached_tokens
+            counts.prompt_tokens += record.prompt_tokens
+            counts.cached_tokens += record.cached_tokens
         if record.recoveries or record.preemptions:
             metrics.recoveries.inc(record.recoveries)
             metrics.preemptions.inc(record.preemptions)
@@ -199,5 +199,5 @@ class Monitor:
         for target, is_met in met.items():
             self._labelled(self.metrics.targets, target, "met" if is_met else "missed").inc()
         if met:
-            self.history.latest.judged += 1
-            self.history.latest.in_target += all(met.values())
+            self.history.latest.counts.judged += 1
+            self.history.latest.counts.in_target += all(met.values())

@@ -1,4 +1,4 @@
-"""What the dialects need from routing."""
+"""What the dialects need from a router: `Pools`, and the types that its calls take and give."""
 
 from typing import Any, Protocol
 

@@ -247,10 +247,10 @@ class Fleet:
                 rank.heard = now
         return [rank for rank in self if rank.alive and now - rank.heard > SILENCE_SECONDS]
 
-    def frozen(self) -> list[RankView]:
-        """Returns the ranks whose processes should be ended, if they have not ended already."""
+    def frozen(self) -> list[Heartbeat]:
+        """Returns the last heartbeat of each rank that has long been silent, to be restarted."""
         now = self._checked  # This leaves out any time in which the router was not listening.
-        return [rank for rank in self if now is not None and now - rank.heard > FROZEN_SECONDS]
+        return [rank.beat for rank in self if now is not None and now - rank.heard > FROZEN_SECONDS]
 
     def peer_lists(self) -> list[tuple[Address, PeerList]]:
         self.serial += 1

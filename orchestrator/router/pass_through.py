@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from orchestrator.router.fleet import RankView
+from orchestrator.router.fleet import Fleet, RankView
 from orchestrator.router.policy.pins import Pins
 from orchestrator.router.policy.placement import Demand
 from orchestrator.router.policy.placer import Placer
@@ -30,51 +30,50 @@ class Reservation(NamedTuple):
     end_prefill: Callable[[], None]  # Takes the prompt out of the prefill rank's load.
 
 
-class PassThrough:
-    def __init__(self, placer: Placer) -> None:
-        self._placer = placer
+@contextlib.contextmanager
+def reserve(
+    placer: Placer, prompt: bytes, pins: Pins, whole: bool, now: float
+) -> Iterator[Reservation]:
+    """Chooses ranks, and counts a request in their loads until the context ends.
 
-    @contextlib.contextmanager
-    def reserve(self, prompt: bytes, pins: Pins, whole: bool, now: float) -> Iterator[Reservation]:
-        """Chooses ranks, and counts a request in their loads until the context ends.
+    A `whole` request runs both phases on a decode rank. Raises a 503 if a pool is down.
+    """
+    prompt = prompt[:MATCHED_BYTES]
+    tokens, keys = len(prompt) // BYTES_PER_TOKEN, _block_keys(prompt)
+    request = TokenizedGenerateReqInput(
+        sampling_params=SamplingParams(),
+        disagg_prefill_dp_rank=pins.prefill,
+        data_parallel_rank=pins.decode,
+    )
+    demand = Demand(request, tokens, keys, 1, now, math.inf)
+    placement = None if whole else placer.place(demand, now)
+    chosen = placement.decode if placement else placer.place_decode(demand, now)
+    prefill = decode = _require(chosen, Role.DECODE)
+    with contextlib.ExitStack() as prefilling:
+        if not whole:
+            prefill = _require(placement.prefill if placement else None, Role.PREFILL)
+            assert placement
+            prefill.load.add_prompt(placement.prompt)
+            prefilling.callback(prefill.load.prompts.remove, placement.prompt)
+            _remember(placer.fleet, prefill, keys)
+        placer.fleet.move_to_end(prefill, decode)
+        decode.load.streams += 1
+        decode.load.context += tokens
+        try:
+            yield Reservation(prefill, decode, prefilling.close)
+        finally:
+            decode.load.streams -= 1
+            decode.load.context -= tokens
 
-        A `whole` request runs both phases on a decode rank. Raises a 503 if a pool is down.
-        """
-        prompt = prompt[:MATCHED_BYTES]
-        tokens, keys = len(prompt) // BYTES_PER_TOKEN, _block_keys(prompt)
-        request = TokenizedGenerateReqInput(
-            sampling_params=SamplingParams(),
-            disagg_prefill_dp_rank=pins.prefill,
-            data_parallel_rank=pins.decode,
-        )
-        demand = Demand(request, tokens, keys, 1, now, math.inf)
-        placement = None if whole else self._placer.place(demand, now)
-        chosen = placement.decode if placement else self._placer.place_decode(demand, now)
-        prefill = decode = _require(chosen, Role.DECODE)
-        with contextlib.ExitStack() as prefilling:
-            if not whole:
-                prefill = _require(placement.prefill if placement else None, Role.PREFILL)
-                assert placement
-                prefill.load.add_prompt(placement.prompt)
-                prefilling.callback(prefill.load.prompts.remove, placement.prompt)
-                self._remember(prefill, keys)
-            self._placer.fleet.move_to_end(prefill, decode)
-            decode.load.streams += 1
-            decode.load.context += tokens
-            try:
-                yield Reservation(prefill, decode, prefilling.close)
-            finally:
-                decode.load.streams -= 1
-                decode.load.context -= tokens
 
-    def _remember(self, rank: RankView, keys: list[bytes]) -> None:
-        sent, changes = rank.sent_blocks, dict.fromkeys(keys, True)
-        for key in reversed(keys):  # In this order, a prefix outlives its continuations.
-            sent[key] = None
-            sent.move_to_end(key)
-        while len(sent) > REMEMBERED_BLOCKS:
-            changes[sent.popitem(last=False)[0]] = False
-        self._placer.fleet.prefixes.update(rank, changes)
+def _remember(fleet: Fleet, rank: RankView, keys: list[bytes]) -> None:
+    sent, changes = rank.sent_blocks, dict.fromkeys(keys, True)
+    for key in reversed(keys):  # In this order, a prefix outlives its continuations.
+        sent[key] = None
+        sent.move_to_end(key)
+    while len(sent) > REMEMBERED_BLOCKS:
+        changes[sent.popitem(last=False)[0]] = False
+    fleet.prefixes.update(rank, changes)
 
 
 def _require(rank: RankView | None, role: Role) -> RankView:

@@ -7,7 +7,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVarTuple
 
 from engine_core.inputs.tiles import tiles_in
 from orchestrator import tenants
@@ -17,6 +17,7 @@ from orchestrator.router.contract import Listener, RequestHandle
 from orchestrator.router.fleet import Group, RankView, State
 from orchestrator.router.job import Job, check_encodable
 from orchestrator.router.lifecycle import Lifecycle
+from orchestrator.router.policy.pins import Pins
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.profile import Profile
 from orchestrator.router.request_handle import RouterHandle
@@ -35,17 +36,7 @@ MAX_OPEN_PROMPT_TOKENS = 32 << 20  # These take about a gigabyte, as lists.
 DRAIN_POLL_SECONDS = 0.05
 COMMAND_POLL_SECONDS = 0.005
 
-
-class _SurvivingBugs:
-    """Logs an exception, and carries on. Heartbeats mend what the failed event left undone."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        if is_bug := isinstance(error, Exception):
-            log.error("the router could not handle an event", exc_info=error)
-        return is_bug
+Args = TypeVarTuple("Args")
 
 
 class Router:
@@ -75,7 +66,7 @@ class Router:
         self._passing_through: Counter[str] = Counter()  # It counts open requests by tenant.
 
     async def __aenter__(self) -> Self:
-        self.channel.open(self._receive, self._on_hangup)
+        self.channel.open(lambda message: _survive(self._receive, message), self._on_hangup)
         self._ticking = asyncio.create_task(self._tick_for_ever())
         return self
 
@@ -178,10 +169,6 @@ class Router:
         pairs = self._pairs()
         return [r.beat.links[source.peer.incarnation] for r, source in pairs if r.can_pull(source)]
 
-    def frozen(self) -> list[Heartbeat]:
-        """Returns the last heartbeat of each rank that has long been silent, to be restarted."""
-        return [rank.beat for rank in self.fleet.frozen()]
-
     def limit_context(self, tokens: int) -> None:
         if tokens < self.context_length:
             self.context_length = tokens
@@ -202,14 +189,14 @@ class Router:
         """Gives a group no more work, and returns whether it is empty yet."""
         group = self._group(worker)
         self.fleet.set_draining(group, True)
-        return all(self._is_empty(rank) for rank in group.ranks.values())
+        return all(map(self._is_empty, group.ranks.values()))
 
     async def drain(self, worker: str) -> None:
         group = self._group(worker)
-        self.begin_drain(worker)
+        self.fleet.set_draining(group, True)
         while group.draining:
             self.lifecycle.evacuate(group, time.monotonic())
-            if all(self._is_empty(rank) for rank in group.ranks.values()):
+            if all(map(self._is_empty, group.ranks.values())):
                 return
             await asyncio.sleep(DRAIN_POLL_SECONDS)
         raise RequestError(f"{worker} was resumed before it was empty", status=409)
@@ -226,11 +213,10 @@ class Router:
 
     def _check_limits(self, request: TokenizedGenerateReqInput) -> None:
         self._check_open(request.tenant, 1)
-        self.lifecycle.placer.check_pins(request)
+        Pins.of(request).check(self.fleet, self.lifecycle.placer.hands_off)
         jobs, tenant = self.lifecycle.jobs, request.tenant
-        if self._is_over(
-            tenant, MAX_OPEN_PROMPT_TOKENS, self.lifecycle.prompt_tokens, jobs.__getitem__
-        ):
+        tokens = self.lifecycle.prompt_tokens
+        if self._is_over(tenant, MAX_OPEN_PROMPT_TOKENS, tokens, jobs.__getitem__):
             raise self.monitor.refuse("too many prompt tokens are open already", 429, tenant)
         if tiles_in(request) and self._is_over(
             tenant, MAX_OPEN_TILES, sum(map(_tiles, jobs)), _tiles
@@ -251,7 +237,7 @@ class Router:
     def _is_over(
         self, tenant: str, limit: int, total: int, size: Callable[[Job], int], added: int = 1
     ) -> bool:
-        """Whether a tenant that holds `added` beside its jobs, and `total`, is past its share."""
+        """Whether a tenant passes its share of `limit` by adding `added` to everyone's `total`."""
 
         def own() -> int:
             return added + sum(size(j) for j in self.lifecycle.jobs if j.request.tenant == tenant)
@@ -276,29 +262,32 @@ class Router:
         return [(receiver, source) for receiver in receivers for source in sources]
 
     def _receive(self, message: Message) -> None:
-        now = time.monotonic()
-        with _SurvivingBugs():
-            if isinstance(message, StepOutput):
-                self.lifecycle.on_output(message, now)
-            elif isinstance(message, Heartbeat):
-                self.lifecycle.on_heartbeat(message, now)
-                # Only a rank on a GPU knows the size of its pool.
-                self.limit_context(message.pages.total * message.page_tokens)
-                self.expect_ranks(self._expected_ranks)
+        if isinstance(message, StepOutput):
+            self.lifecycle.on_output(message, time.monotonic())
+        elif isinstance(message, Heartbeat):
+            self.lifecycle.on_heartbeat(message, time.monotonic())
+            # Only a rank on a GPU knows the size of its pool.
+            self.limit_context(message.pages.total * message.page_tokens)
+            self.expect_ranks(self._expected_ranks)
 
     def _on_hangup(self, address: Address) -> None:
         for rank in self.fleet:
             if rank.address == address and not self.closing:
-                with _SurvivingBugs():
-                    self.lifecycle.on_death(rank, time.monotonic())
+                _survive(self.lifecycle.on_death, rank, time.monotonic())
 
     async def _tick_for_ever(self) -> None:
         while True:
-            with _SurvivingBugs():
-                self.channel.tick(time.monotonic())
-            with _SurvivingBugs():
-                self.lifecycle.tick(time.monotonic())
+            _survive(self.channel.tick, time.monotonic())
+            _survive(self.lifecycle.tick, time.monotonic())
             await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+def _survive(handler: Callable[[*Args], None], *arguments: *Args) -> None:
+    """Logs a handler's bug, and carries on. Heartbeats mend what the failed event left undone."""
+    try:
+        handler(*arguments)
+    except Exception:
+        log.exception("the router could not handle an event")
 
 
 def _tiles(job: Job) -> int:

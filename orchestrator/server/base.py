@@ -27,7 +27,7 @@ from orchestrator.router.channel import RankChannel
 from orchestrator.router.contract import Pools
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
-from orchestrator.server.progress import Progress
+from orchestrator.server.progress import Progress, curl_line
 from orchestrator.text.chat_template import load_chat_templates
 from orchestrator.text.template_file import check_template, read_template
 from wire_protocol.config.settings import HttpOptions, ModelOptions, RouterOptions
@@ -35,6 +35,7 @@ from wire_protocol.errors import StartupError
 from wire_protocol.request import Address
 
 POLL_SECONDS = 0.05
+_ONE_GROUP = RouterOptions(disaggregate="never")  # A worker's router drives only its own ranks.
 
 HttpSettings = TypeVar("HttpSettings", bound=HttpOptions)
 RouterSettings = TypeVar("RouterSettings", bound=RouterOptions)
@@ -99,6 +100,19 @@ class Server(ABC, Generic[HttpSettings]):
         self._monitor.kv_bytes_per_token = config.kv_bytes_per_token
         return folder, config
 
+    def _router(self, channel: RankChannel, context_length: int, expected_ranks: int) -> Router:
+        settings = self._settings
+        routing = settings if isinstance(settings, RouterOptions) else _ONE_GROUP
+        return Router(
+            channel,
+            disaggregate=routing.disaggregate,
+            targets=Targets(routing.ttft_target, routing.gap_target, settings.request_timeout),
+            context_length=context_length,
+            expected_ranks=expected_ranks,
+            monitor=self._monitor,
+            tenant_count=len(set(settings.api_key)),
+        )
+
     def _service(
         self, pools: Pools, folder: Path, config: ModelConfig, default_name: str
     ) -> Service:
@@ -132,16 +146,12 @@ class Server(ABC, Generic[HttpSettings]):
         """Serves until SIGTERM, and then gives running requests their time to finish."""
         settle_collector()
         self._serving = True
-        self._progress.show_ready(
-            self._listener.url,
-            model_name,
-            chat=chat,
-            needs_key=bool(self._settings.api_key),
-            certificate=self._settings.tls_cert,
-        )
+        url, settings = self._listener.url, self._settings
+        curl = curl_line(url, model_name, chat, bool(settings.api_key), settings.tls_cert)
+        self._progress.show_ready(url, curl)
         await self._drain.wait()
         self._monitor.is_stopping = router.closing = True
-        seconds = self._settings.drain_timeout
+        seconds = settings.drain_timeout
         self._progress.say(f"Stopping: running requests have {seconds:g} s to finish")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -154,18 +164,6 @@ class Server(ABC, Generic[HttpSettings]):
 
 class RouterServer(Server[RouterSettings]):
     """A server that routes between pools, whoever starts their workers."""
-
-    def _router(self, channel: RankChannel, context_length: int, expected_ranks: int) -> Router:
-        settings = self._settings
-        return Router(
-            channel,
-            disaggregate=settings.disaggregate,
-            targets=Targets(settings.ttft_target, settings.gap_target, settings.request_timeout),
-            context_length=context_length,
-            expected_ranks=expected_ranks,
-            monitor=self._monitor,
-            tenant_count=len(set(settings.api_key)),
-        )
 
     @contextlib.asynccontextmanager
     async def _dialects(

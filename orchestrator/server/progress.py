@@ -68,14 +68,11 @@ class Progress:
                 f"at {min(rates) / 1e9:.1f} GB/s or more"
             )
 
-    def show_ready(
-        self, url: str, model_name: str, *, chat: bool, needs_key: bool, certificate: str | None
-    ) -> None:
+    def show_ready(self, url: str, curl: str) -> None:
         self.stop()
         seconds = time.time() - psutil.Process().create_time()
         self.say(f"Ready at {url} after {seconds:.1f} s. Try:", style="bold green")
-        line = curl_line(url, model_name, chat=chat, needs_key=needs_key, certificate=certificate)
-        self.say(f"\n{line}\n")
+        self.say(f"\n{curl}\n")
 
 
 def _counted(count: float, noun: str) -> str:
@@ -83,7 +80,7 @@ def _counted(count: float, noun: str) -> str:
 
 
 def curl_line(
-    url: str, model_name: str, *, chat: bool, needs_key: bool, certificate: str | None = None
+    url: str, model_name: str, chat: bool, needs_key: bool, certificate: str | None = None
 ) -> str:
     body: dict[str, object] = {"model": model_name}
     if chat:

@@ -73,7 +73,7 @@ class RayServer(RouterServer[ServeSettings]):
                 evicted = await deployment.evicted()
                 changes = scaler.decide(time.monotonic(), evicted)
                 await deployment.apply(changes)
-                await deployment.mend(router.live_ranks, router.frozen())
+                await deployment.mend(router.live_ranks, router.fleet.frozen())
             except RayLost:
                 return
             except Exception:

@@ -10,7 +10,6 @@ from pathlib import Path
 from orchestrator.api.http.listener import bind
 from orchestrator.backends.twinpool.membership import (
     WorkerInfo,
-    WorkerState,
     advertised_address,
     cluster_secret,
     secret_tag,
@@ -20,8 +19,8 @@ from orchestrator.launch.draft_model import read_draft
 from orchestrator.launch.hardware import detect_machine
 from orchestrator.launch.layout import Layout
 from orchestrator.launch.processes import RankProcess
-from orchestrator.launch.starts import rank_starts
-from orchestrator.router.policy.targets import Targets
+from orchestrator.launch.rank_settings import rank_settings
+from orchestrator.router.fleet import State
 from orchestrator.router.router import Router
 from orchestrator.server.base import Server
 from orchestrator.standalone.channel import WorkerChannel
@@ -55,15 +54,7 @@ class WorkerServer(Server[WorkerSettings]):
             machine = detect_machine()
             layout = plan_worker(settings, config, machine, draft)
             channel = self._channel = WorkerChannel(settings, host, bootstrap, self._secret)
-            router = channel.router = Router(
-                channel,
-                disaggregate="never",
-                targets=Targets(timeout=settings.request_timeout),
-                context_length=layout.context_length,
-                expected_ranks=settings.dp_size,
-                monitor=self._monitor,
-                tenant_count=len(set(settings.api_key)),
-            )
+            router = channel.router = self._router(channel, layout.context_length, settings.dp_size)
             pools = WorkerPools(settings, channel)
             service = self._service(pools, self._folder, config, settings.model)
             self._model_name = service.model_name
@@ -100,7 +91,7 @@ class WorkerServer(Server[WorkerSettings]):
         (group,), channel, router = layout.groups, self._channel, self._channel.router
         ranks: list[RankProcess] = []
         group = replace(group, id=group.role)  # A router that claims the group renames it.
-        for settings in rank_starts(options, layout, group, channel.address):
+        for settings in rank_settings(options, layout, group, channel.address):
             ranks.append(RankProcess(settings, self._secret))
             self._cleanup.callback(ranks[-1].close)
 
@@ -111,15 +102,15 @@ class WorkerServer(Server[WorkerSettings]):
 
         await self._wait_until_ready(router, check)
         for rank in ranks:
-            self._cleanup.callback(asyncio.create_task(rank.keep_alive(router.frozen)).cancel)
+            self._cleanup.callback(asyncio.create_task(rank.keep_alive(router.fleet.frozen)).cancel)
 
     def _describe(self) -> WorkerInfo:
         channel, model = self._channel, self._settings.model
-        state = WorkerState.READY if self._serving else WorkerState.STARTING
+        state = State.READY if self._serving else State.STARTING
         return WorkerInfo(
             protocol=PROTOCOL_VERSION,
             incarnation=channel.incarnation,
-            state=WorkerState.DRAINING if channel.router.closing else state,
+            state=State.DRAINING if channel.router.closing else state,
             secret_tag=secret_tag(self._secret),
             bootstrap=channel.address,
             router=channel.claim.incarnation if channel.is_claimed else None,

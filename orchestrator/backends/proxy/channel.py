@@ -110,11 +110,4 @@ class HttpChannel(RankChannel):
             max_streams=UNLIMITED,
             costs=NOMINAL_COSTS,
             links=self._links,
-            pid=0,
-            started=0,
-            running=0,
-            waiting=0,
-            step_seconds=0,
-            peer_list=0,
-            rids=[],
         )

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import aiohttp
@@ -23,7 +24,7 @@ from orchestrator.backends.proxy.reply import ClientLeft, JoinedReply
 from orchestrator.backends.proxy.upstream import Json, Refused, Unreachable, Upstream, together
 from orchestrator.observability.record import Outcome
 from orchestrator.router.contract import Route
-from orchestrator.router.pass_through import PassThrough, Reservation
+from orchestrator.router.pass_through import Reservation, reserve
 from orchestrator.router.policy.pins import Pins
 from orchestrator.router.router import Router
 from wire_protocol.errors import RequestError
@@ -40,20 +41,13 @@ _PLACING = (
 _PROMPT_KEYS = ("model", "cache_salt", "tools", "messages", "prompt", "text", "input_ids")
 
 
+@dataclass
 class Gateway:
-    def __init__(
-        self,
-        protocol: HandoffProtocol,
-        router: Router,
-        workers: Mapping[str, HttpWorker],
-        session: aiohttp.ClientSession,
-    ) -> None:
-        self.router = router
-        self.open_parts: dict[Part, str] = {}  # Each maps to the name of its tenant.
-        self._protocol = protocol
-        self._workers = workers
-        self._session = session
-        self._pass_through = PassThrough(router.lifecycle.placer)
+    protocol: HandoffProtocol
+    router: Router
+    workers: Mapping[str, HttpWorker]
+    session: aiohttp.ClientSession
+    open_parts: dict[Part, str] = field(default_factory=dict)  # Each maps to its tenant's name.
 
     def add_routes(self, app: web.Application, models: list[Json]) -> None:
         async def list_models(_: web.Request) -> web.Response:
@@ -68,7 +62,7 @@ class Gateway:
         add_routes(app, Audience.TENANTS, routes)
 
     async def generate(self, http: web.Request) -> web.StreamResponse:
-        given, protocol, tenant = await read_object(http), self._protocol, tenants.current()
+        given, protocol, tenant = await read_object(http), self.protocol, tenants.current()
         Fields(given).take("stream", bool)
         pins = self._pins(Fields(given), http)
         body = {key: value for key, value in given.items() if key not in _PLACING}
@@ -101,21 +95,21 @@ class Gateway:
     async def broadcast(self, http: web.Request, body: Json) -> None:
         """Posts `body` to the request's own path, on every worker that is up."""
         async with together() as calls:
-            for worker in self._workers.values():
+            for worker in self.workers.values():
                 if worker.beats:
-                    calls.create_task(Upstream.of(self._session, http).send(worker, body))
+                    calls.create_task(Upstream.of(self.session, http).send(worker, body))
 
     async def _ask_any_worker(self, http: web.Request) -> web.Response:
-        body, upstream = await read_object(http), Upstream.of(self._session, http)
+        body, upstream = await read_object(http), Upstream.of(self.session, http)
         for rank in self.router.fleet.pool(None, None):
-            return json_response(await upstream.fetch(self._workers[rank.group.id], body))
+            return json_response(await upstream.fetch(self.workers[rank.group.id], body))
         raise RequestError("no worker is up to take this request", status=503)
 
     async def _answer(
         self, http: web.Request, parts: list[Part], pins: Pins, reply: JoinedReply
     ) -> web.StreamResponse:
         monitor, targets = self.router.monitor, self.router.fleet.targets
-        upstream = Upstream.of(self._session, http)
+        upstream = Upstream.of(self.session, http)
         try:
             async with asyncio.timeout(targets.timeout), together() as group:
                 for part in parts:
@@ -134,17 +128,17 @@ class Gateway:
     async def _run(self, upstream: Upstream, part: Part, pins: Pins, reply: JoinedReply) -> None:
         """Runs one part. A lost worker costs the client nothing if it has seen none of the part."""
         prompt = encode([part.body.get(key) for key in _PROMPT_KEYS])
-        whole, record = self._protocol.runs_whole(part.body), reply.record
-        placed_by = pins if self._protocol.reports_dp_size else Pins(None, None)
+        whole, record = self.protocol.runs_whole(part.body), reply.record
+        placed_by = pins if self.protocol.reports_dp_size else Pins(None, None)
         for attempt in range(1, MAX_ATTEMPTS + 1):
             now = time.monotonic()
             try:
-                with self._pass_through.reserve(prompt, placed_by, whole, now) as ranks:
+                with reserve(self.router.lifecycle.placer, prompt, placed_by, whole, now) as ranks:
                     record.dispatched = record.dispatched or now
                     record.place(ranks.prefill.name, ranks.decode.name)
                     handoff = self._handoff(upstream, part, pins, ranks, reply)
                     handoff.route.attempts = attempt
-                    await self._protocol.hand_off(handoff)
+                    await self.protocol.hand_off(handoff)
                     return
             except Unreachable:
                 if attempt == MAX_ATTEMPTS or part in reply.begun:
@@ -154,9 +148,9 @@ class Gateway:
     def _handoff(
         self, upstream: Upstream, part: Part, pins: Pins, ranks: Reservation, reply: JoinedReply
     ) -> HttpHandoff:
-        if self._protocol.reports_dp_size:
+        if self.protocol.reports_dp_size:
             pins = Pins(ranks.prefill.dp_rank, ranks.decode.dp_rank)
-        prefill, decode = (self._workers[rank.group.id] for rank in (ranks.prefill, ranks.decode))
+        prefill, decode = (self.workers[rank.group.id] for rank in (ranks.prefill, ranks.decode))
         route = Route(
             prefill_worker=prefill.listed.id,
             prefill_dp_rank=pins.prefill,
@@ -175,7 +169,7 @@ class Gateway:
         spelling: dict[str, str] = {}
         decode = take_rank(body, http, spelling)
         pins = Pins(body.take("disagg_prefill_dp_rank", int), decode)
-        if self._protocol.reports_dp_size:
+        if self.protocol.reports_dp_size:
             with spelled_as(spelling):
                 pins.check(self.router.fleet, hands_off=True)
         return pins

@@ -13,11 +13,11 @@ from orchestrator.backends.base import Backend, Connection, ListedWorker, UnfitW
 from orchestrator.backends.twinpool.channel import MailboxChannel
 from orchestrator.backends.twinpool.membership import (
     WorkerInfo,
-    WorkerState,
     advertised_address,
     cluster_secret,
     secret_tag,
 )
+from orchestrator.router.fleet import State
 from orchestrator.router.router import Router
 from wire_protocol.config.settings import ModelOptions, RouteSettings
 from wire_protocol.errors import RequestError
@@ -62,7 +62,7 @@ class TwinpoolBackend(Backend[WorkerInfo]):
             raise UnfitWorker(
                 f"{worker.url} advertises a loopback address. Set its --advertise-host."
             )
-        return info.state is WorkerState.READY and info.fingerprint is not None
+        return info.state is State.READY and info.fingerprint is not None
 
     def connect(
         self, listed: list[ListedWorker], ready: dict[ListedWorker, WorkerInfo]
@@ -82,12 +82,12 @@ class TwinpoolBackend(Backend[WorkerInfo]):
         return Connection(channel, first.model_name, context_length, (model, options))
 
     def update(self, router: Router, worker: ListedWorker, info: WorkerInfo | None) -> int:
-        if not info or info.state is WorkerState.STARTING or info.fingerprint is None:
+        if not info or info.state is State.STARTING or info.fingerprint is None:
             return 0
         if info.context_length < router.context_length:
             log.warning("%s limits sequences to %d tokens", worker.url, info.context_length)
             router.limit_context(info.context_length)
-        is_leaving = may_leave = info.state is WorkerState.DRAINING
+        is_leaving = may_leave = info.state is State.DRAINING
         with contextlib.suppress(RequestError):  # It is raised if none of its ranks has joined.
             if is_leaving:
                 may_leave = router.begin_drain(worker.id)

@@ -1,7 +1,6 @@
 """How a router and workers that were started apart find and trust each other."""
 
 import contextlib
-import enum
 import hashlib
 import os
 import secrets
@@ -12,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.router.fleet import State
 from wire_protocol.config.settings import ClusterOptions
 from wire_protocol.errors import StartupError
 from wire_protocol.loopback import is_loopback
@@ -20,18 +20,12 @@ from wire_protocol.request import Address
 SHORTEST_SECRET = 16
 
 
-class WorkerState(enum.StrEnum):
-    STARTING = "starting"
-    READY = "ready"
-    DRAINING = "draining"
-
-
 class WorkerInfo(msgspec.Struct, kw_only=True):
     """What a worker tells `twinpool route`, under the key `twinpool` of `/server_info`."""
 
     protocol: int
     incarnation: str
-    state: WorkerState
+    state: State
     secret_tag: str
     bootstrap: Address
     router: str | None  # This is the incarnation of the router that it serves.

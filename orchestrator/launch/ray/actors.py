@@ -10,8 +10,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.launch.layout import GroupLayout, Layout
+from orchestrator.launch.rank_settings import rank_settings
 from orchestrator.launch.ray.labels import Selector, describe
-from orchestrator.launch.starts import rank_starts
 from wire_protocol.config.settings import EngineOptions
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Heartbeat, RankSettings, Role
@@ -27,14 +27,11 @@ class Launch:
 
     options: EngineOptions
     router: Address
-    secret: bytes
+    secret: bytes = field(repr=False)
     environment: dict[str, str]
     # A private cluster has one logical CPU for each rank, so that Ray starts no spare workers.
     reserve_threads: bool
     selectors: dict[Role, Selector] = field(default_factory=dict)
-
-    def __repr__(self) -> str:
-        return f"Launch(model={self.options.model!r}, ...)"  # It must never show the secret.
 
 
 class RankActors:
@@ -131,7 +128,7 @@ class RankActors:
 
     def _starts(self, group: GroupLayout) -> list[RankSettings]:
         group = replace(group, gpus=())  # Ray chooses the GPUs.
-        return rank_starts(self._launch.options, self._layout, group, self._launch.router)
+        return rank_settings(self._launch.options, self._layout, group, self._launch.router)
 
     def _bundle(self, settings: RankSettings) -> dict[str, float]:
         cpus = settings.threads if self._launch.reserve_threads else None

@@ -5,11 +5,16 @@ from typing import NamedTuple
 from orchestrator.router.fleet import Fleet
 from wire_protocol.errors import RequestError
 from wire_protocol.ranks import Role
+from wire_protocol.request import TokenizedGenerateReqInput
 
 
 class Pins(NamedTuple):
     prefill: int | None  # This is the request's `disagg_prefill_dp_rank`.
     decode: int | None  # This is its `data_parallel_rank`.
+
+    @classmethod
+    def of(cls, request: TokenizedGenerateReqInput) -> "Pins":
+        return cls(request.disagg_prefill_dp_rank, request.data_parallel_rank)
 
     @property
     def are_unset(self) -> bool:

@@ -58,9 +58,8 @@ class Candidates:
     colocate: bool = False  # A handoff has failed, so the decode rank should prefill too.
 
     def __post_init__(self) -> None:
-        request = self.demand.request
-        self.pins = Pins(request.disagg_prefill_dp_rank, request.data_parallel_rank)
-        self.max_output_tokens = request.sampling_params.max_new_tokens or 0
+        self.pins = Pins.of(self.demand.request)
+        self.max_output_tokens = self.demand.request.sampling_params.max_new_tokens or 0
         self._prefix_pages, holders = self.fleet.prefixes.deepest(self.demand.keys)
         self._holders = list(islice(reversed(holders), thresholds.SAMPLED_HOLDER_RANKS))
         self._can_decode: dict[RankView, bool] = {}

@@ -7,12 +7,10 @@ from orchestrator.router.fleet import Fleet, RankView
 from orchestrator.router.policy import thresholds
 from orchestrator.router.policy.load import chunk_share
 from orchestrator.router.policy.load_stats import LoadStats
-from orchestrator.router.policy.pins import Pins
 from orchestrator.router.policy.placement import Candidates, Demand, Placement
 from orchestrator.router.policy.roles import decode_fullness
 from orchestrator.router.policy.strategies import Strategy, colocated, disaggregated, packed
 from wire_protocol.ranks import Role
-from wire_protocol.request import TokenizedGenerateReqInput
 
 
 class Placer:
@@ -22,10 +20,6 @@ class Placer:
         self.is_flexible = disaggregate == "auto"
         self.load_stats = LoadStats(fleet, roles_are_kept=disaggregate == "always")
         self._candidates = partial(Candidates, fleet, self.load_stats, rng, disaggregate)
-
-    def check_pins(self, request: TokenizedGenerateReqInput) -> None:
-        pins = Pins(request.disagg_prefill_dp_rank, request.data_parallel_rank)
-        pins.check(self.fleet, self.hands_off)
 
     def place(self, demand: Demand, now: float, colocate: bool = False) -> Placement | None:
         """Returns the best placement, or None if no rank that may take the request is up."""

@@ -50,7 +50,6 @@ def prompt_for(item: Item) -> str:
     """Returns the item's text. Within a run, equal blocks are equal words."""
     words = []
     for block, tokens in item.pieces():
-        words += random.Random(None if block is None else f"{_RUN} {block}").choices(
-            WORDS, k=tokens
-        )
+        draws = random.Random(None if block is None else f"{_RUN} {block}")
+        words += draws.choices(WORDS, k=tokens)
     return " ".join(words)

@@ -9,8 +9,8 @@ from orchestrator.launch.bounds import Bounds, at_maximum
 from orchestrator.launch.hardware import ACCELERATOR_LABEL, Card, Machine
 from orchestrator.launch.layout import GIB, RayNode
 from orchestrator.launch.plan import plan_cluster, plan_machine
+from orchestrator.launch.rank_settings import rank_settings
 from orchestrator.launch.ray.labels import select_nodes
-from orchestrator.launch.starts import rank_starts
 from orchestrator.server.progress import Progress
 from orchestrator.standalone.share import plan_worker
 from wire_protocol.config.settings import ServeSettings, WorkerSettings
@@ -84,7 +84,7 @@ def summary(layout):
 
 def gpu_shares(settings, layout):
     router = Address("127.0.0.1", 0)
-    return [s.gpu_share for g in layout.groups for s in rank_starts(settings, layout, g, router)]
+    return [s.gpu_share for g in layout.groups for s in rank_settings(settings, layout, g, router)]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from engine_core.config.model import ModelConfig
 from orchestrator.launch.hardware import Card, Machine, visible_gpus
 from orchestrator.launch.layout import GIB, RayNode
 from orchestrator.launch.plan import plan_cluster, plan_machine
-from orchestrator.launch.starts import rank_starts
+from orchestrator.launch.rank_settings import rank_settings
 from tests.support.server import serve, wait_until
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.config.settings import ServeSettings
@@ -34,7 +34,9 @@ def plan(mixtral):
         config = replace(ModelConfig.load(mixtral), **changes or {})
         settings = ServeSettings(model="m", **options)
         layout = plan_machine(settings, config, machine)
-        return [s for group in layout.groups for s in rank_starts(settings, layout, group, ROUTER)]
+        return [
+            s for group in layout.groups for s in rank_settings(settings, layout, group, ROUTER)
+        ]
 
     return plan
 

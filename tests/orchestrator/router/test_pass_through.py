@@ -6,7 +6,7 @@ import pytest
 from orchestrator.backends.base import ListedWorker
 from orchestrator.backends.proxy.channel import HttpChannel, HttpWorkerInfo
 from orchestrator.router.lifecycle import Lifecycle
-from orchestrator.router.pass_through import PassThrough
+from orchestrator.router.pass_through import reserve
 from orchestrator.router.policy.load import Load
 from orchestrator.router.policy.pins import Pins
 from orchestrator.router.policy.targets import Targets
@@ -18,7 +18,7 @@ from wire_protocol.ranks import Role
 def test_requests_keep_to_live_ranks_and_pins_and_leave_no_load(seed):
     rng, channel = random.Random(seed), HttpChannel()
     lifecycle = Lifecycle("always", Targets(), channel.send, rng)
-    fleet, pass_through = lifecycle.fleet, PassThrough(lifecycle.placer)
+    fleet = lifecycle.fleet
 
     def on_hangup(address):
         lifecycle.on_death(next(rank for rank in fleet if rank.address == address), 0)
@@ -35,7 +35,7 @@ def test_requests_keep_to_live_ranks_and_pins_and_leave_no_load(seed):
             running.pop(rng.randrange(len(running))).close()
         pins, whole = Pins(*rng.choices([None, 0, 1], k=2)), rng.random() < 0.2
         prompt = rng.choice([b"a", b"b"]) * rng.randrange(3000)
-        reserving = pass_through.reserve(prompt, pins, whole, 0)
+        reserving = reserve(lifecycle.placer, prompt, pins, whole, 0)
         if not fleet.pool(Role.DECODE, None) or not (whole or fleet.pool(Role.PREFILL, None)):
             with pytest.raises(RequestError, match="worker is up"), reserving:
                 pass

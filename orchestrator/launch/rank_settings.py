@@ -6,7 +6,7 @@ from wire_protocol.ranks import RankSettings
 from wire_protocol.request import Address
 
 
-def rank_starts(
+def rank_settings(
     options: EngineOptions, layout: Layout, group: GroupLayout, router: Address
 ) -> list[RankSettings]:
     """Returns the settings of a group's leading processes. Each starts its own TP and EP peers."""
