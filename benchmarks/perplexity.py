@@ -19,8 +19,8 @@ from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.distributed.sharding import Shard
 from engine_core.kv_cache.kv_pool import HostKvPool
 from engine_core.kv_cache.page_tables import TableWrite
-from engine_core.loading.model_files import fetch_model
-from engine_core.loading.weights import FileCheckpoint
+from engine_core.loading.model_files import fetch_model, weight_files
+from engine_core.loading.weights import Checkpoint
 from engine_core.models.decoder import Decoder
 from engine_core.ops.cpu.backend import CpuOps
 from engine_core.ops.interface import Matrix
@@ -71,7 +71,7 @@ def load_variants(folder: Path, device: str) -> list[Variant]:
     config = ModelConfig.load(folder, "fp8")
     if device == "cpu" and not config.experts:
         ops = EmulatedFp8(config, HostKvPool(config.cache_specs, PAGES))
-        decoder = Decoder(config, FileCheckpoint(folder), ops, ProcessGroups(Shard()))
+        decoder = Decoder(config, Checkpoint(weight_files(folder)), ops, ProcessGroups(Shard()))
         variants.append(Variant("fp8, emulated", ops, decoder))
     return variants
 

@@ -36,9 +36,7 @@ class Sequence:
     dropped: bool = False  # The rank is done with it, so work on other threads may stop.
     # The runner keeps caches here, such as penalty counts, and rebuilds any missing or stale one.
     derived: dict[str, Any] = field(default_factory=dict)
-    in_flight: list["Span"] = field(
-        default_factory=list
-    )  # These are in unfinished steps, in order.
+    in_flight: list["Span"] = field(default_factory=list)  # These are unfinished, in order.
 
     def __post_init__(self) -> None:
         for flat in (self.tokens, self.page_keys, self.request.input_ids or []):

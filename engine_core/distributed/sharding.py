@@ -57,8 +57,6 @@ class Shard:
 
     def weight_bytes(self, config: ModelConfig) -> int:
         """Returns the size of a leading shard's slices, and of the whole embeddings and head."""
-        if self.count == 1:
-            return config.weight_bytes
         experts = config.experts
         if experts:
             experts = replace(experts, count=-(-experts.count // self.count))

@@ -59,8 +59,7 @@ class KvPool(ABC):
     def copy_page(self, source: int, target: int) -> None:
         self.tensor[target] = self.tensor[source]
 
-    @abstractmethod
-    def adopt_thread(self) -> None:
+    def adopt_thread(self) -> None:  # noqa: B027 (host memory needs nothing)
         """Lets a library reach the pool by its address, from the calling thread."""
 
     @abstractmethod
@@ -79,9 +78,6 @@ class HostKvPool(KvPool):
     """A pool in host memory, which peers on the same host can map through `fd`."""
 
     transposes_keys = True
-
-    def adopt_thread(self) -> None:
-        pass
 
     def read(self, offsets: list[int], size: int, take: Visit) -> None:
         for offset in offsets:

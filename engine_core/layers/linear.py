@@ -37,9 +37,8 @@ class RowParallelLinear:
         self._leads = scope.process_groups.shard.leads
         whole = load_projection(scope, scope.config.hidden_size, count * width, bias)
         own = whole.method.select_inputs(whole, scope.own_slice(count, width))
-        self._matrix = scope.ops.matrix(
-            own if self._leads else own._replace(bias=None), exact=exact
-        )
+        own = own if self._leads else own._replace(bias=None)
+        self._matrix = scope.ops.matrix(own, exact=exact)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> None:
         # Only the leader keeps the residual and the bias, so that the sum counts them once.

@@ -7,7 +7,7 @@ from engine_core.layers.scope import Scope
 from engine_core.ops.interface import ForwardBatch
 
 # The last layers cancel the first position's huge activation, which magnifies rounding. So the
-# MLPs of this fraction of the layers, counted from the end, are exact.
+# MLPs of this fraction of the layers, counted from the end, are `exact` matrices.
 EXACT_FRACTION = 1 / 16
 
 

@@ -1,7 +1,6 @@
 """Reads a safetensors checkpoint, and checks it against what the decoder asks for."""
 
 import re
-from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -10,46 +9,18 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine_core.loading.model_files import weight_files
 from wire_protocol.errors import StartupError
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP16_MAX = torch.finfo(torch.float16).max
 
 
-class Checkpoint(ABC):
-    @abstractmethod
-    def __contains__(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def take(self, name: str, *shape: int) -> Tensor:
-        """Returns a tensor of floats, and raises if it is missing or has another shape."""
-
-    @abstractmethod
-    def take_packed(
-        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, dummy: int | None = None
-    ) -> Tensor:
-        """Returns a quantized tensor. Dummy weights fill it with `dummy`, or else at random."""
-
-    @abstractmethod
-    def refuse_the_rest(self) -> None:
-        """Raises if a tensor was not taken."""
-
-    @abstractmethod
-    def digest(self, part: int, parts: int) -> int:
-        """Checks and hashes a share of the tensors. All shares XOR to one value for any `parts`."""
-
-    def state_of(self, module: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
-        wanted = module.state_dict().items()
-        return {name: self.take(prefix + name, *tensor.shape) for name, tensor in wanted}
-
-
-class FileCheckpoint(Checkpoint):
+class Checkpoint:
     """Its tensors are views of the mapped files: only what is copied from them is ever read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, paths: list[Path]) -> None:
         self._files: dict[str, tuple[Any, str]] = {}
-        for path in weight_files(folder):
+        for path in paths:
             try:
                 file: Any = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
@@ -63,20 +34,18 @@ class FileCheckpoint(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        return self._take(name, shape, FLOAT_TYPES)
-
-    def take_packed(
-        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, dummy: int | None = None
+    def take(
+        self, name: str, *shape: int, packed: bool = False, dummy: int | None = None
     ) -> Tensor:
-        return self._take(name, shape, (dtype,))
+        """Returns a tensor of floats, and raises if it is missing or has another shape.
 
-    def _take(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        A `packed` one has bytes instead. Dummy weights fill those with `dummy`, if it is given.
+        """
         if name not in self._files:
             raise StartupError(f"The checkpoint lacks the tensor {name}.")
         self._unread.pop(name, None)
         tensor = self._view(name)
-        if tensor.dtype not in dtypes:
+        if tensor.dtype not in ((torch.uint8,) if packed else FLOAT_TYPES):
             raise StartupError(f"The tensor {name} has the unsupported type {tensor.dtype}.")
         if tensor.shape != shape:
             raise StartupError(
@@ -85,13 +54,18 @@ class FileCheckpoint(Checkpoint):
             )
         return tensor
 
+    def state_of(self, module: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
+        wanted = module.state_dict().items()
+        return {name: self.take(prefix + name, *tensor.shape) for name, tensor in wanted}
+
     def refuse_the_rest(self) -> None:
-        # Every layer has the same tensors, so the error names only one of each kind.
+        """Raises if a tensor was not taken. As layers repeat, it names only one of each kind."""
         kinds = {re.sub(r"\d+", "", name): name for name in reversed(self._unread)}
         if names := ", ".join(sorted(kinds.values())):
             raise StartupError(f"The checkpoint has tensors that would go unused: {names}.")
 
     def digest(self, part: int, parts: int) -> int:
+        """Checks and hashes a share of the tensors. All shares XOR to one value for any `parts`."""
         digest = 0
         for name in sorted(self._files)[part::parts]:
             tensor = self._view(name)
@@ -112,30 +86,21 @@ class RandomCheckpoint(Checkpoint):
     """The weights of `--load-format dummy`. A tensor's name is its seed, so that ranks agree."""
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__([])
         self._generator = torch.Generator(device)
 
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+    def take(
+        self, name: str, *shape: int, packed: bool = False, dummy: int | None = None
+    ) -> Tensor:
+        generator = self._generator.manual_seed(_seed(name))
+        dtype = torch.uint8 if packed else torch.bfloat16
+        tensor = torch.empty(shape, dtype=dtype, device=generator.device)
+        if packed:
+            return tensor.random_(generator=generator) if dummy is None else tensor.fill_(dummy)
         if len(shape) < 2:
             return tensor.fill_(name.endswith("weight"))  # A norm is ones, and a bias is zeros.
         bound = (3 * shape[0] / tensor.numel()) ** 0.5  # This makes outputs as large as inputs.
-        return tensor.uniform_(-bound, bound, generator=self._generator.manual_seed(_seed(name)))
-
-    def take_packed(
-        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, dummy: int | None = None
-    ) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self._generator.device)
-        generator = self._generator.manual_seed(_seed(name))
-        return tensor.random_(generator=generator) if dummy is None else tensor.fill_(dummy)
-
-    def refuse_the_rest(self) -> None:
-        pass
-
-    def digest(self, part: int, parts: int) -> int:
-        return 0
+        return tensor.uniform_(-bound, bound, generator=generator)
 
 
 def _seed(name: str) -> int:

@@ -1,6 +1,7 @@
 """What layers and backends hand each other. Activations are contiguous, of [rows, columns]."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,27 +30,25 @@ class LogitsIndices(NamedTuple):
     metadata: Metadata
 
 
+@dataclass(slots=True, eq=False)
 class ForwardBatch:
     """The state of one forward pass, which every layer is given."""
 
-    def __init__(
-        self,
-        residual: Tensor,
-        metadata: Metadata,
-        dp_rows: list[int],
-        scratch: Callable[[str, int, int], Tensor],
-    ) -> None:
-        self.residual, self.rows = residual, len(residual)
-        self.metadata = metadata
-        self.dp_rows = dp_rows  # Each rank that shares our experts has this many rows.
-        self.logits_indices: LogitsIndices | None = None
-        self._scratch = scratch
-        self._buffers: dict[tuple[str, int], Tensor] = {}
+    residual: Tensor
+    metadata: Metadata
+    dp_rows: list[int]  # Each rank that shares our experts has this many rows.
+    scratch: Callable[[str, int, int], Tensor]
+    logits_indices: LogitsIndices | None = None
+    _buffers: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return self.residual.shape[0]
 
     def buffer(self, name: str, width: int, zeroed: bool = False) -> Tensor:
         """Returns memory for an activation. All layers that give the same name share it."""
         if (buffer := self._buffers.get((name, width))) is None:
-            buffer = self._buffers[name, width] = self._scratch(name, self.rows, width)
+            buffer = self._buffers[name, width] = self.scratch(name, self.rows, width)
             if zeroed:
                 buffer.zero_()
         return buffer
@@ -58,6 +57,6 @@ class ForwardBatch:
         """Drops the rows that `logits_indices` does not list, and returns its indices."""
         assert self.logits_indices
         (rows, self.metadata), self.logits_indices = self.logits_indices, None
-        self.residual, self.rows = self.residual[rows], len(rows)
+        self.residual = self.residual[rows]
         self._buffers = {key: buffer[: self.rows] for key, buffer in self._buffers.items()}
         return rows

@@ -9,7 +9,7 @@ from engine_core.loading.weights import Checkpoint
 
 
 class LinearMethod:
-    """Other formats override what differs. With these alone, a format runs on every backend."""
+    """Other formats override what differs. With these alone, a format runs in plain torch."""
 
     def load(self, checkpoint: Checkpoint, name: str, outputs: int, inputs: int) -> "Projection":
         return Projection(checkpoint.take(f"{name}.weight", outputs, inputs), method=self)

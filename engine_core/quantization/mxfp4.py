@@ -21,10 +21,10 @@ class Mxfp4Method(LinearMethod):
         self, checkpoint: Checkpoint, name: str, experts: int, outputs: int, inputs: int
     ) -> Projection:
         shape = experts, outputs, inputs // MXFP4_BLOCK
-        blocks = checkpoint.take_packed(f"{name}_blocks", (*shape, MXFP4_BLOCK // 2), torch.uint8)
+        blocks = checkpoint.take(f"{name}_blocks", *shape, MXFP4_BLOCK // 2, packed=True)
         # With this scale, random codes give outputs that are as large as the inputs.
         dummy = SCALE_OF_ONE - round(math.log2(E2M1_RMS * inputs**0.5))
-        scales = checkpoint.take_packed(f"{name}_scales", shape, torch.uint8, dummy)
+        scales = checkpoint.take(f"{name}_scales", *shape, packed=True, dummy=dummy)
         return Projection(blocks.flatten(2), method=self, scales=scales)
 
     def dequantize(self, values: Tensor, scales: Tensor | None) -> Tensor:

@@ -19,7 +19,8 @@ from engine_core.distributed.sharding import Shard
 from engine_core.inputs.embedder import Embedder
 from engine_core.kv_cache.kv_pool import HostKvPool, KvPool
 from engine_core.kv_cache.page_tables import TableWrite
-from engine_core.loading.weights import FileCheckpoint, RandomCheckpoint
+from engine_core.loading.model_files import weight_files
+from engine_core.loading.weights import Checkpoint, RandomCheckpoint
 from engine_core.models.decoder import Decoder
 from engine_core.ops.interface import Segment
 from engine_core.ops.reference.backend import Ops
@@ -82,15 +83,13 @@ class Engine:
         self.step_tokens = max_num_batched_tokens or self.ops.step_tokens
         place = self.pool.tensor.device
         self.process_groups = ProcessGroups(shard, rendezvous, on_gpu=place.type == "cuda")
-        checkpoint = RandomCheckpoint(place) if dummy else FileCheckpoint(folder)
+        checkpoint = RandomCheckpoint(place) if dummy else Checkpoint(weight_files(folder))
         self.decoder = Decoder(config, checkpoint, self.ops, self.process_groups)
         if shard.leads:
             self.embedder = Embedder(config, checkpoint, self.decoder)
             checkpoint.refuse_the_rest()
-        digests = self.process_groups.compare(
-            "weights", checkpoint.digest(shard.index, shard.count)
-        )
-        weights = functools.reduce(operator.xor, digests)
+        digest = checkpoint.digest(shard.index, shard.count)
+        weights = functools.reduce(operator.xor, self.process_groups.compare("weights", digest))
         identity = f"{config.computation} {weights} {self.pool.layout}"
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
         self.graphs: StepGraphs | None = None
@@ -203,10 +202,10 @@ def _backend(
         from engine_core.ops.cuda.backend import CudaOps
         from engine_core.ops.cuda.pool import GpuKvPool
 
-        gpu_pool = GpuKvPool(config.cache_specs, 1, gpu)
         if reference:
             assert pages
-            gpu_pool.resize(pages)
+            gpu_pool = GpuKvPool(config.cache_specs, pages, gpu)
             return gpu_pool, Ops(config, gpu_pool)
+        gpu_pool = GpuKvPool(config.cache_specs, 1, gpu)  # It grows once the weights are in.
         return gpu_pool, CudaOps(config, gpu_pool, tables)
     raise StartupError(f"The device {device} is not supported. Use --device cpu or cuda.")

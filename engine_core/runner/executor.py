@@ -51,7 +51,7 @@ class Executor:
                 (table, span.start, span.end + len(span.draft))
                 for table, span in zip(tables, spans, strict=True)
             ]
-            with self._together():
+            with self._in_lockstep():
                 rows = self._tp_group.agree(len(x))
             step = Step(
                 copies=copies,
@@ -77,7 +77,7 @@ class Executor:
         def wait() -> None:
             with self._on_device():
                 own()
-            with self._together():
+            with self._in_lockstep():
                 others()
 
         return wait
@@ -97,7 +97,7 @@ class Executor:
             raise
 
     def _launch(self, step: Step, x: Tensor, rewinds: Tensor | None) -> tuple[Tensor, set[int]]:
-        with self._together():
+        with self._in_lockstep():
             self._tp_group.order(step)
             return self._engine.forward(step, x, rewinds)
 
@@ -109,7 +109,8 @@ class Executor:
             raise RankError(f"Its device has failed: {error!r}") from error
 
     @contextmanager
-    def _together(self) -> Iterator[None]:
+    def _in_lockstep(self) -> Iterator[None]:
+        """An error in here ends a group of processes, as the others may be in a collective."""
         try:
             yield
         except Exception as error:

@@ -10,7 +10,6 @@ log = logging.getLogger(__name__)
 
 
 def run_isolated(runner: Runner, batch: Batch) -> list[SpanResult]:
-    """Runs a batch so that a request which breaks the step fails alone."""
     try:
         return runner.run(batch)
     except RankError:

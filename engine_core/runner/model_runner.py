@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import Batch, Sequence, Span, SpanResult
+from engine_core.kv_cache.page_keys import scored_from
 from engine_core.models.decoder import DeviceTokens
 from engine_core.ops.transfers import download, upload, upload_indices
 from engine_core.runner.engine import Engine
 from engine_core.runner.executor import Executor, TpGroup
 from engine_core.sampling.sampler import Draws, Sampler
-from engine_core.sampling.verification import draw_while_right
+from engine_core.sampling.verification import draw_and_verify
 from wire_protocol.errors import RequestError
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
@@ -183,7 +184,7 @@ class Runner:
             if len(rows) < len(hidden):
                 hidden = hidden[upload_indices(rows, hidden.device)]
             spans = [span for span, _ in drawing]
-            draws = draw_while_right(self._sampler, self._decoder.logits(hidden), spans)
+            draws = draw_and_verify(self._sampler, self._decoder.logits(hidden), spans)
             if any(span.sequence.request.return_hidden_states for span in spans):
                 states = download(hidden)
         return Drawn(launched.results, drawing, draws, states, self._executor.mark())
@@ -239,10 +240,8 @@ def _attach_states(work: Work, states: Tensor) -> None:
 
 def _first_scoring(span: Span) -> int:
     """Returns the span's first position that scores the next prompt token, or else its end."""
-    request = span.sequence.request
-    if span.sequence.generated or not request.return_logprob or request.logprob_start_len < 0:
-        return span.end
-    return min(max(span.start, request.logprob_start_len), span.end)
+    start = scored_from(span.sequence.request, span.sequence.generated)
+    return span.end if start is None else min(max(span.start, start), span.end)
 
 
 def _wanted_rows(span: Span) -> int:

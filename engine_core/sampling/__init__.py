@@ -1,1 +1,1 @@
-"""Turns logits into tokens. `checks` and what it imports stay free of torch and numba."""
+"""Turns logits into tokens, in `sampler`. The router's `checks` need neither torch nor numba."""

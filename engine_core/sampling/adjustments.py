@@ -44,26 +44,24 @@ def adjust(
     penalties: list[tuple[int, Penalty]] = []
     masks: dict[int, bytes] = {}
     for row, sequence in sequences.items():
-        if isinstance(grammar_state := grammar_state_of(sequence), RequestError):
-            errors[row] = grammar_state
+        if isinstance(state := grammar_state_of(sequence), RequestError):
+            errors[row] = state
             continue
         params = sequence.request.sampling_params
         try:
-            if grammar_state and grammar_state.processor:
-                _run_processor(grammar_state.processor, logits[row], sequence)
+            if state and state.processor:
+                _run_processor(state.processor, logits[row], sequence)
             if params.logit_bias:
                 biases.append((row, _logit_bias(sequence, vocab_size)))
         except RequestError as error:
             errors[row] = error
-        if not (grammar_state and grammar_state.must_end) and (
-            banned := _banned(sequence, eos_token_ids)
-        ):
+        if not (state and state.must_end) and (banned := _banned(sequence, eos_token_ids)):
             biases.append((row, _ban(banned, vocab_size)))
         if is_penalized(params):
-            exempt = grammar_state.unpenalized_token if grammar_state else None
+            exempt = state.unpenalized_token if state else None
             penalties.append((row, current_penalty(sequence, exempt, vocab_size)))
-        if grammar_state and grammar_state.bitmask is not None:
-            masks[row] = grammar_state.bitmask
+        if state and state.bitmask is not None:
+            masks[row] = state.bitmask
 
     flat = logits.view(-1)
     if biases:

@@ -10,9 +10,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from engine_core.sampling.grammar_state import GrammarState, needs_grammar_state
+from engine_core.sampling.grammar_text import outlines
 from engine_core.sampling.grammars import CACHED_GRAMMARS, GrammarCompiler, grammar_fields
-from engine_core.sampling.notations import outlines
-from engine_core.sampling.trial import MAX_MEBIBYTES, compiles_within
+from engine_core.sampling.trial_compilation import MAX_MEBIBYTES, compiles_within
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.config.limits import MAX_SCHEMA_BYTES
 from wire_protocol.errors import RequestError
@@ -63,7 +63,7 @@ class SamplingChecks:
         return needs_grammar_state(request) or bool(request.sampling_params.custom_params)
 
     async def check(self, request: TokenizedGenerateReqInput) -> None:
-        """Raise `RequestError` naming the field at fault. Cancelling it stops the work.
+        """Raises `RequestError` naming the field at fault. Cancelling it stops the work.
 
         Lenient schemas that cost too much are replaced in the request by their outlines.
         """

@@ -38,11 +38,6 @@ class Filters(NamedTuple):
     settings: list[float]
 
 
-def filters_of(params: SamplingParams, vocab_size: int) -> Filters | None:
-    kind = _kind(params, vocab_size)
-    return kind and Filters(kind, _settings(params, vocab_size))
-
-
 def draw_temperature(params: SamplingParams) -> float:
     """Returns the temperature to draw with, which is 0 for a greedy request."""
     greedy = params.top_k == 1 or params.temperature < _LEAST_TEMPERATURE
@@ -71,7 +66,8 @@ def survivor_bounds(logits: Tensor, filters: dict[int, Filters]) -> Tensor:
     return bounds
 
 
-def _kind(params: SamplingParams, vocab_size: int) -> _FilterKind | None:
+def filters_of(params: SamplingParams, vocab_size: int) -> Filters | None:
+    """Returns None if no filter can change the draw."""
     top_k = 0 < params.top_k < vocab_size
     typical, top_p, min_p = params.typical_p < 1, params.top_p < 1, params.min_p > 0
     # Only typical-p can drop the best token, so no other filter matters to a greedy draw.
@@ -81,18 +77,15 @@ def _kind(params: SamplingParams, vocab_size: int) -> _FilterKind | None:
         return None
     needed = params.top_k if top_k else max(_FIRST_WIDTH, params.min_keep)
     width = min(1 << (needed - 1).bit_length(), vocab_size)
-    return _FilterKind(width, top_k, typical, top_p, min_p)
-
-
-def _settings(params: SamplingParams, vocab_size: int) -> list[float]:
-    return [
+    settings = [
         1.0 if params.temperature_last else params.temperature,
-        params.top_k if 0 < params.top_k < vocab_size else vocab_size,
+        params.top_k if top_k else vocab_size,
         params.typical_p,
         params.top_p,
-        math.log(params.min_p) if params.min_p > 0 else -math.inf,
+        math.log(params.min_p) if min_p else -math.inf,
         min(max(params.min_keep, 1), vocab_size),
     ]
+    return Filters(_FilterKind(width, top_k, typical, top_p, min_p), settings)
 
 
 def _widened_bounds(logits: Tensor, settings: Tensor, kind: _FilterKind) -> Tensor:

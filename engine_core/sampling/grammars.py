@@ -7,7 +7,7 @@ from functools import lru_cache
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, grammar_from
 
-from engine_core.sampling.notations import bounded_schema, ebnf_to_lark, readings
+from engine_core.sampling.grammar_text import bounded_schema, ebnf_to_lark, loosened_forms
 from engine_core.sampling.structural_tags import structural_tag_grammar
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.config.limits import MAX_SCHEMA_BYTES
@@ -91,9 +91,9 @@ class GrammarCompiler:
 
     def _compile(self, field: str, text: str) -> Grammar:
         refusals = []
-        for reading in readings(field, text):
+        for form in loosened_forms(field, text):
             try:
-                return self._compile_exactly(field, reading)
+                return self._compile_exactly(field, form)
             except RequestError as refusal:
                 refusals.append(refusal)
         raise refusals[-1]  # The last refusal is not about anything that leniency gives up.

@@ -19,7 +19,9 @@ def wants_logprobs(request: TokenizedGenerateReqInput) -> bool:
     return bool(request.return_logprob or request.top_logprobs_num or request.token_ids_logprob)
 
 
-def restate_tempered(logprobs: Tensor, logits: Tensor, rows: list[tuple[int, int, float]]) -> None:
+def apply_temperatures(
+    logprobs: Tensor, logits: Tensor, rows: list[tuple[int, int, float]]
+) -> None:
     """Applies temperatures. Each of `rows` is (row of `logprobs`, row of `logits`, temperature)."""
     targets, sources, temperatures = zip(*rows, strict=True)
     index = upload(np.array([targets, sources], np.int64), logits.device)
@@ -29,7 +31,7 @@ def restate_tempered(logprobs: Tensor, logits: Tensor, rows: list[tuple[int, int
     logprobs.index_copy_(0, index[0], scaled.log_softmax(1))
 
 
-def restate_masked(logprobs: Tensor, masks: dict[int, bytes]) -> None:
+def apply_masks(logprobs: Tensor, masks: dict[int, bytes]) -> None:
     """Renormalizes each row that has a mask over the tokens that it allows."""
     apply_bitmasks(logprobs, masks)
     rows = upload_indices([*masks], logprobs.device)

@@ -16,15 +16,11 @@ from engine_core.batch import Sequence, Span
 from engine_core.ops.indices import expand
 from engine_core.ops.transfers import download, upload_indices
 from engine_core.sampling.adjustments import adjust
-from engine_core.sampling.background import BackgroundGrammars
+from engine_core.sampling.background_grammars import BackgroundGrammars
 from engine_core.sampling.filters import survivor_bounds
 from engine_core.sampling.grammar_state import GrammarState
 from engine_core.sampling.kernels import NO_TOKEN, apply_bitmasks, gumbel_max, noise_keys
-from engine_core.sampling.logprobs import (
-    look_up_logprobs,
-    restate_masked,
-    restate_tempered,
-)
+from engine_core.sampling.logprobs import apply_masks, apply_temperatures, look_up_logprobs
 from engine_core.sampling.settings import BatchSettings
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
@@ -88,7 +84,7 @@ class Sampler:
             logits, batch.adjusted, self._grammar_states.current, self._vocabulary.eos_token_ids
         )
         if reported:
-            self._restate(logprobs, logits, batch)
+            self._move_to_stage(logprobs, logits, batch)
         counts = [span.draws for span in spans]
         edges = [*accumulate(counts, initial=0)]  # These bound each span's draws.
         ids = _choose(logits, batch, counts)
@@ -139,7 +135,7 @@ class Sampler:
             self._batch = BatchSettings(sequences, self._vocabulary.size)
         return self._batch
 
-    def _restate(self, logprobs: Tensor, logits: Tensor, batch: BatchSettings) -> None:
+    def _move_to_stage(self, logprobs: Tensor, logits: Tensor, batch: BatchSettings) -> None:
         """Takes raw `logprobs`, a row for each that is reported, to the stage that it asks for."""
         tempered, masks = [], {}
         for place, (row, sequence) in enumerate(batch.reported.items()):
@@ -152,9 +148,9 @@ class Sampler:
                 if isinstance(grammar_state, GrammarState) and grammar_state.bitmask is not None:
                     masks[place] = grammar_state.bitmask
         if tempered:
-            restate_tempered(logprobs, logits, tempered)
+            apply_temperatures(logprobs, logits, tempered)
         if masks:
-            restate_masked(logprobs, masks)
+            apply_masks(logprobs, masks)
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
         """Writes to a reused buffer, as page faults on a new one cost more than the arithmetic."""

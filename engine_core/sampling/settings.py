@@ -19,7 +19,10 @@ class _Settings(NamedTuple):
 
 
 class BatchSettings:
-    """A row for each sequence. The dictionaries have only the rows that need their stage."""
+    """A row for each sequence. The dictionaries have only the rows that need their stage.
+
+    `adjusted` rows have their logits edited before the draw, and `reported` rows return logprobs.
+    """
 
     def __init__(self, sequences: list[Sequence], vocab_size: int) -> None:
         self.sequences = sequences

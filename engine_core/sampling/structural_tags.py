@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from llguidance import regex_to_lark
 
-from engine_core.sampling.notations import bounded_schema, ebnf_to_lark
+from engine_core.sampling.grammar_text import bounded_schema, ebnf_to_lark
 from engine_core.sampling.vocabulary import Vocabulary
 
 # Each is written out once for every alternative that it can follow, so they are kept small.

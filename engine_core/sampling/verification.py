@@ -18,7 +18,7 @@ from wire_protocol.errors import RequestError
 _NO_DRAFT = -2  # No draw equals this.
 
 
-def draw_while_right(sampler: Sampler, logits: Tensor, spans: list[Span]) -> Draws:
+def draw_and_verify(sampler: Sampler, logits: Tensor, spans: list[Span]) -> Draws:
     """Makes each span's draws, and one more after each draft token that is accepted.
 
     `logits` has a row for each span's last token, followed by one for each token of its draft.

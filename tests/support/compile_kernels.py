@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu.models import MODELS, write_config
 from engine_core.batch import Batch, Span
 from engine_core.config.model import ModelConfig
-from engine_core.loading.weights import RandomCheckpoint
+from engine_core.loading.weights import Checkpoint
 from engine_core.ops.cuda import device, graphs, linear, sampling, thresholds
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.transfers import upload
@@ -44,14 +44,12 @@ class MetaGpu(EmulatedGpu):
         return lambda: None
 
 
-class MetaCheckpoint(RandomCheckpoint):
+class MetaCheckpoint(Checkpoint):
     def __init__(self, device):
-        pass
+        super().__init__([])
 
-    def take(self, name, *shape):
-        return self.take_packed(name, shape, torch.bfloat16)
-
-    def take_packed(self, name, shape, dtype, dummy=None):
+    def take(self, name, *shape, packed=False, dummy=None):
+        dtype = torch.uint8 if packed else torch.bfloat16
         return torch.empty(shape, dtype=dtype, device="meta")
 
 

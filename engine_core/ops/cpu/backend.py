@@ -66,7 +66,7 @@ class CpuOps(Ops):
             kind = INT16 if as_integers else FP16
         else:
             return super().matrix(*parts, gated=gated)
-        return (self._packer.gated if gated else self._packer.side_by_side)(parts, kind)
+        return self._packer.pack(parts, kind, gated)
 
     def scratch(self, name: str, rows: int, width: int) -> Tensor:
         """The same memory serves every pass, so that recordings can point into it."""
@@ -155,12 +155,7 @@ class CpuOps(Ops):
         self._run(KernelJob(store_task, job, -(-rows // ROWS_PER_ITEM)))
 
     def attend(
-        self,
-        qkv: Tensor,
-        metadata: CpuMetadata,
-        layer: int,
-        out: Tensor,
-        sinks: Tensor | None = None,
+        self, qkv: Tensor, metadata: CpuMetadata, layer: int, out: Tensor, sinks: Tensor | None
     ) -> None:
         spec = self._config.cache_specs[layer]
         for task, runs in ((attention_task, metadata.runs), (merge_task, metadata.shared_runs)):

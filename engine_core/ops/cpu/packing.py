@@ -51,19 +51,14 @@ class Packer:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def side_by_side(self, parts: tuple[Projection, ...], kind: int) -> PackedMatrix:
+    def pack(self, parts: tuple[Projection, ...], kind: int, gated: bool) -> PackedMatrix:
+        """Lays the parts side by side, or alternates the panels of a gated layer's two parts."""
         sizes = [len(part.weight) for part in parts]
-        assert all(size % LANES == 0 for size in sizes[:-1])
-        matrix = self._zeros(parts, sum(sizes), kind, gated=False)
+        assert gated or all(size % LANES == 0 for size in sizes[:-1])
+        matrix = self._zeros(parts, sizes[0] if gated else sum(sizes), kind, gated)
         for index, part in enumerate(parts):
-            _fill(matrix, slice(sum(sizes[:index]) // LANES, None), part)
-        return matrix
-
-    def gated(self, parts: tuple[Projection, ...], kind: int) -> PackedMatrix:
-        gate, up = parts
-        matrix = self._zeros(parts, len(gate.weight), kind, gated=True)
-        _fill(matrix, slice(0, None, 2), gate)
-        _fill(matrix, slice(1, None, 2), up)
+            panels = slice(index, None, 2) if gated else slice(sum(sizes[:index]) // LANES, None)
+            _fill(matrix, panels, part)
         return matrix
 
     def _zeros(

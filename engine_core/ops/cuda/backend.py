@@ -44,7 +44,7 @@ class CudaOps(Ops):
         self._tuning = tuning = tuning or Tuning(gpu.capability, gpu.processors)
         heads = config.heads, config.kv_heads, config.head_dim
         self._attention = PagedAttention(*heads, tuning, gpu.device)
-        self.builder = MetadataBuilder(config, self._attention, gpu, tables)
+        self.builder = MetadataBuilder(config, self._attention, self._rotations, gpu, tables)
         self._mixer = config.experts and ExpertMixer(config.experts, tuning, gpu.device)
 
     def matrix(self, *parts: Projection, gated: bool = False, exact: bool = False) -> Matrix:
@@ -127,12 +127,7 @@ class CudaOps(Ops):
         )
 
     def attend(
-        self,
-        qkv: Tensor,
-        metadata: CudaMetadata,
-        layer: int,
-        out: Tensor,
-        sinks: Tensor | None = None,
+        self, qkv: Tensor, metadata: CudaMetadata, layer: int, out: Tensor, sinks: Tensor | None
     ) -> None:
         pages, window = self.pool.tensor[:, :, layer], self._config.cache_specs[layer].window
         tables, work_lists = self.builder.page_tables, metadata.work_lists[window]

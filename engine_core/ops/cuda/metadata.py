@@ -36,13 +36,12 @@ class MetadataBuilder:
     """
 
     def __init__(
-        self, config: ModelConfig, attention: PagedAttention, gpu: Gpu, tables: int
+        self, config: ModelConfig, attention: PagedAttention, rope: Rotations, gpu: Gpu, tables: int
     ) -> None:
         self._attention = attention
         self._gpu = gpu
         self._windows = [*dict.fromkeys(spec.window for spec in config.cache_specs)]
-        rotations = Rotations(config.rope, config.head_dim)
-        self._rope = rotations.frequencies.to(gpu.device), rotations.magnitude
+        self._rope = rope.frequencies, rope.magnitude
         width = -(-config.max_positions // PAGE_TOKENS)
         self.page_tables = torch.zeros(tables, width, dtype=torch.int32, device=gpu.device)
 

@@ -195,7 +195,7 @@ class Ops:
 
     @operation
     def attend(
-        self, qkv: Tensor, metadata: Metadata, layer: int, out: Tensor, sinks: Tensor | None = None
+        self, qkv: Tensor, metadata: Metadata, layer: int, out: Tensor, sinks: Tensor | None
     ) -> None:
         """Computes causal attention of the rotated Q over the pool, within the layer's window.
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from engine_core.sampling.notations import bounded_schema
+from engine_core.sampling.grammar_text import bounded_schema
 from orchestrator.api.core.chat.prepare import PreparedChat, prepare_chat
 from orchestrator.api.core.chat.request import ChatRequest, ToolChoice
 from orchestrator.api.core.service import Service

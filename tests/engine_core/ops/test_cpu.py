@@ -195,7 +195,7 @@ def reference_attention(qkv, config, pages):
         ops.empty(len(qkv), config.heads * config.head_dim),
     )
     ops.rotate_and_store(qkv, metadata, 1, None)
-    ops.attend(qkv, metadata, 1, out)
+    ops.attend(qkv, metadata, 1, out, None)
     return out
 
 
@@ -225,12 +225,12 @@ def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window
         with ops.step(chance.choice([1, 3])):  # with three, a short span's blocks are shared
             plan = ops.plan([(0, start, end)])
             ops.rotate_and_store(qkv[start:end], plan, 1, None)
-            ops.attend(qkv[start:end], plan, 1, out[start:end])
+            ops.attend(qkv[start:end], plan, 1, out[start:end], None)
         start = end
     assert_close(out, expected, atol=1e-3, rtol=0)
 
     at_once = torch.empty_like(out)
-    ops.attend(qkv, ops.plan([(0, 0, length)]), 1, at_once)
+    ops.attend(qkv, ops.plan([(0, 0, length)]), 1, at_once, None)
     assert torch.equal(out, at_once)
 
 

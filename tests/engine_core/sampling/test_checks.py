@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from engine_core.loading.model_files import fetch_model
-from engine_core.sampling import trial
+from engine_core.sampling import trial_compilation
 from engine_core.sampling.checks import SamplingChecks
 from tests.support.sampling import (
     EOS,
@@ -137,7 +137,7 @@ def test_slow_grammars_let_others_pass_and_stop_when_cancelled(monkeypatch):
 
 def test_a_trial_process_that_died_while_idle_is_replaced():
     check(make_sequence(regex="before").request)
-    for trier in trial._idle:
+    for trier in trial_compilation._idle:
         trier._process.kill()
         trier._process.wait()
     check(make_sequence(regex="after").request)

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from engine_core.sampling.grammar_text import bounded_schema
 from engine_core.sampling.grammars import grammar_fields
-from engine_core.sampling.notations import bounded_schema
 from orchestrator.api.core.chat.prompt import ChatPrompt
 from orchestrator.api.core.chat.request import ChatRequest
 from orchestrator.api.core.service import Service

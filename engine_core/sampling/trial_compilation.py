@@ -41,7 +41,7 @@ class _Trial(msgspec.Struct):
     text: str
 
 
-class _Trier:
+class _TrialProcess:
     """A process that serves one trial after another, as starting it costs far more than most."""
 
     def __init__(self) -> None:
@@ -61,11 +61,11 @@ class _Trier:
     def finishes(self, trial: _Trial, seconds: float, abandoned: threading.Event) -> bool:
         self._process.stdin.write(msgspec.json.encode(trial) + b"\n")
         self._process.stdin.flush()
-        while not self._answers(abandoned):
+        while not self._has_replied(abandoned):
             pass  # Loading the tokenizer is not the grammar's cost.
         self._first_size = self._first_size or self._size()
         limit = self._cpu_seconds() + seconds
-        while not self._answers(abandoned):
+        while not self._has_replied(abandoned):
             if self._cpu_seconds() > limit or self._size() > MAX_MEBIBYTES * 2**20:
                 return False
         return True
@@ -74,7 +74,7 @@ class _Trier:
         with contextlib.suppress(OSError, psutil.Error), self._process:
             self._process.kill()
 
-    def _answers(self, abandoned: threading.Event) -> bool:
+    def _has_replied(self, abandoned: threading.Event) -> bool:
         if abandoned.is_set():
             raise Abandoned
         poller = select.poll()  # `select` fails on a busy router's high descriptors.
@@ -92,7 +92,7 @@ class _Trier:
         return int(self._process.memory_info().rss)
 
 
-_idle: list[_Trier] = []
+_idle: list[_TrialProcess] = []
 
 
 def compiles_within(
@@ -106,25 +106,25 @@ def compiles_within(
         field,
         text.encode(errors="replace").decode(),
     )
-    trier, finished = _take_trier(), False
+    process, finished = _take_process(), False
     try:
-        finished = trier.finishes(trial, seconds, abandoned)
+        finished = process.finishes(trial, seconds, abandoned)
     except (OSError, psutil.Error) as error:
         raise RequestError(f"The trial compilation of {field} crashed.", field, 500) from error
     finally:
-        if finished and trier.is_reusable:
-            _idle.append(trier)
+        if finished and process.is_reusable:
+            _idle.append(process)
         else:
-            trier.close()
+            process.close()
     return finished
 
 
-def _take_trier() -> _Trier:
+def _take_process() -> _TrialProcess:
     with contextlib.suppress(IndexError):
-        while not (trier := _idle.pop()).is_reusable:
-            trier.close()
-        return trier
-    return _Trier()
+        while not (process := _idle.pop()).is_reusable:
+            process.close()
+        return process
+    return _TrialProcess()
 
 
 @atexit.register

@@ -17,11 +17,12 @@ from engine_core.sampling.grammar_state import (
     needs_masks,
 )
 from engine_core.sampling.grammars import GrammarCompiler, grammar_fields
-from engine_core.sampling.lanes import Lanes
+from engine_core.sampling.keyed_thread_pool import KeyedThreadPool
 from engine_core.sampling.vocabulary import Vocabulary
 from wire_protocol.errors import RequestError
 from wire_protocol.request import TokenizedGenerateReqInput
 
+_JOB = "grammar_state"  # This is the key of a sequence's `_Job` in `Sequence.derived`.
 _THREADS = 4
 # Missing a step costs a sequence far more than the usual mask takes, so a step waits a little.
 _WAIT_SECONDS = 0.002
@@ -30,7 +31,7 @@ _WAIT_SECONDS_PER_MASK = 0.0005
 
 class _Job(NamedTuple):
     length: int  # The grammar state is for the sequence at this length.
-    grammar_state: Future[GrammarState]
+    state: Future[GrammarState]
 
 
 class BackgroundGrammars:
@@ -38,69 +39,52 @@ class BackgroundGrammars:
         self._vocabulary = vocabulary
         self._compiler = GrammarCompiler(vocabulary)
         # The pools are separate, so that streams' masks never queue behind compilations.
-        self._builders = Lanes(_THREADS, "grammar-build")
+        self._builders = KeyedThreadPool(_THREADS, "grammar-build")
         self._maskers = ThreadPoolExecutor(_THREADS, "grammar-mask")
 
     def prepare(self, sequences: list[Sequence]) -> dict[Sequence, Future[GrammarState]]:
         """Waits briefly, once for each job, and returns the states that are still at work."""
         guided = [sequence for sequence in sequences if needs_grammar_state(sequence.request)]
-        if started := [_grammar_state(sequence) for sequence in guided if self._start(sequence)]:
+        if started := [self._start(sequence) for sequence in guided if _is_behind(sequence)]:
             wait(started, _WAIT_SECONDS + _WAIT_SECONDS_PER_MASK * len(started))
-        return {
-            sequence: _grammar_state(sequence)
-            for sequence in guided
-            if not _grammar_state(sequence).done()
-        }
+        states = {sequence: sequence.derived[_JOB].state for sequence in guided}
+        return {sequence: state for sequence, state in states.items() if not state.done()}
 
     def current(self, sequence: Sequence) -> GrammarState | RequestError | None:
         """Returns the state. It blocks only if `prepare` was skipped or its answer ignored."""
         if not needs_grammar_state(sequence.request):
             return None
-        self._start(sequence)
-        match _grammar_state(sequence).exception():
-            case None:
-                return _grammar_state(sequence).result()
-            case RequestError() as error:
+        state = self._start(sequence) if _is_behind(sequence) else sequence.derived[_JOB].state
+        if error := state.exception():
+            if isinstance(error, RequestError):
                 return error
-            case error:
-                return RequestError(f"Setting up sampling failed: {error!r}", status=500)
+            return RequestError(f"Setting up sampling failed: {error!r}", status=500)
+        return state.result()
 
-    def _start(self, sequence: Sequence) -> bool:
-        """Starts the grammar state catching up with the tokens. Returns False if it need not."""
+    def _start(self, sequence: Sequence) -> Future[GrammarState]:
+        """Starts the grammar state catching up with the tokens."""
         tokens, prompt_length = sequence.tokens, sequence.prompt_length
-        job: _Job | None = sequence.derived.get("grammar_state")
-        if job and job.length == len(tokens):
-            return False
-        if (
-            job
-            and job.length < len(tokens)
-            and job.grammar_state.done()
-            and not job.grammar_state.exception()
-        ):
-            grammar_state = job.grammar_state
+        job: _Job | None = sequence.derived.get(_JOB)
+        if job and job.length < len(tokens) and job.state.done() and not job.state.exception():
+            state = job.state
             if needs_masks(sequence.request.sampling_params):
-                new = tokens[job.length :]
-                grammar_state = self._maskers.submit(
-                    _advance, sequence, grammar_state.result(), new
+                state = self._maskers.submit(
+                    _advance, sequence, state.result(), tokens[job.length :]
                 )
         else:
             tail = tokens[max(prompt_length - PROMPT_TAIL, 0) : prompt_length]
             build = partial(self._build, sequence, tail, tokens[prompt_length:])
-            grammar_state = self._builders.submit(_recipe(sequence.request), build)
-        sequence.derived["grammar_state"] = _Job(len(tokens), grammar_state)
-        return True
+            state = self._builders.submit(_build_key(sequence.request), build)
+        sequence.derived[_JOB] = _Job(len(tokens), state)
+        return state
 
-    def _build(
-        self, sequence: Sequence, prompt_tail: list[int], generated: list[int]
-    ) -> GrammarState:
+    def _build(self, sequence: Sequence, tail: list[int], generated: list[int]) -> GrammarState:
         _stop_if_dropped(sequence)
-        grammar_state = GrammarState(
-            sequence.request, prompt_tail, self._vocabulary, self._compiler
-        )
-        return _advance(sequence, grammar_state, generated)
+        state = GrammarState(sequence.request, tail, self._vocabulary, self._compiler)
+        return _advance(sequence, state, generated)
 
 
-def _recipe(request: TokenizedGenerateReqInput) -> bytes:
+def _build_key(request: TokenizedGenerateReqInput) -> bytes:
     """Returns a key for what is costly to build. The first build fills caches for the rest."""
     params = request.sampling_params
     grammars = [getattr(params, field) for field in grammar_fields(params)]
@@ -117,6 +101,6 @@ def _stop_if_dropped(sequence: Sequence) -> None:
         raise RequestError("The sequence was dropped.", status=500)
 
 
-def _grammar_state(sequence: Sequence) -> Future[GrammarState]:
-    job: _Job = sequence.derived["grammar_state"]
-    return job.grammar_state
+def _is_behind(sequence: Sequence) -> bool:
+    job: _Job | None = sequence.derived.get(_JOB)
+    return job is None or job.length != len(sequence.tokens)

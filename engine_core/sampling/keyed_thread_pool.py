@@ -9,23 +9,23 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Lanes:
+class KeyedThreadPool:
     def __init__(self, threads: int, name: str) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
-        self._lanes: dict[Hashable, deque[tuple[Callable[[], Any], Future[Any]]]] = {}
+        self._queues: dict[Hashable, deque[tuple[Callable[[], Any], Future[Any]]]] = {}
         self._changing = threading.Lock()
 
-    def submit(self, lane: Hashable, job: Callable[[], T]) -> Future[T]:
+    def submit(self, key: Hashable, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._changing:
-            jobs = self._lanes.setdefault(lane, deque())
+            jobs = self._queues.setdefault(key, deque())
             jobs.append((job, future))
             if len(jobs) == 1:
-                self._threads.submit(self._run_first, lane)
+                self._threads.submit(self._run_first, key)
         return future
 
-    def _run_first(self, lane: Hashable) -> None:
-        jobs = self._lanes[lane]
+    def _run_first(self, key: Hashable) -> None:
+        jobs = self._queues[key]
         job, future = jobs[0]
         try:
             future.set_result(job())
@@ -34,6 +34,6 @@ class Lanes:
         with self._changing:
             jobs.popleft()
             if jobs:
-                self._threads.submit(self._run_first, lane)
+                self._threads.submit(self._run_first, key)
             else:
-                del self._lanes[lane]
+                del self._queues[key]

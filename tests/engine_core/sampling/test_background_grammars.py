@@ -1,7 +1,7 @@
 import threading
 
 from engine_core.sampling import processors
-from engine_core.sampling.background import BackgroundGrammars
+from engine_core.sampling.background_grammars import BackgroundGrammars
 from tests.support.sampling import make_sequence, real_vocabulary
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
-from engine_core.sampling import schemas
+from engine_core.sampling import lenient_schemas
 
 # Unlike the rest of llguidance, its GBNF converter is Python, and competes for the GIL.
 _MAX_GBNF_LENGTH = 2**16
@@ -17,7 +17,7 @@ _JSON_WHITESPACE = r"[ \t\n]{1,32}"
 # Lark's strings, comments and patterns are matched so that a `%json` inside one is passed over.
 _LARK_PIECE = re.compile(r""""(?:\\.|[^"\\\n])*+"?|(?:#|//).*|/(?:\\.|[^/\\\n])*+/?|(%json\s*)""")
 
-_Edit = Callable[[schemas.Schema], None]
+_Edit = Callable[[lenient_schemas.Schema], None]
 
 
 def bounded_schema(schema: Any) -> str:
@@ -43,17 +43,17 @@ def ebnf_to_lark(text: str) -> str:
         raise ValueError(str(error)) from error
 
 
-def readings(field: str, text: str) -> Iterator[str]:
+def loosened_forms(field: str, text: str) -> Iterator[str]:
     """Yields the grammar to compile, then ever looser ones while it has lenient schemas."""
-    yield (text := _edited(field, text, schemas.narrow_bounds))
-    steps = range(schemas.LAST_STEP + 1)
-    yield from _distinct(field, text, [partial(schemas.loosen, step=step) for step in steps])
+    yield (text := _edited(field, text, lenient_schemas.narrow_bounds))
+    steps = range(lenient_schemas.LAST_STEP + 1)
+    yield from _distinct(field, text, [partial(lenient_schemas.loosen, step=n) for n in steps])
 
 
 def outlines(field: str, text: str) -> Iterator[str]:
     """Yields ever cheaper forms of a grammar that has lenient schemas."""
-    depths = (schemas.OUTLINE_DEPTH, 0)
-    return _distinct(field, text, [partial(schemas.keep_outline, depth=each) for each in depths])
+    depths = (lenient_schemas.OUTLINE_DEPTH, 0)
+    return _distinct(field, text, [partial(lenient_schemas.keep_outline, depth=n) for n in depths])
 
 
 def _distinct(field: str, text: str, edits: list[_Edit]) -> Iterator[str]:
