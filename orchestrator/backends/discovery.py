@@ -11,9 +11,9 @@ import msgspec
 from yarl import URL
 
 from orchestrator.backends.base import ASK_SECONDS, Backend, Connection, ListedWorker, UnfitWorker
-from orchestrator.backends.sglang import SglangBackend
+from orchestrator.backends.sglang.backend import SglangBackend
 from orchestrator.backends.twinpool.backend import TwinpoolBackend
-from orchestrator.backends.vllm import VllmBackend
+from orchestrator.backends.vllm.backend import VllmBackend
 from orchestrator.router.router import Router
 from wire_protocol.config.settings import RouteSettings
 from wire_protocol.errors import StartupError

@@ -12,7 +12,7 @@ from orchestrator.backends.base import ListedWorker
 from orchestrator.backends.proxy import backend as http_backend
 from orchestrator.backends.proxy.channel import HttpWorkerInfo
 from orchestrator.backends.proxy.upstream import Unreachable, Upstream
-from orchestrator.backends.vllm import VllmBackend
+from orchestrator.backends.vllm.backend import VllmBackend
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
 from tests.support.loops import background_loop

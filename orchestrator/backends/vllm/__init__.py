@@ -1,0 +1,1 @@
+"""This backend drives stock vLLM servers."""
