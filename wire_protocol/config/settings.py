@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shlex
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, cast
 
@@ -216,6 +217,19 @@ class ClusterOptions(Options):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ServeSettings(RouterOptions, EngineOptions):
+    engine: Annotated[
+        Literal["twinpool", "vllm", "sglang"], _doc("What Ray starts in each group.")
+    ] = "twinpool"
+    engine_python: Annotated[
+        Text | None, _doc("The interpreter that has vLLM or SGLang. By default, Twinpool's own.")
+    ] = None
+    engine_args: Annotated[
+        str | None, _doc("Further flags for vLLM or SGLang, split as a shell would.")
+    ] = None
+    prefill_engine_args: Annotated[
+        str | None, _doc("Flags that follow --engine-args in the prefill pool.")
+    ] = None
+    decode_engine_args: Annotated[str | None, _doc("The same, in the decode pool.")] = None
     prefill: Annotated[
         Annotated[int, Meta(ge=0, le=1024)] | None,
         _doc(
@@ -269,11 +283,24 @@ class ServeSettings(RouterOptions, EngineOptions):
                 raise StartupError(
                     "--disaggregate always needs a prefill pool, and --prefill 0 leaves none."
                 )
-            for name in ("dp_size", "tp_size", "cpus", "memory_gib"):
+            for name in ("dp_size", "tp_size", "cpus", "memory_gib", "engine_args"):
                 if getattr(self, option := f"prefill_{name}") and not self.max_prefill:
                     raise StartupError(f"{flag(option)} has no pool to apply to under --prefill 0.")
         if self.scale_down_delay and not (self.max_prefill or self.max_decode):
             raise StartupError("--scale-down-delay needs --max-prefill or --max-decode.")
+        for option in ("engine_python", "engine_args", "prefill_engine_args", "decode_engine_args"):
+            if getattr(self, option) and self.engine == "twinpool":
+                raise StartupError(f"{flag(option)} needs --engine vllm or --engine sglang.")
+
+    def engine_arguments(self, pool: str) -> tuple[str, ...]:
+        """Returns the user's flags for the engines of one pool."""
+        words = []
+        for option in ("engine_args", f"{pool}_engine_args"):
+            try:
+                words += shlex.split(getattr(self, option) or "")
+            except ValueError as error:
+                raise StartupError(f"Bad value for {flag(option)}. {error}.") from error
+        return tuple(words)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
