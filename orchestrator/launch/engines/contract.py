@@ -7,9 +7,17 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from orchestrator.launch.layout import CpuShare
-from wire_protocol.config.settings import EngineOptions, ServeSettings, flag, options_of
+from wire_protocol.config.settings import (
+    DRAFT_TOKENS,
+    EngineOptions,
+    ServeSettings,
+    flag,
+    options_of,
+)
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
+
+Flags = dict[str, object]  # True is a flag with no value, and None leaves the flag out.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +82,16 @@ class EngineLauncher(ABC):
         for name, advice in self.unsupported.items():
             if getattr(settings, name) != options[name].default:
                 raise StartupError(f"{flag(name)} does not apply to {self.name}. {advice}.")
+        if settings.quantization == "int8":
+            raise StartupError(
+                f"--quantization int8 does not apply to {self.name}. Serve a quantized checkpoint, "
+                f"or name one of {self.name}'s methods in --engine-args."
+            )
+        if settings.draft_tokens not in (0, DRAFT_TOKENS) and not settings.draft_model:
+            raise StartupError(
+                f"--draft-tokens applies to {self.name} only with --draft-model. For its other "
+                "methods, put its own --speculative flags in --engine-args."
+            )
         given = {name for role in Role for name in flag_names(settings.engine_arguments(role))}
         for spellings, advice in self.reserved.items():
             for name in given.intersection(spellings.split()):
@@ -91,3 +109,15 @@ class EngineLauncher(ABC):
 def flag_names(arguments: Sequence[str]) -> set[str]:
     """Returns the flags among `arguments`, without their values, and with `_` spelled as `-`."""
     return {word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("-")}
+
+
+def flag_words(flags: Flags) -> list[str]:
+    words = []
+    for name, value in flags.items():
+        if value is True:
+            words.append(name)
+        elif isinstance(value, tuple):
+            words += [name, *value]
+        elif value is not None and value != {}:
+            words += [name, str(value)]
+    return words

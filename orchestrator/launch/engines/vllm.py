@@ -3,9 +3,16 @@
 import json
 from pathlib import Path
 
-from orchestrator.launch.engines.contract import Command, EngineLauncher, EngineStart, Node
+from orchestrator.launch.engines.contract import (
+    Command,
+    EngineLauncher,
+    EngineStart,
+    Flags,
+    Node,
+    flag_words,
+)
 from wire_protocol.config.limits import MAX_TOP_LOGPROBS
-from wire_protocol.config.settings import DRAFT_TOKENS, ServeSettings
+from wire_protocol.config.settings import ServeSettings
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import Role
 
@@ -15,8 +22,6 @@ HTTP_PORT, MASTER_PORT, DP_RPC_PORT, SIDE_CHANNEL_PORT = range(4)
 KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer"}
 # vLLM binds this to a free port at VLLM_HOST_IP, which the router reads from /kv_event_sources.
 ANY_PORT = "tcp://*:0"
-
-Flags = dict[str, object]  # True is a flag with no value, and None leaves the flag out.
 
 
 class VllmLauncher(EngineLauncher):
@@ -61,16 +66,6 @@ class VllmLauncher(EngineLauncher):
                 f"--transport {settings.transport} does not apply to vLLM, which moves KV with "
                 "NIXL. Set UCX_TLS to choose how NIXL does."
             )
-        if settings.quantization == "int8":
-            raise StartupError(
-                "--quantization int8 does not apply to vLLM. Serve a quantized checkpoint, or name "
-                "one of vLLM's methods in --engine-args."
-            )
-        if settings.draft_tokens not in (0, DRAFT_TOKENS) and not settings.draft_model:
-            raise StartupError(
-                "--draft-tokens applies to vLLM only with --draft-model. For its other methods, "
-                "put --speculative-config in --engine-args."
-            )
 
     def port_count(self, start: EngineStart) -> int:
         return SIDE_CHANNEL_PORT + start.dp_size
@@ -83,8 +78,8 @@ class VllmLauncher(EngineLauncher):
             for name, value in (_model_flags(start) | _router_flags(start)).items()
             if not start.gives(name) and not start.gives(name.partition(".")[0])
         }
-        arguments = [str(ENTRY_SCRIPT), "serve", start.options.model, *_words(defaults)]
-        arguments += [*start.arguments, *_words(_placement_flags(start, node, leader))]
+        arguments = [str(ENTRY_SCRIPT), "serve", start.options.model, *flag_words(defaults)]
+        arguments += [*start.arguments, *flag_words(_placement_flags(start, node, leader))]
         environment = {
             "VLLM_API_KEY": start.key,
             "VLLM_NO_USAGE_STATS": "1",
@@ -165,15 +160,3 @@ def _thread_binding(start: EngineStart) -> str:
         return "nobind"
     cores = [(start.hands_off and shard.cores[:-1]) or shard.cores for shard in start.shards]
     return "|".join(",".join(map(str, each)) for each in cores)
-
-
-def _words(flags: Flags) -> list[str]:
-    words = []
-    for name, value in flags.items():
-        if value is True:
-            words.append(name)
-        elif isinstance(value, tuple):
-            words += [name, *value]
-        elif value is not None and value != {}:
-            words += [name, str(value)]
-    return words
