@@ -18,11 +18,11 @@ DECODE_SHAPES = [
 POOL_TOKENS = max(sequences * context for sequences, context, _ in DECODE_SHAPES)
 
 
-def greedy_sequence(index: int, length: int) -> Sequence:
+def greedy_sequence(runner: Runner, index: int, length: int) -> Sequence:
     tokens = [(index + 7 * position) % 256 for position in range(length)]
     params = SamplingParams(max_new_tokens=1, seed=0, temperature=0.0)
     request = TokenizedGenerateReqInput(input_ids=tokens, sampling_params=params)
-    pages = -(-length // PAGE_TOKENS)
+    pages = -(-length // PAGE_TOKENS) * len(runner.pool.groups)
     return Sequence(request, tokens, length, pages=list(range(index * pages, (index + 1) * pages)))
 
 
@@ -36,7 +36,7 @@ def best_seconds(runner: Runner, batch: Batch, repeats: int) -> float:
 
 
 def prefill_seconds(runner: Runner, tokens: int, chunk: int, repeats: int) -> float:
-    sequence = greedy_sequence(0, tokens)
+    sequence = greedy_sequence(runner, 0, tokens)
     seconds = 0.0
     for start in range(0, tokens, chunk):
         end = min(start + chunk, tokens)
@@ -66,7 +66,8 @@ def main() -> None:
     runner.pool.tensor.fill_(0.1)
     for rows, context, new in DECODE_SHAPES:
         spans = [
-            Span(greedy_sequence(row, context), context - new, context, 1) for row in range(rows)
+            Span(greedy_sequence(runner, row, context), context - new, context, 1)
+            for row in range(rows)
         ]
         seconds = best_seconds(runner, Batch(spans), args.repeats * (5 if rows < 64 else 1))
         print(f"decode, {rows} x {context} tokens, {new} new: {1000 * seconds:.1f} ms")

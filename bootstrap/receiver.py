@@ -1,7 +1,7 @@
 """The receiver's half of the room protocol: find the source, pull its pages, get the commit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from engine_core.batch import Sequence
@@ -24,6 +24,7 @@ class Copy:
     peer: Peer
     sources: list[int]
     targets: list[int]
+    groups: list[int]  # Each page is of this cache group.
     started: float
 
 
@@ -48,7 +49,11 @@ class _ReceiverRoom:
     leg: Leg | None  # None for a remote prefix, whose source is known
     heard: float
     source: Peer | None = None
-    filled: int | None = None  # leading pages that have their KV; None until they are reserved
+    cells: list[int] = field(default_factory=list)  # An offer has a page for each of these.
+    targets: dict[int, int] | None = (
+        None  # Once reserved, the cells that we lack go to these pages.
+    )
+    pulled: int = 0  # This many of `cells` have been copied, or are being.
     unanswered_since: float | None = None
     offer: rooms.Offer | None = None
     copying: bool = False
@@ -80,7 +85,8 @@ class Receiver:
         if filled < prefix.pages <= (len(sequence.tokens) - 1) // self.pages.page_tokens:
             sequence.paused = True
             tokens = prefix.pages * self.pages.page_tokens
-            room = _ReceiverRoom(prefix.room, sequence, tokens, None, now, prefix.source, filled)
+            room = _ReceiverRoom(prefix.room, sequence, tokens, None, now, prefix.source)
+            room.targets = self.pages.targets(sequence, tokens)
             self._enter(room, now)
 
     def close(self, sequence: Sequence) -> None:
@@ -89,7 +95,7 @@ class Receiver:
 
     def pull(self, sequence: Sequence, now: float) -> None:
         room = self._room_of[sequence]
-        room.filled = sequence.computed // self.pages.page_tokens
+        room.targets = self.pages.targets(sequence, room.tokens)
         self._advance(room, now)
 
     def receive(self, message: rooms.Answer, now: float) -> None:
@@ -118,8 +124,6 @@ class Receiver:
             self.distrust(copy.peer)
             self._give_up(room)
             return
-        assert room.filled is not None
-        room.filled += len(copy.targets)
         room.copying, room.transport = False, transport
         self._advance(room, now)
 
@@ -139,6 +143,7 @@ class Receiver:
 
     def _enter(self, room: _ReceiverRoom, now: float) -> None:
         assert room.number not in self._rooms, "rooms are never reused"
+        room.cells = self.pages.cells(room.tokens)
         self._rooms[room.number] = self._room_of[room.sequence] = room
         self._ask(room, now)
 
@@ -147,11 +152,11 @@ class Receiver:
         if previous and (offer.ready <= previous.ready or not room.leg):
             return
         room.offer = offer
-        wanted = self.pages.pages_for(room.tokens)
+        wanted = len(room.cells)
         least = 0 if room.leg else wanted  # a remote prefix is ready all at once
         if not room.source or not least <= offer.ready <= len(offer.pages) == wanted:
             self._give_up(room)
-        elif previous or room.filled is not None:
+        elif previous or room.targets is not None:
             self._advance(room, now)
         else:
             self.owner.on_offered(room.sequence)
@@ -161,14 +166,15 @@ class Receiver:
     ) -> None:
         sequence = room.sequence
         moved = room.tokens - sequence.computed
-        self.pages.advance(sequence, room.tokens)
+        self.pages.arrive(sequence, room.tokens)
         self.close(sequence)
         if isinstance(commit, rooms.FetchCommit):
             sequence.paused = False
         else:
             # Each term is on one clock. The question's trip is in both, so this errs high.
             handoff_ms = commit.waited_ms + waited_seconds * 1000
-            handoff = HandoffReport(sequence.rid, room.transport, moved, handoff_ms)
+            size = self.pages.bytes_of(room.targets or (), room.tokens)
+            handoff = HandoffReport(sequence.rid, room.transport, moved, handoff_ms, size)
             self.owner.on_arrived(sequence, commit, handoff)
 
     def _give_up(self, room: _ReceiverRoom) -> None:
@@ -179,15 +185,17 @@ class Receiver:
             self.owner.on_lost(room.sequence)
 
     def _advance(self, room: _ReceiverRoom, now: float) -> None:
-        if room.filled is None or room.copying or room.asked_commit is not None:
+        if room.targets is None or room.copying or room.asked_commit is not None:
             return
         assert room.offer and room.source
-        if room.filled < room.offer.ready:
-            wanted = slice(room.filled, room.offer.ready)
-            targets = room.sequence.pages[wanted]
+        fresh, room.pulled = slice(room.pulled, room.offer.ready), room.offer.ready
+        offered = zip(room.cells[fresh], room.offer.pages[fresh], strict=True)
+        if sources := {cell: page for cell, page in offered if cell in room.targets}:
+            targets = [room.targets[cell] for cell in sources]
+            groups = [cell % self.pages.groups.count for cell in sources]
             self.pages.hold(targets)  # even an abort must not free them under the transport
             room.copying = True
-            self.copy(Copy(room.number, room.source, room.offer.pages[wanted], targets, now))
+            self.copy(Copy(room.number, room.source, [*sources.values()], targets, groups, now))
         elif room.offer.ready == len(room.offer.pages):
             room.asked_commit = now
             self._ask(room, now)
@@ -208,5 +216,4 @@ class Receiver:
             return question(number, me)
         if offer:
             return rooms.AskFetchCommit(number, me, offer.pages, offer.generation)
-        keys = self.pages.keys(room.sequence)
-        return rooms.FetchPrefix(number, me, keys[: self.pages.pages_for(room.tokens)])
+        return rooms.FetchPrefix(number, me, self.pages.cell_keys(room.sequence, room.cells))

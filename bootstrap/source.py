@@ -1,8 +1,10 @@
 """The source's half of the room protocol: it offers pages, then commits to them."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from engine_core.batch import Sequence
+from engine_core.kv_cache.page_pool import PagePool
 from wire_protocol.dispatch import Leg
 from wire_protocol.outputs import PromptReport, TokenReport
 from wire_protocol.request import Address, Peer, Send
@@ -15,6 +17,7 @@ UNCLAIMED_SECONDS = 60.0
 class _SourceRoom:
     sequence: Sequence
     leg: Leg
+    cells: list[int]  # These are offered, as decode needs no page behind a window.
     receiver: Address | None = None
     commit: Commit | None = None  # set once the prompt is prefilled
     prefilled_at: float = 0.0
@@ -23,8 +26,8 @@ class _SourceRoom:
 class Source:
     """A room stays open only while its sequence holds its pages, so an open room can commit."""
 
-    def __init__(self, me: Peer, page_tokens: int, send: Send) -> None:
-        self._page_tokens = page_tokens
+    def __init__(self, me: Peer, pages: PagePool, send: Send) -> None:
+        self._pages = pages
         self._me = me
         self._send = send
         self._rooms: dict[int, _SourceRoom] = {}
@@ -37,7 +40,8 @@ class Source:
 
     def open(self, sequence: Sequence, leg: Leg) -> None:
         assert leg.room not in self._rooms, "rooms are never reused"
-        self._rooms[leg.room] = self._room_of[sequence] = _SourceRoom(sequence, leg)
+        cells = self._pages.cells(len(sequence.tokens))
+        self._rooms[leg.room] = self._room_of[sequence] = _SourceRoom(sequence, leg, cells)
         self._send(leg.bootstrap, OpenRoom(leg.room, self._me))
 
     def close(self, sequence: Sequence) -> None:
@@ -47,8 +51,10 @@ class Source:
     def announce(self, sequence: Sequence) -> None:
         room = self._room_of[sequence]
         if room.receiver:
-            ready = len(sequence.pages) if room.commit else sequence.computed // self._page_tokens
-            self._send(room.receiver, Offer(room.leg.room, list(sequence.pages), ready))
+            written = sequence.computed // self._pages.page_tokens * self._pages.groups.count
+            ready = len(room.cells) if room.commit else bisect_left(room.cells, written)
+            pages = [sequence.pages[cell] for cell in room.cells] if sequence.pages else []
+            self._send(room.receiver, Offer(room.leg.room, pages, ready))
 
     def finish(
         self, sequence: Sequence, prompt: PromptReport, first_tokens: list[TokenReport], now: float

@@ -36,7 +36,7 @@ class DecodeScheduler:
     @property
     def spare_pages(self) -> int:
         """The pages that admission leaves free, so that no stream is pre-empted at once."""
-        return self.running
+        return self.running * self._pages.groups.count
 
     def expect(self, sequence: Sequence) -> None:
         """Queues a handoff for memory. Its source must hold its own pages first."""
@@ -47,7 +47,7 @@ class DecodeScheduler:
         admitted = []
         while self._offered and self.seats > 0:
             sequence = self._offered[0]
-            if not self._pages.admit(sequence, len(sequence.tokens), self.spare_pages):
+            if not self._pages.admit_handoff(sequence, self.spare_pages):
                 break
             self._offered.discard(sequence)
             self._arriving.add(sequence)

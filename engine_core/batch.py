@@ -12,6 +12,7 @@ from wire_protocol.outputs import Token
 from wire_protocol.request import TokenizedGenerateReqInput
 
 PAGE_TOKENS = 16
+NO_PAGE = -1
 MAX_ROWS_WITH_DRAFTS = 256  # Drafts may fill a step up to this, which bounds its logits.
 
 
@@ -28,7 +29,9 @@ class Sequence:
     tokens: list[int]  # This has the prompt, and then what was generated.
     prompt_length: int
     choice: int = 0  # Draws use the request's seed plus this.
+    # This has a page for each cell (see `CacheGroups`), or `NO_PAGE` outside a sliding window.
     pages: list[int] = field(default_factory=list)
+    unreserved: int = 0  # A prompt's windows have yet to reach this many of its last pages.
     computed: int = 0  # This many leading tokens have their KV in `pages`.
     page_keys: list[bytes] = field(default_factory=list)
     deadline: float = 0.0  # Its next token is due at this time on the rank's clock.

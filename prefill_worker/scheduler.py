@@ -31,7 +31,8 @@ class PrefillScheduler:
     """Serves the earliest deadline first, within a priority.
 
     A long prompt is allowed more time than a short one, so short ones pass it, but only until its
-    own deadline is the nearest. A prompt gets all its pages at once, so it can always finish.
+    own deadline is the nearest. A prompt gets its pages at once, so it can always finish: in a
+    sliding window, each page that it leaves behind pays for one ahead.
     """
 
     def __init__(
@@ -102,11 +103,11 @@ class PrefillScheduler:
                 seats = 0  # nothing overtakes a prompt that waits for memory, or it might starve
                 continue
             start = sequence.pending.end if sequence.pending else sequence.computed
-            if sequence.paused or start == len(sequence.tokens):
+            if sequence.paused or start == (end := self._pages.reserved_tokens(sequence)):
                 continue
             seconds -= costs.context * start + costs.draw
             token_seconds = costs.token + costs.pair * start
-            size = min(len(sequence.tokens) - start, most - added)
+            size = min(end - start, most - added)
             if size * token_seconds > seconds:
                 size = min(size, max(int(seconds / token_seconds), least - added))
                 seconds = 0

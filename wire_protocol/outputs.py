@@ -50,6 +50,7 @@ class HandoffReport(Event):
     transport: str | None
     transferred_tokens: int
     handoff_ms: float
+    transferred_bytes: int = 0
 
 
 class Cause(enum.StrEnum):

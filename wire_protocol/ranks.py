@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
+from wire_protocol.cache_groups import CacheGroups
 from wire_protocol.config.settings import DRAFT_TOKENS, MAX_NUM_SEQS
 from wire_protocol.costs import Costs
 from wire_protocol.request import Address, Message, Peer
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 HEARTBEAT_SECONDS = 0.25
 SILENCE_SECONDS = 3.0  # a peer that owes an answer for this long is taken for dead
 
@@ -107,6 +108,16 @@ class Heartbeat(Message, kw_only=True):
     load_seconds: float = 0.0  # how long the rank took to start, which predicts a restart
     acks: list[int] = []  # the ids of the `CommandCall`s heard since the last heartbeat, all obeyed
     leader_pid: int = 0  # ending this process restarts the rank and all that step with it
+    cache_groups: CacheGroups = CacheGroups()
+
+    def tokens_in(self, pages: int) -> int:
+        """Returns the tokens that so many pages hold if every layer keeps them all."""
+        return pages * self.page_tokens // self.cache_groups.count
+
+    @property
+    def longest_tokens(self) -> int:
+        """The length of the longest sequence that the rank's pool can compute."""
+        return self.cache_groups.longest(self.pages.total) * self.page_tokens
 
 
 class PeerList(Message):

@@ -33,7 +33,7 @@ class Watch(Question):
 
 
 class Offer(RoomMessage):
-    pages: list[int]  # empty until the source has admitted the prompt
+    pages: list[int]  # one for each cell that is needed; empty until the prompt is admitted
     ready: int  # leading pages that will not be written again
     generation: int = 0  # of the source's page pool, for a remote prefix
 

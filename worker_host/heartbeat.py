@@ -118,4 +118,5 @@ class HeartbeatSender:
             load_seconds=identity.load_seconds,
             acks=acks,
             leader_pid=identity.leader_pid,
+            cache_groups=pages.groups,
         )

@@ -98,7 +98,7 @@ class RankHost:
         self._step_limit = None if alone or settings.device == "cpu" else GROUP_STEP_SECONDS
         cores = settings.cores if alone else ()  # processes that step together keep to their own
         self._lending = CoreLending(incarnation, cores)
-        pages = PagePool(stepper.runner.pool.pages, fingerprint)
+        pages = PagePool(stepper.runner.pool.pages, fingerprint, groups=stepper.cache_groups)
         me = Peer(
             incarnation=incarnation,
             address=self._mailbox.address,
@@ -202,7 +202,7 @@ class RankHost:
         turn = self._turns.setdefault(copy.peer.incarnation, asyncio.Semaphore(COPIES_PER_PEER))
         async with turn:
             transport = await self._loop.run_in_executor(
-                self._copiers, self._links.copy, copy.peer, copy.sources, copy.targets
+                self._copiers, self._links.copy, copy.peer, copy.sources, copy.targets, copy.groups
             )
         self._rank.end_copy(copy, transport, time.monotonic())
         self._act()

@@ -5,6 +5,7 @@ from engine_core.config.model import ModelConfig
 from engine_core.distributed.sharding import Shard
 from engine_core.loading.model_files import fetch_model
 from engine_core.runner.engine import Engine
+from wire_protocol.cache_groups import CacheGroups
 from wire_protocol.errors import StartupError
 from wire_protocol.ranks import RankSettings
 
@@ -29,12 +30,23 @@ def load_engine(settings: RankSettings) -> Engine:
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
     )
-    if (tokens := engine.pool.pages * PAGE_TOKENS) < settings.least_context:
+    longest = cache_groups(engine, bool(draft)).longest(engine.pool.pages)
+    if (tokens := longest * PAGE_TOKENS) < settings.least_context:
         raise StartupError(
             f"--max-model-len {settings.least_context} does not fit in the {tokens} tokens of KV "
-            "that the GPU has room for. Lower it, or raise --tp-size."
+            "that its pool has room for. Lower it, or raise --kv-cache-tokens or --tp-size."
         )
     return engine
+
+
+def cache_groups(engine: Engine, has_draft_model: bool) -> CacheGroups:
+    """A draft model numbers its pages after the first group's, so that one must keep them all."""
+    groups = engine.pool.groups
+    windows = engine.config.sliding_windows
+    if has_draft_model:
+        windows[0] = None
+    token_bytes = [group.bytes_per_token for group in groups]
+    return CacheGroups.of(windows, PAGE_TOKENS, engine.step_tokens, token_bytes)
 
 
 def load_draft_engine(settings: RankSettings, target: Engine) -> Engine | None:

@@ -83,7 +83,7 @@ class Rank:
         self._decode = DecodeScheduler(pages, settings.max_num_seqs)
         self._drafting = drafting or Drafting(pages, max_tokens=0)
         self._bootstrap = BootstrapService(self._send)
-        self._source = Source(me, pages.page_tokens, self._send)
+        self._source = Source(me, pages, self._send)
         self._requests = requests = RequestTable(self._decode, report, self._drop)
         self._handoffs = PrefillHandoffs(self._source, report, requests.end)
         owner = DecodeHandoffs(self._decode, report, requests.fork, requests.end)
@@ -153,7 +153,7 @@ class Rank:
 
     def end_copy(self, copy: Copy, transport: str | None, now: float) -> None:
         if transport:
-            tokens = len(copy.targets) * self.pages.page_tokens
+            tokens = -(-len(copy.targets) * self.pages.page_tokens // self.pages.groups.count)
             self._cost_model.observe_copy(tokens, now - copy.started)
         self._receiver.on_copied(copy, transport, now)
 
@@ -251,7 +251,7 @@ class Rank:
         return remote_prefix is not None
 
     def _add(self, dispatch: Dispatch, now: float) -> None:
-        pool_tokens, leg = self.pages.total * self.pages.page_tokens, dispatch.leg
+        pool_tokens, leg = self.pages.longest_tokens, dispatch.leg
         if not (sequence := self._requests.add(dispatch, pool_tokens, now)):
             return
         if leg and leg.phase == Phase.DECODE:
@@ -269,6 +269,8 @@ class Rank:
         old = held.choices.get(choice) if held else None
         known = len(sequence.tokens) - 1
         if not old or old.computed < known or old.tokens[:known] != sequence.tokens[:known]:
+            return
+        if not self.pages.still_has(old, known):
             return
         self.pages.share(old, sequence, known)
         self._requests.abort(rid, choice)

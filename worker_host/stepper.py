@@ -14,7 +14,7 @@ from engine_core.runner.overlap import Overlap
 from wire_protocol.costs import Costs
 from wire_protocol.ranks import RankSettings
 from worker_host.calibration import calibrate
-from worker_host.loading import load_draft_engine
+from worker_host.loading import cache_groups, load_draft_engine
 
 
 class Stepper:
@@ -29,13 +29,15 @@ class Stepper:
         # A hook might refuse a draft token, which would fail a sound request.
         self.draft_tokens = 0 if engine.config.input_hook else settings.draft_tokens
         self.step_tokens = engine.step_tokens
+        self.cache_groups = cache_groups(engine, bool(settings.draft_model))
         # A hook is given token ids, which a step that overlaps the last does not have yet.
         overlaps = engine.graphs and not engine.config.input_hook
         self._overlap = Overlap(self.runner) if overlaps else None
         self.draft_costs: Costs | None = None
         self._draft_model = None
         if draft := load_draft_engine(settings, engine):
-            self._draft_model = DraftModel(draft, engine.config.vocab_size, threads)
+            groups = self.cache_groups.count
+            self._draft_model = DraftModel(draft, engine.config.vocab_size, threads, groups)
             self.draft_costs = _warm_up(self._draft_model.runner, draft).costs
         self._cores = settings.cores
 
@@ -58,14 +60,15 @@ class Stepper:
 
 def _warm_up(runner: Runner, engine: Engine) -> CostModel:
     runner.warm_up()
-    pool = runner.pool
-    limit = min(engine.config.max_positions, pool.pages * PAGE_TOKENS)
+    pool, groups = runner.pool, len(runner.pool.groups)
+    limit = min(engine.config.max_positions, pool.pages // groups * PAGE_TOKENS)
 
     def copy_page() -> None:
-        pool.copy_page(0, pool.pages + 1)
+        for page in range(groups):
+            pool.copy_page(page, pool.pages + 1)
         engine.ops.mark()()
 
-    measure = partial(calibrate, runner.run, limit, runner.chunk_tokens, copy_page)
+    measure = partial(calibrate, runner.run, limit, runner.chunk_tokens, copy_page, groups)
     if pool.tensor.is_cuda:
         measure()  # A shape's first step loads kernels, which can take many times as long.
     return measure()

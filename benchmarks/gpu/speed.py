@@ -120,7 +120,7 @@ class _Timer:
         prompts, steps = (4096, LONGEST_PROMPT), STEPS
         if self._report.emulated:
             batches, prompts, steps = {"2 uneven": [3, 20]}, (14,), 2
-        room = self._runner.pool.pages * PAGE_TOKENS
+        room = self._runner.pool.pages // len(self._runner.pool.groups) * PAGE_TOKENS
         for label, contexts in [*batches.items()]:
             # A large model leaves too little memory for some, whose contexts are then halved.
             while sum(contexts) + len(contexts) * (STEPS + 2 * PAGE_TOKENS) > room:
@@ -204,7 +204,8 @@ class _Timer:
             tokens = self._rng.choices(range(self._config.vocab_size), k=length)
             sampling = SamplingParams(max_new_tokens=999, seed=seed, **params)
             request = TokenizedGenerateReqInput(input_ids=tokens, sampling_params=sampling)
-            pages = [free.pop() for _ in range(0, length + STEPS + 8, PAGE_TOKENS)]
+            cells = -(-(length + STEPS + 8) // PAGE_TOKENS) * len(self._runner.pool.groups)
+            pages = [free.pop() for _ in range(cells)]
             sequences.append(Sequence(request, tokens, length - 1, pages=pages))
         return sequences
 

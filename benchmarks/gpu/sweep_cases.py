@@ -73,9 +73,10 @@ class AttentionCase(Case):
     @cached_property
     def _data(self) -> tuple[GpuKvPool, list[TableWrite], Tensor]:
         counts = [-(-end // PAGE_TOKENS) for _, end in self.spans]
+        counts = [count * len(self.config.sliding_windows) for count in counts]
         pool = GpuKvPool(self.config.cache_specs, sum(counts), self.gpu)
         for layer in self._full_layers:
-            pool.tensor[:, :, layer].normal_()
+            pool.layer_pages(layer).normal_()
         pages = random.Random(0).sample(range(pool.pages), pool.pages)
         writes = [TableWrite(i, 0, [pages.pop() for _ in range(n)]) for i, n in enumerate(counts)]
         width = (self.config.heads + 2 * self.config.kv_heads) * self.config.head_dim

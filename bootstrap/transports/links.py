@@ -12,10 +12,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 from bootstrap.transports.choices import FASTEST_FIRST
 from bootstrap.transports.contract import Reader, Transport
+from engine_core.batch import PAGE_TOKENS
+from engine_core.config.cache_spec import page_bytes_per_token
 from engine_core.distributed.sharding import Shard, part
 from engine_core.kv_cache.kv_pool import KvPool
 from wire_protocol.ranks import Link
@@ -29,16 +32,18 @@ TIMED_PAGES, TIMED_BYTES = 64, 32 << 20  # a probe times this much, whichever is
 
 @dataclass(frozen=True, slots=True)
 class _Slice:
-    """Some of our heads, which lie side by side in one shard of the peer."""
+    """Some of our heads in one cache group, which lie side by side in one shard of the peer."""
 
-    shard: int
-    heads: range
-    held: range  # all the heads of that shard
+    group: int
+    source_offset: int  # These three are in bytes, within a page.
+    target_offset: int
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
 class _ShardRoute:
-    slice: _Slice
+    slices: list[_Slice]
+    page_bytes: int  # This is the peer's.
     reader: Reader
     link: Link
 
@@ -56,19 +61,18 @@ class Links:
         self,
         pool: KvPool,
         shard: Shard,
-        kv_heads: int,
         fingerprint: str,
         probe_seed: bytes,
         transports: dict[str, Transport],
     ) -> None:
         self._pool = pool
         self._shard = shard
-        self._kv_heads = kv_heads
-        self._heads = shard.of_rank(kv_heads)
         self._fingerprint = fingerprint
         self._transports = transports
         self.endpoints = tuple((name, transport.endpoint) for name, transport in transports.items())
-        self._write(pool.pages * pool.page_bytes, self._probe_bytes(probe_seed, self._heads))
+        self._write(
+            pool.pages * pool.page_bytes, _probe_bytes(probe_seed, shard.tp_rank, pool.page_bytes)
+        )
         self._landing = threading.Lock()
         self._routes: dict[str, list[_ShardRoute]] = {}
         self._connecting: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -80,14 +84,14 @@ class Links:
         except OSError as error:
             return Link(None, str(error))
 
-    def copy(self, peer: Peer, sources: list[int], targets: list[int]) -> Link:
-        """Pulls pages, and returns the link used. Its transport is None unless all arrived."""
+    def copy(self, peer: Peer, sources: list[int], targets: list[int], groups: list[int]) -> Link:
+        """Pulls pages of those cache groups. The link's transport is None unless all arrived."""
         for _ in range(COPY_TRIES):
             routes = None
             try:
                 routes = self._routes_to(peer)
                 for route in routes:
-                    self._read(route.reader, route.slice, sources, targets)
+                    self._read(route, sources, targets, groups)
             except OSError as error:
                 log.warning("could not read KV from %s: %s", peer.address, error)
                 if self._routes.get(peer.incarnation) is routes:  # not yet renewed by another copy
@@ -115,26 +119,36 @@ class Links:
                 return routes
             if peer.fingerprint != self._fingerprint:
                 raise OSError("its model, device or protocol version differs from ours")
-            for piece in self._slices(len(peer.endpoints)):
-                routes.append(self._connect(peer, piece))
+            for shard, slices in self._slices(len(peer.endpoints)).items():
+                routes.append(self._connect(peer, shard, slices))
                 undo.callback(routes[-1].reader.close)
             undo.pop_all()
             self._routes[peer.incarnation] = routes
             return routes
 
-    def _slices(self, shards: int) -> list[_Slice]:
-        held = [part(self._kv_heads, shard, shards) for shard in range(shards)]
+    def _slices(self, shards: int) -> dict[int, list[_Slice]]:
+        """Returns what to read from each shard of a peer that has that many."""
+        slices = defaultdict(list)
+        for index, group in enumerate(self._pool.groups):
+            kv_heads = group.spec.kv_heads
+            head_bytes = PAGE_TOKENS * group.bytes_per_token // kv_heads
+            held = [part(kv_heads, shard, shards) for shard in range(shards)]
+            ours = self._shard.of_rank(kv_heads)
+            for shard, run in groupby(ours, partial(self._holder, held)):
+                heads = [*run]
+                places = heads[0] - held[shard].start, heads[0] - ours.start, len(heads)
+                slices[shard].append(_Slice(index, *(head_bytes * each for each in places)))
+        return slices
 
-        def holder(head: int) -> int:
-            holders = [shard for shard in range(shards) if head in held[shard]]
-            return holders[self._shard.tp_rank % len(holders)]
+    def _holder(self, held: list[range], head: int) -> int:
+        holders = [shard for shard, heads in enumerate(held) if head in heads]
+        return holders[self._shard.tp_rank % len(holders)]
 
-        runs = [(shard, list(heads)) for shard, heads in groupby(self._heads, holder)]
-        return [_Slice(shard, range(run[0], run[-1] + 1), held[shard]) for shard, run in runs]
-
-    def _connect(self, peer: Peer, piece: _Slice) -> _ShardRoute:
+    def _connect(self, peer: Peer, shard: int, slices: list[_Slice]) -> _ShardRoute:
         problems = []
-        endpoints = dict(peer.endpoints[piece.shard])
+        endpoints = dict(peer.endpoints[shard])
+        page_bytes = PAGE_TOKENS * page_bytes_per_token(self._pool.groups, len(peer.endpoints))
+        expected = _probe_bytes(peer.probe_seed, shard, max(piece.size for piece in slices))
         for name, transport in self._transports.items():
             try:
                 if name not in endpoints:
@@ -142,7 +156,7 @@ class Links:
                 with ExitStack() as undo:
                     reader = transport.connect(endpoints[name])
                     undo.callback(reader.close)
-                    bandwidth = self._read_probe(reader, peer, piece)
+                    bandwidth = self._read_probe(reader, peer.probe_page * page_bytes, expected)
                     undo.pop_all()
             except OSError as error:
                 problems.append(f"{name}: {error}")
@@ -152,23 +166,22 @@ class Links:
                 log.warning("%s, as nothing faster works (%s)", found, "; ".join(problems))
             else:
                 log.info(found)
-            return _ShardRoute(piece, reader, Link(name, bandwidth=bandwidth))
+            return _ShardRoute(slices, page_bytes, reader, Link(name, bandwidth=bandwidth))
         raise OSError("; ".join(problems))
 
-    def _read_probe(self, reader: Reader, peer: Peer, piece: _Slice) -> float:
+    def _read_probe(self, reader: Reader, source: int, expected: bytes) -> float:
         """Checks that the peer's probe page arrives intact, and returns the bytes per second."""
-        landing, expected = self._pool.pages + 1, self._probe_bytes(peer.probe_seed, piece.heads)
-        offset, size = self._offset(landing, piece.heads, self._heads), len(expected)
+        offset, size = (self._pool.pages + 1) * self._pool.page_bytes, len(expected)
         pages = max(1, min(TIMED_PAGES, TIMED_BYTES // size))
-        sources, targets, came = [peer.probe_page] * pages, [landing] * pages, bytearray()
+        sources, targets, came = [source] * pages, [offset] * pages, bytearray()
         with self._landing:
             self._write(offset, bytes(size))  # or an earlier probe could vouch for this one
-            self._read(reader, piece, sources, targets)  # it also sets up what the timed one needs
+            reader.read(sources, targets, size)  # it also sets up what the timed one needs
             self._pool.read([offset], size, came.extend)
             if came != expected:
                 raise OSError("the bytes that came were not the peer's")
             started = time.perf_counter()
-            self._read(reader, piece, sources, targets)
+            reader.read(sources, targets, size)
             return pages * size / (time.perf_counter() - started)
 
     def _write(self, offset: int, data: bytes) -> None:
@@ -177,16 +190,20 @@ class Links:
 
         self._pool.write([offset], len(data), fill)
 
-    def _read(self, reader: Reader, piece: _Slice, sources: list[int], targets: list[int]) -> None:
-        reader.read(
-            [self._offset(page, piece.heads, piece.held) for page in sources],
-            [self._offset(page, piece.heads, self._heads) for page in targets],
-            len(piece.heads) * self._pool.head_bytes,
-        )
+    def _read(
+        self, route: _ShardRoute, sources: list[int], targets: list[int], groups: list[int]
+    ) -> None:
+        """Reads all the pieces of one size at once, and never a page's padding."""
+        pieces: defaultdict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for piece in route.slices:
+            theirs, ours = pieces[piece.size]
+            own = [index for index, group in enumerate(groups) if group == piece.group]
+            theirs += (sources[i] * route.page_bytes + piece.source_offset for i in own)
+            ours += (targets[i] * self._pool.page_bytes + piece.target_offset for i in own)
+        for size, (theirs, ours) in pieces.items():
+            if theirs:
+                route.reader.read(theirs, ours, size)
 
-    def _offset(self, page: int, heads: range, held: range) -> int:
-        return (page * len(held) + heads.start - held.start) * self._pool.head_bytes
 
-    def _probe_bytes(self, seed: bytes, heads: range) -> bytes:
-        streams = (hashlib.shake_128(b"%d %b" % (head, seed)) for head in heads)
-        return b"".join(stream.digest(self._pool.head_bytes) for stream in streams)
+def _probe_bytes(seed: bytes, shard: int, size: int) -> bytes:
+    return hashlib.shake_128(b"%d %b" % (shard, seed)).digest(size)

@@ -175,7 +175,7 @@ class Drafting:
         """Lets the draft model read a prefix once for all the turns and choices that share it."""
         size, keys = self._pages.page_tokens, self._pages.keys(sequence)
         for index in range(stream.shared_pages, sequence.computed // size):
-            page, end = sequence.pages[index], (index + 1) * size
+            page, end = sequence.pages[index * self._pages.groups.count], (index + 1) * size
             if end > stream.drafted and self._drafted_pages.get(page) != keys[index]:
                 return
             self._drafted_pages[page] = keys[index]

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from engine_core.config.cache_spec import CacheSpec
+from engine_core.config.cache_spec import CacheSpec, group_layers
 from engine_core.config.keys import ConfigKeys, Count, Positive
 from engine_core.config.rope import Rope, YarnRope, read_rope
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 SWIGLU_ALPHA = 1.702  # The clamped SwiGLU is (up + 1) * gate * sigmoid(SWIGLU_ALPHA * gate).
 
 
@@ -47,7 +47,7 @@ class DecoderConfig:
 
     @property
     def kv_heads(self) -> int:
-        """The KV heads that shards divide and transfers move. `KvPool` has them in every layer."""
+        """The KV heads of the first layer. Others may differ, as may their `head_dim`."""
         return self.cache_specs[0].kv_heads
 
     @property
@@ -57,6 +57,12 @@ class DecoderConfig:
     @property
     def kv_bytes_per_token(self) -> int:
         return sum(spec.bytes_per_token for spec in self.cache_specs)
+
+    @property
+    def sliding_windows(self) -> list[int | None]:
+        """The window of each cache group, or None if it can see a whole sequence."""
+        windows = (group.spec.window for group in group_layers(self.cache_specs))
+        return [window if window and window < self.max_positions else None for window in windows]
 
     def with_window(self, window: int | None, layers: Iterable[int] | None = None) -> Self:
         """Returns a config in which those layers, or else all, have a sliding window."""

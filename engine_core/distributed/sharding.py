@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from engine_core.config.cache_spec import group_layers, page_bytes_per_token
 from engine_core.config.model import ModelConfig
 from wire_protocol.errors import StartupError
 
@@ -62,19 +63,27 @@ class Shard:
             experts = replace(experts, count=-(-experts.count // self.count))
         return replace(self.narrow(config), experts=experts).weight_bytes
 
-    def kv_bytes_per_token(self, config: ModelConfig) -> int:
-        return config.kv_bytes_per_token // min(self.tp_size, config.kv_heads)
+    def kv_bytes_per_token(self, config: ModelConfig, draft: ModelConfig | None = None) -> int:
+        """Returns what a token takes of a shard's pool while every layer keeps it, with padding.
+
+        A draft model is unsharded, and has a page for each of ours, of whatever cache group.
+        """
+        groups = group_layers(config.cache_specs)
+        drafted = Shard().kv_bytes_per_token(draft) if draft else 0
+        return len(groups) * (page_bytes_per_token(groups, self.tp_size) + drafted)
 
     def check(self, config: ModelConfig) -> None:
+        kv_heads = sorted({spec.kv_heads for spec in config.cache_specs})
+
         def divides(size: int) -> bool:
-            grouped = config.kv_heads % size == 0 or size % config.kv_heads == 0
+            grouped = all(heads % size == 0 or size % heads == 0 for heads in kv_heads)
             return grouped and config.heads % size == 0
 
         if not divides(self.tp_size):
             sizes = ", ".join(str(size) for size in range(1, config.heads + 1) if divides(size))
             raise StartupError(
                 f"--tp-size {self.tp_size} does not divide the model's {config.heads} heads and "
-                f"{config.kv_heads} KV heads. Choose from {sizes}."
+                f"{' or '.join(map(str, kv_heads))} KV heads. Choose from {sizes}."
             )
         if config.experts and self.count > config.experts.count:
             raise StartupError(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine_core.batch import PAGE_TOKENS, Span, hide_from_collector
+from engine_core.batch import NO_PAGE, PAGE_TOKENS, Span, hide_from_collector
 
 
 class TableWrite(NamedTuple):
@@ -27,12 +27,13 @@ class _Table:
 class SequenceTables:
     """The leader's record of what the shards' page tables hold.
 
-    A list of pages changes only by growing, or where a span starts and a shared page is replaced
-    by its copy. So a step's cost does not grow with its contexts.
+    Only the pages that a span writes can be new to its table: no kernel reads the entries that a
+    window has left behind. So a step's cost does not grow with its contexts.
     """
 
-    def __init__(self, pool_pages: int) -> None:
+    def __init__(self, pool_pages: int, groups: int = 1) -> None:
         self._pool_pages = pool_pages
+        self._groups = groups
         self._tables: dict[int, _Table] = {}
 
     def assign(self, spans: list[Span]) -> tuple[list[int], list[TableWrite]]:
@@ -40,14 +41,16 @@ class SequenceTables:
         keys = [id(span.sequence.pages) for span in spans]
         if keys != [*self._tables]:
             self._replace_tables({id(span.sequence.pages): span.sequence.pages for span in spans})
-        indices, writes = [], []
+        indices, writes, groups = [], [], self._groups
         for span, key in zip(spans, keys, strict=True):
-            table, place = self._tables[key], span.start // PAGE_TOKENS
+            table, place = self._tables[key], span.start // PAGE_TOKENS * groups
             pages, written = table.pages, table.written
-            if len(written) != len(pages) or written[place] != pages[place]:
+            own = slice(place, -(-span.reach // PAGE_TOKENS) * groups)
+            if len(written) != len(pages) or written[own] != pages[own]:
                 first = min(place, len(written))
-                written[first:] = changed = self._checked(pages[first:])
-                writes.append(TableWrite(table.index, first, changed))
+                changed = pages[first:]
+                writes.append(TableWrite(table.index, first, self._checked(changed, pages[own])))
+                written[first:] = changed
             indices.append(table.index)
         return indices, writes
 
@@ -60,8 +63,8 @@ class SequenceTables:
         free = iter(sorted(set(range(len(lists))) - {table.index for table in kept.values()}))
         self._tables = {key: kept.get(key) or _Table(next(free), own) for key, own in lists.items()}
 
-    def _checked(self, pages: list[int]) -> list[int]:
+    def _checked(self, pages: list[int], own: list[int]) -> list[int]:
         # The kernels check no bounds, and a stray access would end the process.
-        if not pages or not 0 <= min(pages) <= max(pages) < self._pool_pages:
+        if not own or min(own) < 0 or min(pages) < NO_PAGE or max(pages) >= self._pool_pages:
             raise IndexError("A sequence names a page outside the pool.")
-        return pages
+        return [max(page, 0) for page in pages] if NO_PAGE in pages else pages

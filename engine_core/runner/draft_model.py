@@ -10,7 +10,10 @@ from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 class DraftModel:
     """The draft model ignores grammars, penalties and images. A wrong draft costs only time."""
 
-    def __init__(self, engine: Engine, target_vocab_size: int, threads: int) -> None:
+    def __init__(
+        self, engine: Engine, target_vocab_size: int, threads: int, target_groups: int = 1
+    ) -> None:
+        self._target_groups, self._groups = target_groups, len(engine.pool.groups)
         self.runner = Runner(engine, threads)
         self._max_positions = engine.config.max_positions
         # Models with one tokenizer may pad their vocabularies to different sizes.
@@ -53,5 +56,14 @@ class DraftModel:
         tokens = sequence.tokens.copy()
         tokens[start:end] = [min(token, self._last_token) for token in tokens[start:end]]
         request = TokenizedGenerateReqInput(rid=sequence.request.rid, sampling_params=params)
-        twin = Sequence(request, tokens, sequence.prompt_length, sequence.choice, sequence.pages)
+        twin = Sequence(
+            request, tokens, sequence.prompt_length, sequence.choice, self._pages(sequence)
+        )
         return Span(twin, start, end, draws=min(count, 1))
+
+    def _pages(self, sequence: Sequence) -> list[int]:
+        """Numbers its pages after those of the target's first cache group, which never slides."""
+        if (groups := self._groups) == self._target_groups == 1:
+            return sequence.pages
+        firsts = sequence.pages[:: self._target_groups]
+        return [page * groups + group for page in firsts for group in range(groups)]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import MAX_ROWS_WITH_DRAFTS, PAGE_TOKENS
+from engine_core.config.cache_spec import group_layers
 from engine_core.config.model import ModelConfig
 from engine_core.config.quantization import check_quantization
 from engine_core.distributed.process_groups import ProcessGroups
@@ -24,6 +25,7 @@ from engine_core.loading.weights import Checkpoint, RandomCheckpoint
 from engine_core.models.decoder import Decoder
 from engine_core.ops.interface import Segment
 from engine_core.ops.reference.backend import Ops
+from engine_core.runner.kv_scales import fit_kv_scales
 from wire_protocol.errors import StartupError
 
 if TYPE_CHECKING:
@@ -48,7 +50,7 @@ class Step(msgspec.Struct, array_like=True, kw_only=True):
 class Engine:
     """One shard's engine. All the shards of a group must be made at the same time.
 
-    With `pages` of None, the pool fills `gpu_share` of the GPU.
+    The pool has `pages` for each cache group, or with None it fills `gpu_share` of the GPU.
     That leaves room for a `draft` model with as many pages, whose own `gpu_share` is then None.
     """
 
@@ -78,7 +80,7 @@ class Engine:
         # A step has up to this many rows of streams and their drafts, and as many prompts.
         self._streams = max(max_num_seqs, MAX_ROWS_WITH_DRAFTS)
         self.pool, self.ops = _backend(
-            shard.narrow(config), pages, device, index, 2 * self._streams, reference
+            config, shard, pages, device, index, 2 * self._streams, reference
         )
         self.step_tokens = max_num_batched_tokens or self.ops.step_tokens
         place = self.pool.tensor.device
@@ -88,6 +90,8 @@ class Engine:
         if shard.leads:
             self.embedder = Embedder(config, checkpoint, self.decoder)
             checkpoint.refuse_the_rest()
+        if device == "cpu":
+            fit_kv_scales(self.pool, self.process_groups, self._probe)
         digest = checkpoint.digest(shard.index, shard.count)
         weights = functools.reduce(operator.xor, self.process_groups.compare("weights", digest))
         identity = f"{config.computation} {weights} {self.pool.layout}"
@@ -103,7 +107,7 @@ class Engine:
                     "Use a larger --tp-size or --gpu-memory-utilization, or a smaller model, "
                     "--kv-cache-tokens, --max-num-seqs or --max-num-batched-tokens."
                 )
-            self.pool.resize(pages or fitting)
+            self.pool.resize((pages or fitting) * len(self.pool.groups))
             self.graphs = self._capture()
 
     def forward(self, step: Step, x: Tensor, rewinds: Tensor | None) -> tuple[Tensor, set[int]]:
@@ -144,6 +148,16 @@ class Engine:
         with self.ops.step(threads):
             self.forward(step, x, rewinds)
 
+    @torch.inference_mode()
+    def _probe(self, rows: int) -> None:
+        """Stores the KV of that many rows of noise, the same on every shard, in the first pages."""
+        noise = torch.Generator().manual_seed(0)
+        x = self.ops.activations(torch.randn(rows, self.config.hidden_size, generator=noise))
+        self.ops.write_tables([TableWrite(0, 0, [*range(len(self.pool.groups))])])
+        with self.ops.step(1):
+            dp_rows = [rows] * self.process_groups.shard.dp_size
+            self.decoder.forward(x, self.ops.plan([(0, 0, rows)]), dp_rows)
+
     def _pages_that_fit(self, share: float, draft: ModelConfig | None) -> int:
         """Runs the largest step over a single page, and measures what memory is left."""
         from engine_core.ops.cuda.pool import GpuKvPool
@@ -156,10 +170,8 @@ class Engine:
         self.decoder.forward(x, self.ops.plan(segments), [rows] * self.process_groups.shard.dp_size)
         sampling = SAMPLER_TABLES * self._streams * self.config.vocab_size * 4
         spare = self.pool.gpu.spare_bytes(share) - sampling
-        page_bytes = self.pool.page_bytes
-        if draft:
-            spare -= draft.weight_bytes
-            page_bytes += PAGE_TOKENS * draft.kv_bytes_per_token
+        spare -= draft.weight_bytes if draft else 0
+        page_bytes = PAGE_TOKENS * self.process_groups.shard.kv_bytes_per_token(self.config, draft)
         return min(self.process_groups.compare("pages", spare // page_bytes))
 
     @torch.inference_mode()
@@ -177,14 +189,21 @@ class Engine:
 
 
 def _backend(
-    config: ModelConfig, pages: int | None, device: str, index: int, tables: int, reference: bool
+    model: ModelConfig,
+    shard: Shard,
+    pages: int | None,
+    device: str,
+    index: int,
+    tables: int,
+    reference: bool,
 ) -> tuple[KvPool, Ops]:
     """Makes the pool and the backend. Imports are late, as each backend has its own compiler."""
+    config, groups = shard.narrow(model), len(group_layers(model.cache_specs))
     if device == "cpu":
         from engine_core.ops.cpu.target import CAN_RUN_KERNELS
 
         assert pages
-        pool = HostKvPool(config.cache_specs, pages)
+        pool = HostKvPool(model.cache_specs, pages * groups, shard.tp_size)
         if not CAN_RUN_KERNELS:
             log.warning(
                 "this CPU lacks F16C, so the model runs in plain torch, which is much slower. In a "
@@ -204,8 +223,9 @@ def _backend(
 
         if reference:
             assert pages
-            gpu_pool = GpuKvPool(config.cache_specs, pages, gpu)
+            gpu_pool = GpuKvPool(model.cache_specs, pages * groups, gpu, shard.tp_size)
             return gpu_pool, Ops(config, gpu_pool)
-        gpu_pool = GpuKvPool(config.cache_specs, 1, gpu)  # It grows once the weights are in.
+        # It grows once the weights are in.
+        gpu_pool = GpuKvPool(model.cache_specs, 1, gpu, shard.tp_size)
         return gpu_pool, CudaOps(config, gpu_pool, tables)
     raise StartupError(f"The device {device} is not supported. Use --device cpu or cuda.")

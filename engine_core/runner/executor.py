@@ -30,7 +30,7 @@ class Executor:
     def __init__(self, engine: Engine, tp_group: TpGroup) -> None:
         self._engine = engine
         self._tp_group = tp_group
-        self._tables = SequenceTables(engine.pool.pages)
+        self._tables = SequenceTables(engine.pool.pages, len(engine.pool.groups))
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
         """Launches a step that computes nothing, and so needs no other rank."""

@@ -62,9 +62,9 @@ class Runner:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Pays the costs of a first step. It writes to page 0, so call it before any is in use."""
+        """Pays the costs of a first step. It writes to pages, so call it before any is in use."""
         request = TokenizedGenerateReqInput(sampling_params=SamplingParams())
-        span = Span(Sequence(request, [0, 0], 2, pages=[0]), 0, 2, 1)
+        span = Span(Sequence(request, [0, 0], 2, pages=[*range(len(self.pool.groups))]), 0, 2, 1)
         with self._ops.step(self.threads):
             hidden, _ = self._executor.forward(self._decoder.embed([0, 0]), [span], [1], [])
             for rows in WARM_UP_ROWS if self._engine.graphs else (1,):

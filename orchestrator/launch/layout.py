@@ -74,7 +74,9 @@ def build_layout(
         raise StartupError(
             f"--max-model-len {wanted} is more than the model's {config.max_positions} positions."
         )
-    if wanted and tokens and wanted > tokens:
+    # With sliding windows a pool holds longer sequences, and each rank says how long.
+    longest = None if any(config.sliding_windows) else tokens
+    if wanted and longest and wanted > longest:
         raise StartupError(
             f"--max-model-len {wanted} does not fit in a KV pool of {tokens} tokens. "
             "Lower it, or raise --kv-cache-tokens."
@@ -96,7 +98,7 @@ def build_layout(
     return Layout(
         tuple(groups),
         tokens,
-        context_length=wanted or min(config.max_positions, tokens or config.max_positions),
+        context_length=wanted or min(config.max_positions, longest or config.max_positions),
         shares_experts=config.experts is not None,
     )
 

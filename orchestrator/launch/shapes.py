@@ -58,7 +58,7 @@ def pool_shapes(
         shard = Shard(tp_size=tp_size, dp_size=dp_size if config.experts else 1)
         shard.check(config)
         weight_bytes = shard.weight_bytes(config) + (draft.weight_bytes if draft else 0)
-        token_bytes = shard.kv_bytes_per_token(config) + (draft.kv_bytes_per_token if draft else 0)
+        token_bytes = shard.kv_bytes_per_token(config, draft)
         shapes.append(Shape(role, dp_size, shard, weight_bytes, token_bytes))
     return shapes
 

@@ -37,7 +37,6 @@ class Monitor:
     """The open and recent request records, and the figures drawn from them. Use one thread."""
 
     def __init__(self) -> None:
-        self.kv_bytes_per_token = 0  # It stays 0 if the engine does not say.
         self.observers: list[Callable[[RequestRecord], None]] = []  # Each gets ended records.
         self.metrics = Metrics()
         self.history = History(time.monotonic())
@@ -178,11 +177,11 @@ class Monitor:
         if record.recoveries or record.preemptions:
             metrics.recoveries.inc(record.recoveries)
             metrics.preemptions.inc(record.preemptions)
-        for transport, tokens, seconds in record.handoffs:
+        for transport, tokens, seconds, size in record.handoffs:
             metrics.handoff.observe(seconds)
             if transport:
                 metrics.handoff_tokens.labels(transport).inc(tokens)
-                metrics.handoff_bytes.labels(transport).inc(tokens * self.kv_bytes_per_token)
+                metrics.handoff_bytes.labels(transport).inc(size)
 
     def _judge(self, record: RequestRecord, now: float) -> None:
         """A request that the server gave no token has missed, unless its client left in time."""

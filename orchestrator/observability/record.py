@@ -25,6 +25,7 @@ class HandoffRecord(NamedTuple):
     transport: str | None  # It is None if the receiver had all of the KV already.
     tokens: int
     seconds: float
+    bytes: int = 0
 
 
 class Phase(NamedTuple):

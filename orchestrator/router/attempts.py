@@ -67,7 +67,7 @@ class Attempts:
         prefill.load.add_prompt(attempt.prompt)
         self._count_coming(attempt, len(choices))
         attempt.incoming = True
-        decode.load.incoming += attempt.prompt_tokens
+        decode.load.incoming += decode.held_tokens(attempt.prompt_tokens)
         decode.load.streams += len(choices)
         decode.load.context += len(choices) * attempt.prompt_tokens
         for rank in attempt.ranks:
@@ -121,7 +121,7 @@ class Attempts:
     def _count_arrived(self, attempt: Attempt) -> None:
         if attempt.incoming:
             attempt.incoming = False
-            attempt.decode.load.incoming -= attempt.prompt_tokens
+            attempt.decode.load.incoming -= attempt.decode.held_tokens(attempt.prompt_tokens)
 
     def _forget(self, attempt: Attempt) -> None:
         del self.by_rid[attempt.rid]

@@ -103,6 +103,14 @@ class RankView:
         usable = self.died is None and not self.group.draining
         return usable and role in (None, self.group.role) and pin in (None, self.dp_rank)
 
+    def held_tokens(self, tokens: int, streams: int = 1) -> int:
+        """Returns the KV that streams with `tokens` in all hold here, summed over cache groups."""
+        return self.beat.cache_groups.held_tokens(tokens, self.beat.page_tokens, streams)
+
+    def copy_seconds(self, tokens: int) -> float:
+        """Predicts the time to pull a sequence's last `tokens`, less what its windows skip."""
+        return self.beat.costs.copy * self.held_tokens(tokens) / self.beat.cache_groups.count
+
     def can_pull(self, source: "RankView") -> bool:
         """Whether real bytes have crossed from `source`, and nothing has failed since."""
         link = self.beat.links.get(source.peer.incarnation)
@@ -215,6 +223,7 @@ class Fleet:
                 del self._by_incarnation[replaced.peer.incarnation]
             rank = group.ranks[beat.dp_rank] = RankView(group, beat, now)
             self._by_incarnation[beat.peer.incarnation] = rank
+            self.prefixes.groups = beat.cache_groups
             self._linked.clear()
             self._changed()
         elif rank.died is not None:

@@ -230,8 +230,9 @@ class Lifecycle:
                     job.listener.on_prompt(event)
             case HandoffReport():
                 self.attempts.count_handed_off(attempt)
+                seconds = event.handoff_ms / 1e3
                 handoff = HandoffRecord(
-                    event.transport, event.transferred_tokens, event.handoff_ms / 1e3
+                    event.transport, event.transferred_tokens, seconds, event.transferred_bytes
                 )
                 job.record.handoffs.append(handoff)
                 if not attempt.request.output_ids:

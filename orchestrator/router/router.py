@@ -266,8 +266,8 @@ class Router:
             self.lifecycle.on_output(message, time.monotonic())
         elif isinstance(message, Heartbeat):
             self.lifecycle.on_heartbeat(message, time.monotonic())
-            # Only a rank on a GPU knows the size of its pool.
-            self.limit_context(message.pages.total * message.page_tokens)
+            # On a GPU, or with sliding windows, only a rank knows what its pool can hold.
+            self.limit_context(message.longest_tokens)
             self.expect_ranks(self._expected_ranks)
 
     def _on_hangup(self, address: Address) -> None:

@@ -97,7 +97,6 @@ class Server(ABC, Generic[HttpSettings]):
         folder = await fetch(model, weights=False, revision=options.revision)
         config = ModelConfig.load(folder, quantization, options.hf_overrides)
         self._hf_overrides = options.hf_overrides
-        self._monitor.kv_bytes_per_token = config.kv_bytes_per_token
         return folder, config
 
     def _router(self, channel: RankChannel, context_length: int, expected_ranks: int) -> Router:

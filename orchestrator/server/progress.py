@@ -55,10 +55,10 @@ class Progress:
         if layout.kv_cache_tokens is None:
             self.say("KV cache: the GPU memory that the model leaves")
             return
-        self.say(
-            f"KV cache: {layout.kv_cache_tokens:,} tokens a rank, "
-            f"for sequences of up to {layout.context_length:,}"
-        )
+        room = f"for sequences of up to {layout.context_length:,}"
+        if layout.context_length > layout.kv_cache_tokens:
+            room = "and more behind sliding windows"
+        self.say(f"KV cache: {layout.kv_cache_tokens:,} tokens a rank, {room}")
 
     def show_links(self, links: list[Link]) -> None:
         for transport in dict.fromkeys(link.transport for link in links):

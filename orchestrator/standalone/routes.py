@@ -77,8 +77,8 @@ def _load(beat: Heartbeat) -> dict[str, Any]:
         "dp_rank": beat.dp_rank,
         "num_running_reqs": beat.running,
         "num_waiting_reqs": beat.waiting,
-        "num_used_tokens": beat.pages.held * beat.page_tokens,
-        "max_total_num_tokens": beat.pages.total * beat.page_tokens,
+        "num_used_tokens": beat.tokens_in(beat.pages.held),
+        "max_total_num_tokens": beat.tokens_in(beat.pages.total),
         "max_running_requests": beat.max_streams,
         "token_usage": beat.pages.held / beat.pages.total,
     }
@@ -89,5 +89,5 @@ def _old_load(beat: Heartbeat) -> dict[str, Any]:
         "dp_rank": beat.dp_rank,
         "num_reqs": beat.running + beat.waiting,
         "num_waiting_reqs": beat.waiting,
-        "num_tokens": beat.pages.held * beat.page_tokens,
+        "num_tokens": beat.tokens_in(beat.pages.held),
     }

@@ -28,7 +28,7 @@ def share_of_limits(family, folder, **fault):
     config = shortened(family, folder, toy=True) | {"num_hidden_layers": 2}
     write_checkpoint(config | fault, "cpu", folder, mxfp4=False)
     runner, texts = Runner(Engine(folder, ModelConfig.load(folder), steps.TOY.pages)), []
-    driver = Driver(runner, list(range(steps.TOY.pages)), config["vocab_size"], PROBES, texts)
+    driver = Driver(runner, list(range(runner.pool.pages)), config["vocab_size"], PROBES, texts)
     steps.run_steps(driver, steps.TOY)
     cases, *places, ours = zip(*driver.observations, strict=True)
     places = list(zip(*places, strict=True))

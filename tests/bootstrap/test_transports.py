@@ -11,9 +11,9 @@ import torch
 from msgspec.structs import replace
 
 from bootstrap.transports import rdma, tcp
-from engine_core.distributed.sharding import part
+from engine_core.distributed.sharding import Shard
 from engine_core.kv_cache.kv_pool import HostKvPool
-from tests.support.pools import HEADS, PAGES, Side, page_of
+from tests.support.pools import PAGES, Side, bits_in, page_of, share_of
 from tests.support.server import wait_until
 from wire_protocol.errors import StartupError
 from wire_protocol.request import Peer
@@ -34,12 +34,12 @@ def make_side():
 
 def assert_only_the_named_pages_move(source, source_name, reader, used):
     origins = {page: (reader.peer.incarnation, page) for page in range(PAGES)}
-    origins |= {ours: (source_name, theirs) for theirs, ours in [(9, 0), (2, 11), (3, 5)]}
-    assert reader.copy(source, [9, 2, 3], [0, 11, 5]) == {used}
+    origins |= {ours: (source_name, theirs) for theirs, ours in [(8, 0), (1, 11), (3, 5)]}
+    assert reader.copy(source, [8, 1, 3], [0, 11, 5]) == {used}
     for index, pool in enumerate(reader.pools):
-        heads = list(part(HEADS, index, len(reader.pools)))
-        expected = torch.stack([page_of(*origins[page])[heads] for page in range(PAGES)])
-        assert torch.equal(pool.tensor[:PAGES].view(torch.int16).cpu(), expected)
+        for page, origin in origins.items():
+            expected = share_of(*origin, Shard(index, len(reader.pools)))
+            assert torch.equal(bits_in(pool, page).cpu(), expected)
     assert reader.copy(source, [PAGES + 99], [0]) == {None}
 
 
@@ -81,7 +81,7 @@ def test_a_read_that_fails_on_one_connection_waits_for_the_others(
     with pytest.raises(TimeoutError):
         route.reader.read(offsets, offsets, pool.page_bytes)
     for page in range(1, tcp.GPU_CONNECTIONS):
-        assert torch.equal(pool.tensor[page].view(torch.int16), page_of("0", page))
+        assert torch.equal(bits_in(pool, page), page_of("0", page))
     with pytest.raises(OSError):
         route.reader.read([0], [pool.page_bytes], pool.page_bytes)
 
@@ -190,8 +190,8 @@ def test_a_flipped_bit_is_retried_and_never_accepted(make_side, monkeypatch, fli
             target[77] ^= 1
 
     monkeypatch.setattr(tcp, "_receive_into", noisy)
-    assert reader.copy(source.peer, [4], [1]) == {outcome}
-    assert torch.equal(pool.tensor[1].view(torch.int16), page_of("0", 4)) == bool(outcome)
+    assert reader.copy(source.peer, [4], [2]) == {outcome}
+    assert torch.equal(bits_in(pool, 2), page_of("0", 4)) == bool(outcome)
 
 
 def test_a_copy_that_fails_late_leaves_a_renewed_link_open(make_side, monkeypatch):
@@ -205,7 +205,7 @@ def test_a_copy_that_fails_late_leaves_a_renewed_link_open(make_side, monkeypatc
         raise ConnectionResetError
 
     monkeypatch.setattr(old.reader, "read", fail_after_another_thread_has_reconnected)
-    assert links.copy(source.peer, [4], [1]).transport == "tcp"
+    assert links.copy(source.peer, [4], [2], [0]).transport == "tcp"
     assert links._routes["0"] is renewed[0]
 
 

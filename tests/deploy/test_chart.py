@@ -15,6 +15,7 @@ import yaml
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from engine_core.config.cache_spec import CacheSpec
 from orchestrator.api.http import listener
 from orchestrator.cli import main as cli
 from orchestrator.launch.layout import GIB, RayNode
@@ -51,7 +52,7 @@ EXTRAS = {
     "ingress": {"enabled": True, "host": "llm.example", "tlsSecret": "tls", "className": "edge"},
     "podMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
 }
-DENSE = {"heads": 8, "kv_heads": 2, "experts": None, "max_positions": 8192}
+DENSE = {"heads": 8, "sliding_windows": [None], "experts": None, "max_positions": 8192}
 _numbers = itertools.count()
 
 
@@ -186,9 +187,9 @@ def test_the_kv_pool_fits_pods_that_have_yet_to_join(
 ):
     release = Release(cluster).install("--set", values)
     settings = settings_of(release, tmp_path, monkeypatch)
-    config = SimpleNamespace(**DENSE, weight_bytes=2 * GIB, kv_bytes_per_token=1 << 17)
+    config = SimpleNamespace(**DENSE, weight_bytes=2 * GIB, cache_specs=[CacheSpec(2, 128)] * 128)
     tokens = plan_cluster(settings, config, [RayNode(0, 4 * GIB)]).kv_cache_tokens
-    needed = shards * (config.weight_bytes + tokens * config.kv_bytes_per_token)
+    needed = shards * (config.weight_bytes + tokens * (1 << 17))
     limits = [container(group)["resources"]["limits"]["memory"] for group in release.workers]
     least = min(int(limit.removesuffix("Gi")) for limit in limits) * GIB
     assert least / 2 < needed < 0.8 * least

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from decode_worker.speculation.drafting import Drafting
-from engine_core.batch import PAGE_TOKENS, SpanResult
+from engine_core.batch import NO_PAGE, PAGE_TOKENS, SpanResult
 from engine_core.kv_cache.page_pool import PagePool
 from engine_core.runner.cost_model import CostModel
 from orchestrator.router.policy.load import Load
@@ -21,6 +21,7 @@ from orchestrator.router.policy.targets import Targets
 from orchestrator.tools.planner.world import ROUTER, World
 from tests.simulation import toy_model
 from tests.support.simulated import sustain_load
+from wire_protocol.cache_groups import CacheGroups
 from wire_protocol.commands import CommandCall, FlushCache
 from wire_protocol.costs import Costs
 from wire_protocol.mailbox import decode, encode
@@ -32,6 +33,8 @@ from worker_host.rank import Rank
 FAULTY_SECONDS = 6.0
 SETTLING_SECONDS = 120.0
 DRAFT_COSTS = Costs(0.0002, 0.00005, 0.00005, 0, 0, 0, 24)
+# Every third seed has sliding windows. A draft model needs the first group to keep its pages.
+WINDOWS = [(None, 17), (None, 20, 20), (None, None, 40, 9), (None, 2), (17,), (33,), (30, 12)]
 
 
 class Client:
@@ -39,7 +42,8 @@ class Client:
 
     def __init__(self, world, request):
         self.world, self.request = world, request
-        self.expected = [toy_model.expected(request, i) for i in range(request.sampling_params.n)]
+        choices = range(request.sampling_params.n)
+        self.expected = [toy_model.expected(request, i, world.windows) for i in choices]
         self.received = [0] * len(self.expected)
         self.open = set(range(len(self.expected)))
         self.prompts = 0
@@ -85,6 +89,7 @@ class Layout:
     chunk: int = 16
     targets: Targets = field(default_factory=Targets)
     drafting: tuple = (0, None)  # the most tokens, and a draft model's costs
+    windows: tuple = (None,)  # of the cache groups, each of which brings `pages`
 
     @classmethod
     def random(cls, rng):
@@ -102,13 +107,20 @@ class Layout:
 class FaultyWorld(World):
     def __init__(self, seed, layout=None):
         self.rng = rng = random.Random(seed)
-        layout = layout or Layout.random(rng)
+        if not layout:
+            layout = Layout.random(rng)
+            if seed % 3 == 2:
+                layout.windows = rng.choice(WINDOWS[: 4 if layout.drafting[1] else None])
+        self.windows = layout.windows
+        step_tokens = rng.choice([8, 16]) if any(self.windows) else layout.chunk
+        self.groups = CacheGroups.of(self.windows, PAGE_TOKENS, step_tokens)
         self.seen = Counter()
         self.faulty = False
         self.overlaps, self.launched = seed % 2, {}  # as GPUs do
         self.loss, self.repeats = rng.choice([0, 0, 0.01, 0.05]), rng.choice([0, 0.05])
         self.lateness = rng.choice([0, 0.02, 0.2])
-        self.page_count, self.chunk, self.drafting = layout.pages, layout.chunk, layout.drafting
+        self.page_count = layout.pages * self.groups.count
+        self.chunk, self.drafting = layout.chunk, layout.drafting
         self.pools, self.frozen_until, self.cut_until, self.clients = {}, {}, {}, []
         self.calls = {}  # the ids of the commands that have reached each rank
         self.flushes = Counter()  # that each rank has carried out
@@ -130,7 +142,7 @@ class FaultyWorld(World):
     def start_rank(self, group, dp_rank, role):
         def build(identity):
             costs = Costs(0.005, 0.001, 0.001, 0, 0, 0.00001, self.chunk)
-            pages = PagePool(self.page_count, identity.peer.fingerprint)
+            pages = PagePool(self.page_count, identity.peer.fingerprint, groups=self.groups)
             drafting = Drafting(pages, *self.drafting)
             return Rank(identity, pages, CostModel(costs), frozenset([toy_model.EOS]), drafting)
 
@@ -198,7 +210,8 @@ class FaultyWorld(World):
         if span.cancelled:  # too late to stop its writes, which are now of no use
             self.seen["cancelled"] += 1
             for index, slot in (divmod(p, PAGE_TOKENS) for p in range(span.start, span.reach)):
-                self.pools[node.address][span.sequence.pages[index]][slot] = 1
+                for page in node.rank.pages._pages_at(span.sequence, index):
+                    self.pools[node.address][page][slot] = 1
             return SpanResult()
         if span.draws and self.chance(0.01):  # a slow grammar
             resume = partial(setattr, span.sequence, "paused", False)
@@ -206,8 +219,9 @@ class FaultyWorld(World):
             self.after(thaw + self.rng.uniform(0.01, 0.3), partial(self.visit, node, resume))
             return SpanResult(retry_after=Future())
         if span.ask:
-            span.draft = toy_model.guess(span, self.rng)
-        result = toy_model.run_span(self.pools[node.address], span)
+            span.draft = toy_model.guess(span, self.rng, self.windows)
+        self.assert_slid(span.sequence)
+        result = toy_model.run_span(self.pools[node.address], span, self.windows)
         if span.draft:
             self.seen["model hit" if span.ask else "lookup hit"] += len(result.drawn) - 1
         return result
@@ -237,12 +251,23 @@ class FaultyWorld(World):
 
     def assert_held(self, node, pages):
         references = node.rank.pages._references
-        assert all(references[page] for page in pages), "a page in use was freed"
+        assert all(references[page] for page in pages if page != NO_PAGE), "a page in use was freed"
+
+    def assert_slid(self, sequence):
+        groups, index = self.groups, sequence.computed // PAGE_TOKENS
+        for group in groups.sliding:
+            behind = sequence.pages[group :: groups.count][: groups.first_seen(group, index)]
+            assert set(behind) <= {NO_PAGE}, "a page behind a window is still held"
+            self.seen["slid"] += bool(behind)
+        self.seen["reserved in part"] += bool(sequence.unreserved)
 
     def submit(self):
-        rng, capacity = self.rng, min(self.page_count * PAGE_TOKENS, 128)
+        longest = 192 if self.groups.sliding else 128
+        rng, capacity = self.rng, min(self.groups.longest(self.page_count) * PAGE_TOKENS, longest)
         length = rng.choice([1, 15, 16, 17, 32, 33, rng.randrange(1, capacity)])
-        prompt = (rng.choice(self.openings)[: rng.randrange(65)] + self.random_tokens(128))[:length]
+        prompt = (rng.choice(self.openings)[: rng.randrange(65)] + self.random_tokens(longest))[
+            :length
+        ]
         if self.clients and rng.random() < 0.3:  # the next turn of a conversation
             earlier = rng.choice(self.clients)
             history = earlier.request.input_ids + earlier.expected[0][0]
@@ -332,7 +357,8 @@ class FaultyWorld(World):
     def index_equals_caches(self):
         index = self.lifecycle.fleet.prefixes._keys
         indexed = {view.address: keys for view, keys in index.items() if keys}
-        cached = {at: set(node.rank.pages._page_of) for at, node in self.nodes.items()}
+        pools = {at: node.rank.pages for at, node in self.nodes.items()}
+        cached = {at: set(filter(pool._is_indexed, pool._page_of)) for at, pool in pools.items()}
         return indexed == {at: keys for at, keys in cached.items() if keys}
 
 

@@ -38,6 +38,7 @@ def test_every_promise_holds_under_faults(monkeypatch):
     crowded = spy(monkeypatch, Admission, "_crowds_out")
     seen = simulate_many(0, SEEDS)
     paths = [*Cause, "FetchCommit", "reused a tail", "cancelled", "lookup hit", "model hit"]
+    paths += ["slid", "reserved in part"]
     assert all(seen[path] for path in paths), "the faults no longer reach every path"
     assert seen["gave up"] < seen["finished"] / 1000
     assert any(crowded) and any(each and each.prefill is not each.decode for each in placed)
@@ -59,7 +60,7 @@ BUGS = {
         (Rank._end_span, "following.start, following.end =", "_ =")
     ],
     "a half-written page is announced": [
-        (Source.announce, "sequence.computed // self._page_tokens", "-(-sequence.computed // 16)")
+        (Source.announce, "sequence.computed //", "(sequence.computed + 15) //")
     ],
     "pulled pages are cached before the commit": [
         (
@@ -71,6 +72,16 @@ BUGS = {
     "forks write to a shared page": [(PagePool._is_private, "return self", "return True or self")],
     "the KV of a wrong guess is kept": [
         (Rank._on_tokens, "sequence, len(sequence.tokens))", "sequence, len(sequence.tokens) + 1)")
+    ],
+    "a window lets go of a page too soon": [
+        (PagePool._slide, "first_seen(group, end)", "first_seen(group, end + 1)")
+    ],
+    "a window keeps its pages": [(PagePool.advance, "self._slide(sequence, start, end)", "pass")],
+    "a fetched window is not moved into place": [
+        (Receiver._on_commit, "pages.arrive", "pages.advance")
+    ],
+    "a prefix is reused without its window": [
+        (PagePool.lookup, "depth = groups.with_whole_windows", "_ = groups.with_whole_windows")
     ],
     "the first token is delivered twice": [
         (Lifecycle._on_token, "report.position == len(choice.tokens)", "True")

@@ -90,7 +90,7 @@ def launch_model(keys, folder, quantization=None):
         Span(make_sequence([1] * end), start, end, 1) for start, end in ((0, 600), (999, 1000))
     ]
     for span in spans:
-        span.sequence.pages = [*range(64)]
+        span.sequence.pages = [*range(64 * len(model.pool.groups))]
     model.decoder.logits(Runner(model).launch(Batch(spans, [(0, 1)]), None).hidden)
     return model
 

@@ -18,6 +18,7 @@ from wire_protocol.outputs import Failed, TokenReport
 from wire_protocol.ranks import RankSettings, Role
 from wire_protocol.request import Address, Peer
 from worker_host.heartbeat import Identity
+from worker_host.loading import cache_groups
 from worker_host.rank import Rank
 
 COSTS = Costs(1, 0.001, 0.001, 0, 0, 0, 48)  # at which nearly every guess is worth checking
@@ -33,12 +34,16 @@ class LoneRank:
     ):
         config = ModelConfig.load(folder)
         draft_config = draft and ModelConfig.load(draft)
-        self.runner = Runner(Engine(folder, config, pages, device, draft=draft_config))
+        engine = Engine(folder, config, pages, device, draft=draft_config)
+        self.runner, pages, groups = Runner(engine), engine.pool.pages, cache_groups(engine, draft)
         self.overlap = overlap and Overlap(self.runner)
         self.draft_model = draft and DraftModel(
-            Engine(draft, draft_config, pages, device, gpu_share=None), config.vocab_size, 1
+            Engine(draft, draft_config, pages, device, gpu_share=None),
+            config.vocab_size,
+            1,
+            groups.count,
         )
-        self.pages = PagePool(pages, "")
+        self.pages = PagePool(pages, "", groups=groups)
         self.drafting = Drafting(
             self.pages, draft_tokens, draft and Costs(0.01, 1e-5, *[0] * 4, 48)
         )

@@ -61,7 +61,7 @@ class Rig:
         self.runner = runner or Runner(Engine(folder, config, PAGES, device, **options), threads)
         self.runner.warm_up()
         self.runner.pool.tensor.fill_(torch.nan)
-        self.free = random.Random(0).sample(range(PAGES), PAGES)
+        self.free = random.Random(0).sample(range(self.runner.pool.pages), self.runner.pool.pages)
 
     def sequence(self, prompt, params=None, **fields):
         params = SamplingParams(max_new_tokens=99, seed=1, ignore_eos=True, **params or {})
@@ -72,7 +72,7 @@ class Rig:
 
     def span(self, sequence, rows):
         end = min(sequence.computed + rows, len(sequence.tokens))
-        while len(sequence.pages) * PAGE_TOKENS < end:
+        while len(sequence.pages) < -(-end // PAGE_TOKENS) * len(self.runner.pool.groups):
             sequence.pages.append(self.free.pop())
         return Span(sequence, sequence.computed, end, draws=int(end == len(sequence.tokens)))
 

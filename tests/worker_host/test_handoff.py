@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from engine_core.batch import PAGE_TOKENS
+from engine_core.config.model import ModelConfig
 from engine_core.loading.model_files import fetch_model
 from engine_core.ops.cpu.backend import CpuOps
 from tests.support import oracle
@@ -32,6 +33,7 @@ def random_prompt(length, seed=0):
 
 
 async def check_edges(folder, tokens, transport):
+    window = ModelConfig.load(folder).sliding_windows[0]
     async with cluster(folder, transport=transport) as router:
         chunk = CpuOps.chunk_tokens
         for length in (1, 15, 16, 17, chunk - 1, chunk, chunk + 1, 2 * chunk + 5):
@@ -39,7 +41,9 @@ async def check_edges(folder, tokens, transport):
             request = make_request(prompt, return_logprob=True, cache_salt=str(length))
             cold = await Answer(router, request)
             warm = await Answer(router, request)
-            assert (cold.prompt.cached_tokens, cold.route.transferred_tokens) == (0, length)
+            behind = max(length - length % PAGE_TOKENS + 1 - window, 0) if window else 0
+            moved = length - behind // PAGE_TOKENS * PAGE_TOKENS
+            assert (cold.prompt.cached_tokens, cold.route.transferred_tokens) == (0, moved)
             assert cold.route.transport == transport
             assert warm.prompt.cached_tokens == (length - 1) // PAGE_TOKENS * PAGE_TOKENS
             assert warm.route.transferred_tokens == length % PAGE_TOKENS

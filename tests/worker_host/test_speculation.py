@@ -114,6 +114,7 @@ def test_a_wrong_guess_that_overflows_fails_nothing(folder, tmp_path):
     weights["model.layers.0.self_attn.v_proj.weight"][0, 0] = 60_000
     save_file(weights, tmp_path / "model.safetensors")
     rig = Rig(tmp_path)
+    rig.runner.pool.scales(0).fill_(1)  # or start-up would have made room for it
     spoiled, sound = rig.sequence([4, 9]), rig.sequence([4, 5], {"temperature": 0})
     rig.finish([sound], 1)
     spans = [rig.span(spoiled, 2), rig.span(sound, 1)]

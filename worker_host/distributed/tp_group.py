@@ -27,6 +27,7 @@ from engine_core.runner.executor import TpGroup
 from wire_protocol.ranks import PROTOCOL_VERSION, Link, RankSettings, TpSockets
 from wire_protocol.request import Endpoints, Peer
 from worker_host.distributed.tp_processes import LANES
+from worker_host.loading import cache_groups
 
 
 class _Probe(msgspec.Struct, tag=True):
@@ -37,6 +38,7 @@ class _Copy(msgspec.Struct, tag=True):
     peer: Peer
     sources: list[int]
     targets: list[int]
+    groups: list[int]
 
 
 class _Forget(msgspec.Struct, tag=True):
@@ -106,7 +108,7 @@ class RankLinks:
     """`Links` for a whole rank: each call ends when every shard has done its part."""
 
     def __init__(self, engine: Engine, settings: RankSettings, secret: bytes) -> None:
-        self.fingerprint = _fingerprint(engine)
+        self.fingerprint = _fingerprint(engine, settings)
         self.probe_seed = os.urandom(16)
         self._own = _links(engine, settings, secret, self.probe_seed)
         self._lanes: queue.SimpleQueue[list[Connection]] = queue.SimpleQueue()
@@ -125,9 +127,11 @@ class RankLinks:
     def probe(self, peer: Peer) -> Link:
         return self._everywhere(_Probe(peer))
 
-    def copy(self, peer: Peer, sources: list[int], targets: list[int]) -> str | None:
+    def copy(
+        self, peer: Peer, sources: list[int], targets: list[int], groups: list[int]
+    ) -> str | None:
         """Returns the transport that moved the pages, or None if they did not all arrive."""
-        return self._everywhere(_Copy(peer, sources, targets)).transport
+        return self._everywhere(_Copy(peer, sources, targets, groups)).transport
 
     def forget(self, incarnation: str) -> None:
         self._everywhere(_Forget(incarnation))
@@ -200,22 +204,21 @@ def _carry_out(links: Links, order: _Order) -> Link:
         case _Probe():
             return links.probe(order.peer)
         case _Copy():
-            return links.copy(order.peer, order.sources, order.targets)
+            return links.copy(order.peer, order.sources, order.targets, order.groups)
         case _Forget():
             links.forget(order.incarnation)
             return Link(None)
 
 
 def _links(engine: Engine, settings: RankSettings, secret: bytes, probe_seed: bytes) -> Links:
-    pool, kv_heads = engine.pool, engine.config.kv_heads
+    pool, shard = engine.pool, engine.process_groups.shard
     transports = open_transports(pool, settings.host, secret, settings.transport)
-    return Links(
-        pool, engine.process_groups.shard, kv_heads, _fingerprint(engine), probe_seed, transports
-    )
+    return Links(pool, shard, _fingerprint(engine, settings), probe_seed, transports)
 
 
-def _fingerprint(engine: Engine) -> str:
-    return f"{PROTOCOL_VERSION}:{engine.fingerprint}"
+def _fingerprint(engine: Engine, settings: RankSettings) -> str:
+    slides = len(cache_groups(engine, bool(settings.draft_model)).sliding)
+    return f"{PROTOCOL_VERSION}:{slides}:{engine.fingerprint}"
 
 
 def _receive(connection: Connection, kind: Any) -> Any:

@@ -90,7 +90,7 @@ class Comparison:
         print(f"{config.family}: {pool.pages:,} pages, {pool.tensor.nbytes / 2**30:.1f} GiB")
         with torch.inference_mode():
             pool.tensor.fill_(torch.nan)
-        last = pool.pages - 1
+        last, used = pool.pages - 1, used * len(pool.groups)
         free = [*random.Random(0).sample(range(pool.pages - used, last), used - 1), last]
         driver = Driver(runner, free, config.vocab_size, self._probes, self._texts)
         steps.run_steps(driver, self._sizes)

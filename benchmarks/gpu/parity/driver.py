@@ -102,7 +102,7 @@ class Driver:
         sequence = stream.sequence
         assert sequence
         end = stream.computed + min(stream.pending, most_rows)
-        while len(stream.pages) * PAGE_TOKENS < end:
+        while len(stream.pages) < -(-end // PAGE_TOKENS) * len(self._runner.pool.groups):
             stream.pages.append(self._free.pop())
         sequence.pages += stream.pages[len(sequence.pages) :]
         sequence.computed = stream.computed

@@ -53,11 +53,15 @@ class AttentionJob(NamedTuple):
     shares: Floats  # These are the softmaxes of shared runs, as [block][KV head][query].
     runs: Ints  # These are `Run`s. An item is one of them for one KV head.
     run_count: int
+    qkv_stride: int
     heads: int
     kv_heads: int
     head_dim: int
     page_stride: int
     head_stride: int
+    group: int  # The layer is in this cache group.
+    groups: int
+    kv_scales: Floats
 
 
 class Run(NamedTuple):
@@ -112,7 +116,8 @@ def _seen_pages(job: AttentionJob, run: Run) -> tuple[int, int]:
 
 @inline
 def _offset(job: AttentionJob, run: Run, head: int, page: int) -> int:
-    offset: int = job.page_tables[run.page_table + page] * job.page_stride + head * job.head_stride
+    cell = run.page_table + page * job.groups + job.group
+    offset: int = job.page_tables[cell] * job.page_stride + head * job.head_stride
     return offset
 
 
@@ -167,7 +172,7 @@ def _write(job: AttentionJob, run: Run, kv_head: int, query: int, softmax: Float
     mass = total(load(softmax + MASS))
     if job.has_sinks:
         mass += 2.0 ** (job.sinks[head] * LOG2_E - softmax[PEAK])
-    scale = splat(1.0 / mass)
+    scale = splat(1.0 / mass / job.kv_scales[1])
     for i in range(0, job.head_dim, LANES):
         store(out + i, load(softmax + (MIXED + i)) * scale)
 
@@ -190,7 +195,7 @@ def _attend_to_block(
         if tokens <= 0:
             continue
         multiply_keys(
-            queries + first * MAX_HEAD_DIM, MAX_HEAD_DIM, rows, dim, tokens, keys, pages,
+            queries + first * dim, dim, rows, dim, tokens, keys, pages,
             scores, BLOCK_TOKENS, keys + tile * dim * LANES // tiles, later, ahead_step,
         )  # fmt: skip
         count = (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
@@ -218,12 +223,12 @@ def attention_task(address: Ints, item: int) -> None:
     queries, wholes = _head_for_each_query(), _softmax_for_each_query()
     if run.share != UNSHARED:
         wholes = job.shares + (run.share + kv_head * run.queries) * size
-    scale = splat(LOG2_E / math.sqrt(dim))
+    scale = splat(LOG2_E / math.sqrt(dim) / job.kv_scales[0])
     for query in range(run.queries):
         row, head = _row_and_head(job, run, kv_head, query)
-        source = job.qkv + (row * (job.heads + 2 * job.kv_heads) + head) * dim
+        source = job.qkv + (row * job.qkv_stride + head * dim)
         for i in range(0, dim, LANES):
-            store(queries + (query * MAX_HEAD_DIM + i), load(source + i) * scale)
+            store(queries + (query * dim + i), load(source + i) * scale)
         _clear(wholes + query * size, dim)
 
     first, end = _seen_pages(job, run)

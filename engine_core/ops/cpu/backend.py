@@ -13,7 +13,7 @@ from engine_core.kv_cache.kv_pool import KvPool
 from engine_core.ops.cpu.attention import AttentionJob, attention_task, merge_task
 from engine_core.ops.cpu.jobs import JobTable, KernelJob, Recording
 from engine_core.ops.cpu.linear import FP16, INT8, INT16, LinearJob, linear_task
-from engine_core.ops.cpu.metadata import CpuMetadata, with_runs
+from engine_core.ops.cpu.metadata import CpuMetadata, HeadShape, with_runs
 from engine_core.ops.cpu.packing import PackedMatrix, Packer, suits_int16
 from engine_core.ops.cpu.products import BLOCK_INPUTS
 from engine_core.ops.cpu.rounding import RoundingJob, rounding_task
@@ -41,6 +41,17 @@ class _TorchCall(NamedTuple):
         self.function(*(current.get(id(argument), argument) for argument in self.arguments))
 
 
+class _LayerCache(NamedTuple):
+    address: int
+    geometry: tuple[int, int, int, int, int]  # The jobs that touch the pool end with these fields.
+
+    @classmethod
+    def of(cls, pool: KvPool, layer: int) -> "_LayerCache":
+        pages, scales = pool.layer_pages(layer), pool.scales(layer).data_ptr()
+        group = pool.group_of[layer], len(pool.groups)
+        return cls(pages.data_ptr(), (pages.stride(0), pages.stride(1), *group, scales))
+
+
 class CpuOps(Ops):
     def __init__(self, config: ModelConfig, pool: KvPool) -> None:
         super().__init__(config, pool)
@@ -52,9 +63,8 @@ class CpuOps(Ops):
         self._recorded: list[Any] | None = None  # While recording, this gathers jobs and calls.
         self._recordings: dict[Any, list[Recording | _TorchCall]] = {}  # The last one used is last.
         self._scratch: dict[tuple[str, int], Tensor] = {}
-        self._layers = [layer.data_ptr() for layer in pool.tensor[0, 0]]
-        page_stride, head_stride = pool.tensor.stride()[:2]
-        self._geometry = (config.heads, config.kv_heads, config.head_dim, page_stride, head_stride)
+        self._shapes = [HeadShape(config.heads, s.kv_heads, s.head_dim) for s in config.cache_specs]
+        self._layers = [_LayerCache.of(pool, layer) for layer in range(config.layers)]
         # Each is twice the last or more. None is freed, since recorded jobs may point into it.
         self._rounded = [self.empty(0)]
 
@@ -80,12 +90,13 @@ class CpuOps(Ops):
         return self._team.working(threads)
 
     def plan(self, segments: list[Segment], rewinds: Tensor | None = None) -> CpuMetadata:
-        return with_runs(super().plan(segments, rewinds), self._config, self._team.threads)
+        return with_runs(super().plan(segments, rewinds), self._shapes, self._team.threads)
 
     def repeat(self, work: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
         batch.residual = self.scratch("residual", *batch.residual.shape).copy_(batch.residual)
         metadata, addresses = batch.metadata, batch.metadata.addresses
-        key = work, batch.rows, len(metadata.runs), len(metadata.shared_runs)
+        counts = ((len(each.runs), len(each.shared_runs)) for each in metadata.work.values())
+        key = work, batch.rows, *counts
         stages = self._recordings.pop(key, None) or self._record(work, batch)
         self._recordings[key] = stages
         if len(self._recordings) > RECORDINGS:
@@ -139,39 +150,44 @@ class CpuOps(Ops):
     def rotate_and_store(
         self, qkv: Tensor, metadata: CpuMetadata, layer: int, head_norms: Tensor | None
     ) -> None:
-        rows = len(metadata.owners)
+        rows, spec = len(metadata.owners), self._config.cache_specs[layer]
         job = StoreJob(
             qkv.data_ptr(),
             _address(head_norms),
             head_norms is not None,
-            self._layers[layer],
+            self._layers[layer].address,
             rows,
             metadata.slots.data_ptr(),
             metadata.rotations.data_ptr(),
             metadata.overflowed.data_ptr(),
             self._config.norm_eps,
-            *self._geometry,
+            self._config.heads,
+            spec.stored_heads,
+            spec.head_dim,
+            *self._layers[layer].geometry,
         )
         self._run(KernelJob(store_task, job, -(-rows // ROWS_PER_ITEM)))
 
     def attend(
         self, qkv: Tensor, metadata: CpuMetadata, layer: int, out: Tensor, sinks: Tensor | None
     ) -> None:
-        spec = self._config.cache_specs[layer]
-        for task, runs in ((attention_task, metadata.runs), (merge_task, metadata.shared_runs)):
+        spec, work = self._config.cache_specs[layer], metadata.work[self._shapes[layer]]
+        for task, runs in ((attention_task, work.runs), (merge_task, work.shared_runs)):
             if count := len(runs):
                 job = AttentionJob(
                     qkv.data_ptr(),
                     out.data_ptr(),
-                    self._layers[layer],
+                    self._layers[layer].address,
                     spec.window or NO_WINDOW,
                     _address(sinks),
                     sinks is not None,
                     metadata.page_tables.data_ptr(),
-                    metadata.shares.data_ptr(),
+                    work.shares.data_ptr(),
                     runs.data_ptr(),
                     count,
-                    *self._geometry,
+                    qkv.stride(0),
+                    *self._shapes[layer],
+                    *self._layers[layer].geometry,
                 )
                 self._run(KernelJob(task, job, count * spec.kv_heads))
 

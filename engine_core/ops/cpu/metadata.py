@@ -1,54 +1,68 @@
 """Cuts a step's attention into items for the CPU's threads."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine_core.config.model import ModelConfig
 from engine_core.ops.cpu.attention import BLOCK_TOKENS, MIXED, RUN_QUERIES, Run
 from engine_core.ops.reference.metadata import AttentionMetadata
 
 ITEMS_PER_THREAD = 4  # With fewer, threads would often wait for the last item.
 
 
-@dataclass(frozen=True, slots=True)
-class CpuMetadata(AttentionMetadata):
-    page_tables: Tensor  # This has the pages of all the sequences, end to end.
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class AttentionWork(NamedTuple):
     runs: Tensor
     shared_runs: Tensor  # `runs` has each block of these apart, so their softmaxes need merging.
     shares: Tensor  # The blocks of shared runs leave their partial softmaxes here.
+
+
+@dataclass(frozen=True, slots=True)
+class CpuMetadata(AttentionMetadata):
+    page_tables: Tensor  # This has the pages of all the sequences, end to end.
+    work: dict[HeadShape, AttentionWork]
 
     @property
     def addresses(self) -> list[int]:
         """The addresses that jobs may hold, which differ from step to step."""
         rows = self.slots, self.rotations, self.overflowed
-        work = self.page_tables, self.runs, self.shared_runs, self.shares
-        return [tensor.data_ptr() for tensor in (*rows, *work)]
+        work = (tensor for each in self.work.values() for tensor in each)
+        return [tensor.data_ptr() for tensor in (*rows, self.page_tables, *work)]
 
 
-def with_runs(rows: AttentionMetadata, config: ModelConfig, threads: int) -> CpuMetadata:
+def with_runs(rows: AttentionMetadata, shapes: list[HeadShape], threads: int) -> CpuMetadata:
     page_tables: list[int] = []
+    for pages, _, _ in rows.sequences:
+        page_tables += pages
+    return CpuMetadata(
+        *(rows.sequences, rows.owners, rows.slots, rows.rotations, rows.overflowed),
+        page_tables=_integers(page_tables),
+        work={shape: _work(rows, shape, threads) for shape in dict.fromkeys(shapes)},
+    )
+
+
+def _work(rows: AttentionMetadata, shape: HeadShape, threads: int) -> AttentionWork:
     runs_by_segment = []
-    row, group = 0, config.heads // config.kv_heads
+    row, table, group = 0, 0, shape.heads // shape.kv_heads
     for pages, start, end in rows.sequences:
-        queries, blocks, table = (end - start) * group, -(-end // BLOCK_TOKENS), len(page_tables)
+        queries, blocks = (end - start) * group, -(-end // BLOCK_TOKENS)
         own = [
             Run(row, start, table, first, min(RUN_QUERIES, queries - first), 0, blocks)
             for first in range(0, queries, RUN_QUERIES)
         ]
         runs_by_segment.append(own)
-        page_tables += pages
-        row += end - start
-    runs, shared_runs, softmaxes = _share_long_runs(runs_by_segment, config.kv_heads, threads)
-    return CpuMetadata(
-        *(rows.sequences, rows.owners, rows.slots, rows.rotations, rows.overflowed),
-        page_tables=_integers(page_tables),
-        runs=_integers(runs),
-        shared_runs=_integers(shared_runs),
-        shares=torch.empty(softmaxes, MIXED + config.head_dim, dtype=torch.float32),
-    )
+        row, table = row + end - start, table + len(pages)
+    runs, shared_runs, softmaxes = _share_long_runs(runs_by_segment, shape.kv_heads, threads)
+    shares = torch.empty(softmaxes, MIXED + shape.head_dim, dtype=torch.float32)
+    return AttentionWork(_integers(runs), _integers(shared_runs), shares)
 
 
 def _share_long_runs(

@@ -26,15 +26,18 @@ class StoreJob(NamedTuple):
     has_head_norms: bool
     layer: Halves  # This points to the layer's keys for the first head of the first page.
     rows: int
-    slots: Ints  # Each row has page * PAGE_TOKENS + its place in the page.
+    slots: Ints  # For each row and cache group, this has page * PAGE_TOKENS + its place there.
     rotations: Floats  # Each row has head_dim / 2 cosines, and then as many sines.
     overflowed: Ints  # A row's entry is set to 1 if its KV does not fit fp16.
     eps: float
     heads: int
-    kv_heads: int
+    kv_heads: int  # This is 0 in a layer that stores no KV.
     head_dim: int
     page_stride: int
     head_stride: int
+    group: int
+    groups: int
+    kv_scales: Floats
 
 
 _read_norm_job = job_reader(NormJob)
@@ -75,10 +78,10 @@ def _rotate(head: Floats, rotation: Floats, half: int) -> None:
 
 
 @inline
-def _fits_fp16(values: Floats, count: int) -> bool:
+def _fits_fp16(values: Floats, count: int, scale: float) -> bool:
     fits = True
     for i in range(count):
-        fits &= abs(values[i]) <= FP16_MAX  # This is false for NaN too.
+        fits &= abs(values[i] * scale) <= FP16_MAX  # This is false for NaN too.
     return fits
 
 
@@ -97,13 +100,15 @@ def store_task(address: Ints, item: int) -> None:
 
         keys = queries + job.heads * dim
         values = keys + job.kv_heads * dim
-        if not _fits_fp16(keys, 2 * job.kv_heads * dim):
+        count, key_scale, value_scale = job.kv_heads * dim, job.kv_scales[0], job.kv_scales[1]
+        if not (_fits_fp16(keys, count, key_scale) and _fits_fp16(values, count, value_scale)):
             job.overflowed[row] = 1
-        page, place = divmod(job.slots[row], PAGE_TOKENS)
+        page, place = divmod(job.slots[row * job.groups + job.group], PAGE_TOKENS)
         for head in range(job.kv_heads):
             key_tile = job.layer + (page * job.page_stride + head * job.head_stride)
             value_tile = key_tile + PAGE_TOKENS * dim
             for i in range(0, dim, LANES):
-                source = head * dim + i
-                store_halves(key_tile + (i * PAGE_TOKENS + place), PAGE_TOKENS, load(keys + source))
-                store_halves(value_tile + (place * dim + i), 1, load(values + source))
+                key = load(keys + (head * dim + i)) * splat(key_scale)
+                value = load(values + (head * dim + i)) * splat(value_scale)
+                store_halves(key_tile + (i * PAGE_TOKENS + place), PAGE_TOKENS, key)
+                store_halves(value_tile + (place * dim + i), 1, value)

@@ -44,13 +44,13 @@ class PagedAttention:
         self, heads: int, kv_heads: int, dim: int, tuning: Tuning, device: torch.device
     ) -> None:
         self._heads, self._kv_heads, self._dim, self._launch = heads, kv_heads, dim, tuning.launch
-        group, keys = heads // kv_heads, 64 if dim <= 128 else 32
+        group, keys = heads // kv_heads, 64 if dim <= 128 else 32 if dim <= 256 else 16
         self._tilings, self._cutters = [], []
         for phase, default, least_keys, lengths in (
             ("decode", AttentionTiling(16, keys, 4, 3, 8), 1, (1, NARROW_TOKENS)),
             (
                 "prefill",
-                AttentionTiling(2 * keys, keys // 2, 8, 3, 1),
+                AttentionTiling(2 * keys, max(keys // 2, 16), 8, 3, 1),
                 LEAST_WIDE_KEYS,
                 (NARROW_TOKENS + 1, NO_WINDOW),
             ),
@@ -86,12 +86,14 @@ class PagedAttention:
         qkv: Tensor,
         layer: Tensor,
         page_tables: Tensor,
+        cache_group: int,
         positions: Tensor,
         work_lists: list[Tensor],
         window: int | None,
         sinks: Tensor | None,
         out: Tensor,
     ) -> None:
+        """`page_tables` is [table, page, cache group], and `layer` from `KvPool.layer_pages`."""
         dim, (narrow, wide, joins) = self._dim, work_lists
         shape = {"HEADS": self._heads, "DIM": dim, "DIM_BLOCK": triton.next_power_of_2(dim)}
         for items, tiling in zip((narrow, wide), self._tilings, strict=True):
@@ -110,6 +112,9 @@ class PagedAttention:
                 page_tables.stride(0),
                 layer.stride(0),
                 layer.stride(1),
+                cache_group,
+                CACHE_GROUPS=page_tables.shape[2],
+                QKV_STRIDE=qkv.stride(0),
                 SCALE=math.log2(math.e) / math.sqrt(dim),
                 WINDOW=window,
                 KV_HEADS=self._kv_heads,
@@ -127,7 +132,7 @@ class PagedAttention:
             )
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "cache_group"])
 def _attend(
     qkv,
     layer,
@@ -141,6 +146,9 @@ def _attend(
     table_stride,
     page_stride,
     head_stride,
+    cache_group,
+    CACHE_GROUPS: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -154,7 +162,7 @@ def _attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     item, kv_head = items + tl.program_id(0) // KV_HEADS * ITEM_FIELDS, tl.program_id(0) % KV_HEADS
     first_row, tokens = tl.load(item), tl.load(item + 1)
-    table = page_tables + tl.load(item + 2).to(tl.int64) * table_stride
+    table = page_tables + tl.load(item + 2).to(tl.int64) * table_stride + cache_group
     first_key, end_key, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     position = tl.load(positions + first_row)
     await_previous()
@@ -166,7 +174,7 @@ def _attend(
     row = (first_row + token).to(tl.int64)
     dims = tl.arange(0, DIM_BLOCK)[None, :]
     asked = (token < tokens)[:, None] & (dims < DIM)
-    query_starts = (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    query_starts = row * QKV_STRIDE + head * DIM
     queries = tl.load(qkv + query_starts[:, None] + dims, asked, 0.0)
 
     # The peak's floor is finite, so that a query which sees nothing of a block makes no NaN.
@@ -180,7 +188,7 @@ def _attend(
     start, end = first_key, tl.minimum(end_key, position + tokens)
     if WINDOW is not None:
         start = tl.maximum(start, tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS)
-    tile = queries, position + token, layer + kv_head * head_stride, table, page_stride
+    tile = queries, position, position + token, layer + kv_head * head_stride, table, page_stride
     if WIDE:
         # Every query of the tile sees all of the blocks between these two, so they need no mask.
         clear = start
@@ -188,10 +196,16 @@ def _attend(
         if WINDOW is not None:
             clear = tl.cdiv(tl.maximum(position + tokens - WINDOW, start), KEYS) * KEYS
             clear = tl.minimum(clear, clear_end)
-            softmax = _over_keys(softmax, tile, start, clear, SCALE, WINDOW, KEYS, DIM, True)
-        softmax = _over_keys(softmax, tile, clear, clear_end, SCALE, WINDOW, KEYS, DIM, False)
+            softmax = _over_keys(
+                softmax, tile, start, clear, SCALE, WINDOW, KEYS, DIM, CACHE_GROUPS, True
+            )
+        softmax = _over_keys(
+            softmax, tile, clear, clear_end, SCALE, WINDOW, KEYS, DIM, CACHE_GROUPS, False
+        )
         start = clear_end
-    peak, total, mixed = _over_keys(softmax, tile, start, end, SCALE, WINDOW, KEYS, DIM, True)
+    peak, total, mixed = _over_keys(
+        softmax, tile, start, end, SCALE, WINDOW, KEYS, DIM, CACHE_GROUPS, True
+    )
 
     total = tl.where(total == 0, 1.0, total)
     mixed *= (1 / total)[:, None]
@@ -213,21 +227,27 @@ def _over_keys(
     WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
+    CACHE_GROUPS: tl.constexpr,
     MASKED: tl.constexpr,
 ):
     peak, total, mixed = softmax
-    queries, positions, head, table, page_stride = tile
+    queries, first_position, positions, head, table, page_stride = tile
     offsets, dims = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
     within_page = (offsets % PAGE * DIM)[:, None] + dims
     # Pages are looked up one block early, or the lookup would use up a stage of the pipeline.
-    pages = tl.load(table + start // PAGE + offsets // PAGE, start + offsets < end, 0)
+    pages = tl.load(
+        table + (start // PAGE + offsets // PAGE) * CACHE_GROUPS, start + offsets < end, 0
+    )
     for block in range(start, end, KEYS):
         seen = block + offsets
         places = head + (pages.to(tl.int64) * page_stride)[:, None] + within_page
-        pages = tl.load(table + (block + KEYS) // PAGE + offsets // PAGE, seen + KEYS < end, 0)
+        following = (block + KEYS) // PAGE + offsets // PAGE
+        pages = tl.load(table + following * CACHE_GROUPS, seen + KEYS < end, 0)
         present = dims < DIM
         if MASKED:  # Pages are never cleared, so what lies beyond may be NaN.
             present &= (seen < end)[:, None]
+            if WINDOW is not None:  # A page behind the window may be another sequence's by now.
+                present &= (seen > first_position - WINDOW)[:, None]
         keys = tl.load(places, present, 0.0)
         values = tl.load(places + PAGE * DIM, present, 0.0)
 

@@ -1,6 +1,7 @@
 """The operations of `Ops` on a GPU. They only launch work, and never wait for it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -42,9 +43,12 @@ class CudaOps(Ops):
                 "--quantization fp8 needs an Ada or Hopper GPU, or a later one. Leave it out."
             )
         self._tuning = tuning = tuning or Tuning(gpu.capability, gpu.processors)
-        heads = config.heads, config.kv_heads, config.head_dim
-        self._attention = PagedAttention(*heads, tuning, gpu.device)
-        self.builder = MetadataBuilder(config, self._attention, self._rotations, gpu, tables)
+        self._specs = [replace(spec, source=None) for spec in config.cache_specs]
+        self._attention = {
+            spec: PagedAttention(config.heads, spec.kv_heads, spec.head_dim, tuning, gpu.device)
+            for spec in dict.fromkeys(self._specs)
+        }
+        self.builder = MetadataBuilder(config, self._attention, self._rotations, pool, tables)
         self._mixer = config.experts and ExpertMixer(config.experts, tuning, gpu.device)
 
     def matrix(self, *parts: Projection, gated: bool = False, exact: bool = False) -> Matrix:
@@ -121,17 +125,26 @@ class CudaOps(Ops):
     def rotate_and_store(
         self, qkv: Tensor, metadata: CudaMetadata, layer: int, head_norms: Tensor | None
     ) -> None:
-        pages, eps = self.pool.tensor[:, :, layer], self._config.norm_eps
+        pages, eps = self.pool.layer_pages(layer), self._config.norm_eps
+        group, stored = self.pool.group_of[layer], self._config.cache_specs[layer].stored_heads
         rowwise.rotate_and_store(
-            qkv, metadata.slots, metadata.rotations, pages, head_norms, eps, self._tuning
+            qkv,
+            metadata.slots,
+            group,
+            metadata.rotations,
+            pages,
+            stored,
+            head_norms,
+            eps,
+            self._tuning,
         )
 
     def attend(
         self, qkv: Tensor, metadata: CudaMetadata, layer: int, out: Tensor, sinks: Tensor | None
     ) -> None:
-        pages, window = self.pool.tensor[:, :, layer], self._config.cache_specs[layer].window
-        tables, work_lists = self.builder.page_tables, metadata.work_lists[window]
-        self._attention(qkv, pages, tables, metadata.positions, work_lists, window, sinks, out)
+        spec, lists = self._specs[layer], metadata.work_lists[self._specs[layer]]
+        cache = self.pool.layer_pages(layer), self.builder.page_tables, self.pool.group_of[layer]
+        self._attention[spec](qkv, *cache, metadata.positions, lists, spec.window, sinks, out)
 
     def overflowed(self, metadata: CudaMetadata) -> set[int]:
         return set()  # The pool has the type of the activations, so nothing overflows.

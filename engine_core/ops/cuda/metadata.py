@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from engine_core.batch import PAGE_TOKENS
+from engine_core.config.cache_spec import CacheSpec
 from engine_core.config.model import ModelConfig
 from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cuda import rowwise
 from engine_core.ops.cuda.attention import PagedAttention
-from engine_core.ops.cuda.device import Gpu
+from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.work_list import ITEM_FIELDS, JOIN_FIELDS, Ints
 from engine_core.ops.indices import expand
 from engine_core.ops.interface import Segment
@@ -26,7 +27,7 @@ class CudaMetadata(NamedTuple):
     positions: Tensor
     slots: Tensor
     rotations: Tensor
-    work_lists: dict[int | None, list[Tensor]]  # Each distinct window has its own lists.
+    work_lists: dict[CacheSpec, list[Tensor]]  # Each cache group's spec has its own lists.
 
 
 class MetadataBuilder:
@@ -36,19 +37,23 @@ class MetadataBuilder:
     """
 
     def __init__(
-        self, config: ModelConfig, attention: PagedAttention, rope: Rotations, gpu: Gpu, tables: int
+        self,
+        config: ModelConfig,
+        attention: dict[CacheSpec, PagedAttention],
+        rope: Rotations,
+        pool: GpuKvPool,
+        tables: int,
     ) -> None:
         self._attention = attention
-        self._gpu = gpu
-        self._windows = [*dict.fromkeys(spec.window for spec in config.cache_specs)]
+        self._gpu = gpu = pool.gpu
         self._rope = rope.frequencies, rope.magnitude
-        width = -(-config.max_positions // PAGE_TOKENS)
-        self.page_tables = torch.zeros(tables, width, dtype=torch.int32, device=gpu.device)
+        width, groups = -(-config.max_positions // PAGE_TOKENS), len(pool.groups)
+        self.page_tables = torch.zeros(tables, width, groups, dtype=torch.int32, device=gpu.device)
 
     def write_tables(self, writes: list[TableWrite]) -> None:
         places: list[int] = []
         entries: list[int] = []
-        tables, width = self.page_tables.shape
+        tables, width = len(self.page_tables), self.page_tables.stride(0)
         for table, first, pages in writes:
             if table >= tables or first + len(pages) > width:
                 raise IndexError("A step has too many sequences, or one that is too long.")
@@ -65,12 +70,13 @@ class MetadataBuilder:
         counts = ends - starts
         owner, index = expand(counts)
         described = np.stack([counts.cumsum() - counts, tables, starts, ends], 1)
-        work_lists = (self._attention.work_lists(described, window) for window in self._windows)
+        work_lists = (a.work_lists(described, s.window) for s, a in self._attention.items())
         return [starts[owner] + index, tables[owner], *chain.from_iterable(work_lists)]
 
     def graph_lengths(self, rows: int, wide: bool) -> list[int]:
         """Returns the most entries that each array can have, in a step of up to that many rows."""
-        return [rows, rows, *self._attention.longest_lists(rows, wide) * len(self._windows)]
+        longest = (each.longest_lists(rows, wide) for each in self._attention.values())
+        return [rows, rows, *chain.from_iterable(longest)]
 
     def pack(self, arrays: list[Ints], lengths: list[int]) -> Tensor:
         """Uploads the arrays, padded to `lengths` with rows that have no table and empty items."""
@@ -86,15 +92,14 @@ class MetadataBuilder:
         positions, tables, *flat = (packed[place] for place in self._places(lengths))
         lists = iter(flat)
         work_lists = {
-            window: [next(lists).view(-1, width) for width in LIST_WIDTHS]
-            for window in self._windows
+            spec: [next(lists).view(-1, width) for width in LIST_WIDTHS] for spec in self._attention
         }
         slots, rotations = rowwise.locate(positions, tables, self.page_tables, *self._rope)
         return CudaMetadata(positions, slots, rotations, work_lists)
 
     def _places(self, lengths: list[int]) -> list[slice]:
         places, start = [], 0
-        for length, width in zip(lengths, (1, 1, *LIST_WIDTHS * len(self._windows)), strict=True):
+        for length, width in zip(lengths, (1, 1, *LIST_WIDTHS * len(self._attention)), strict=True):
             places.append(slice(start, start + length * width))
             start += length * width + -(length * width) % ALIGNMENT
         return places

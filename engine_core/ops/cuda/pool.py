@@ -23,9 +23,9 @@ class GpuKvPool(KvPool):
 
     transposes_keys = False
 
-    def __init__(self, specs: Sequence[CacheSpec], pages: int, gpu: Gpu) -> None:
+    def __init__(self, specs: Sequence[CacheSpec], pages: int, gpu: Gpu, tp_size: int = 1) -> None:
         self.gpu = gpu
-        super().__init__(specs, pages)
+        super().__init__(specs, pages, tp_size)
 
     def pull(self, sources: list[int], targets: list[int], size: int) -> None:
         """Copies `size` bytes from each address to each offset in the pool, with one launch."""

@@ -1,6 +1,5 @@
 """The kernels that work on one row at a time. They compute in fp32 and round once."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,9 +30,10 @@ def silu_gate(gate_up: Tensor, out: Tensor, tuning: Tuning) -> None:
 def locate(
     positions: Tensor, tables: Tensor, page_tables: Tensor, frequencies: Tensor, magnitude: float
 ) -> tuple[Tensor, Tensor]:
-    """Returns each row's slot in the pool, and the cosines and sines that every layer turns by."""
-    half = len(frequencies)
-    slots, rotations = torch.empty_like(positions), frequencies.new_empty(len(positions), 2 * half)
+    """Returns each row's slot in each cache group, and the cosines and sines to turn it by."""
+    half, groups = len(frequencies), page_tables.shape[2]
+    slots = positions.new_empty(len(positions), groups)
+    rotations = frequencies.new_empty(len(positions), 2 * half)
     _locate[(len(positions),)](
         positions,
         tables,
@@ -43,6 +43,7 @@ def locate(
         rotations,
         page_tables.stride(0),
         magnitude,
+        groups,
         half,
         triton.next_power_of_2(half),
         num_warps=1,
@@ -53,14 +54,16 @@ def locate(
 def rotate_and_store(
     qkv: Tensor,
     slots: Tensor,
+    group: int,
     rotations: Tensor,
     layer: Tensor,
+    kv_heads: int,
     head_norms: Tensor | None,
     eps: float,
     tuning: Tuning,
 ) -> None:
-    """Does `Ops.rotate_and_store`. `layer` is a view of the pool, [page, head, 2, ...]."""
-    kv_heads, dim = layer.shape[1], rotations.shape[1]
+    """Does `Ops.rotate_and_store`. `layer` is `KvPool.layer_pages`, and `kv_heads` may be 0."""
+    dim = layer.shape[3] // PAGE_TOKENS
     heads = qkv.shape[1] // dim - 2 * kv_heads
     _rotate_and_store[(len(qkv),)](
         qkv,
@@ -71,11 +74,13 @@ def rotate_and_store(
         eps,
         layer.stride(0),
         layer.stride(1),
+        group,
+        GROUPS=slots.shape[1],
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
         HEADS_BLOCK=triton.next_power_of_2(heads),
-        KV_BLOCK=triton.next_power_of_2(kv_heads),
+        KV_BLOCK=triton.next_power_of_2(max(kv_heads, 1)),
         HALF_BLOCK=triton.next_power_of_2(dim // 2),
         NORMED=head_norms is not None,
         **tuning.launch,
@@ -127,13 +132,16 @@ def _locate(
     rotations,
     table_stride,
     magnitude,
+    GROUPS: tl.constexpr,
     HALF: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0)
     position, table = tl.load(positions + row), tl.load(tables + row).to(tl.int64)
-    page = tl.load(page_tables + table * table_stride + position // PAGE, table >= 0, -1)
-    tl.store(slots + row, page * PAGE + position % PAGE)
+    cells = page_tables + table * table_stride + position // PAGE * GROUPS
+    for group in tl.static_range(GROUPS):
+        page = tl.load(cells + group, table >= 0, -1)
+        tl.store(slots + row * GROUPS + group, page * PAGE + position % PAGE)
     pairs = tl.arange(0, HALF_BLOCK)
     angles = position.to(tl.float32) * tl.load(frequencies + pairs, pairs < HALF, 0.0)
     cosines = rotations + row * 2 * HALF + pairs
@@ -141,7 +149,7 @@ def _locate(
     tl.store(cosines + HALF, tl.sin(angles) * magnitude, pairs < HALF)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["group"])
 def _rotate_and_store(
     qkv,
     slots,
@@ -151,6 +159,8 @@ def _rotate_and_store(
     eps,
     page_stride,
     head_stride,
+    group,
+    GROUPS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -162,7 +172,7 @@ def _rotate_and_store(
     HALF: tl.constexpr = DIM // 2
     row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
     # `_locate` lets no kernel start before it has ended, so its results may be read at once.
-    slot = tl.load(slots + row)
+    slot = tl.load(slots + row * GROUPS + group)
     cos = tl.load(rotations + row * DIM + pairs, pairs < HALF)
     sin = tl.load(rotations + row * DIM + HALF + pairs, pairs < HALF)
     await_previous()

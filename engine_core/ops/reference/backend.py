@@ -107,7 +107,8 @@ class Ops:
 
     def plan(self, segments: list[Segment], rewinds: Tensor | None = None) -> Metadata:
         """Builds a step's attention metadata. Row i lies `rewinds[i]` short of its position."""
-        return locate_rows(segments, rewinds, self._page_tables, self._rotations)
+        groups = len(self._pool.groups)
+        return locate_rows(segments, rewinds, self._page_tables, groups, self._rotations)
 
     def repeat(self, work: Callable[[ForwardBatch], None], batch: ForwardBatch) -> None:
         """Has the effect of `work(batch)`, but a backend may replay an earlier call's operations.
@@ -188,9 +189,13 @@ class Ops:
                 heads.copy_(functional.rms_norm(heads, norm.shape, norm, self._config.norm_eps))
             low, high = heads.chunk(2, -1)
             heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
-        places = metadata.slots // PAGE_TOKENS, metadata.slots % PAGE_TOKENS
-        for cache, heads in zip(self._pool.keys_and_values(layer), (keys, values), strict=True):
-            cache[places] = stored = heads.to(cache.dtype)
+        if self._config.cache_specs[layer].source is not None:
+            return
+        slots = metadata.slots[self._pool.group_of[layer] :: len(self._pool.groups)]
+        places = slots // PAGE_TOKENS, slots % PAGE_TOKENS
+        caches, scales = self._pool.keys_and_values(layer), self._pool.scales(layer).tolist()
+        for cache, heads, scale in zip(caches, (keys, values), scales, strict=True):
+            cache[places] = stored = (heads * scale).to(cache.dtype)
             metadata.overflowed.bitwise_or_(~stored.isfinite().flatten(1).all(1))
 
     @operation
@@ -203,11 +208,13 @@ class Ops:
         """
         spec, row = self._config.cache_specs[layer], 0
         queries = torch.unflatten(self._split_heads(qkv, layer)[0], 1, (spec.kv_heads, -1)).float()
-        for pages, start, end in metadata.sequences:
+        caches, scales = self._pool.keys_and_values(layer), self._pool.scales(layer).tolist()
+        for cells, start, end in metadata.sequences:
+            pages = cells[self._pool.group_of[layer] :: len(self._pool.groups)]
             first = max(start + 1 - (spec.window or end), 0)
             keys, values = (
-                cache[pages].flatten(0, 1)[first:end].float()
-                for cache in self._pool.keys_and_values(layer)
+                cache[pages].flatten(0, 1)[first:end].float() / scale
+                for cache, scale in zip(caches, scales, strict=True)
             )
             rows, row = slice(row, row + end - start), row + end - start
             # q is a query, t a cached token, h a KV head, and g a query head in its group.
@@ -227,5 +234,5 @@ class Ops:
     def _split_heads(self, qkv: Tensor, layer: int) -> tuple[Tensor, ...]:
         """Returns views of Q, K and V, each of [rows, heads, head_dim]."""
         spec = self._config.cache_specs[layer]
-        heads = [self._config.heads, spec.kv_heads, spec.kv_heads]
+        heads = [self._config.heads, spec.stored_heads, spec.stored_heads]
         return qkv.view(len(qkv), -1, spec.head_dim).split_with_sizes(heads, 1)

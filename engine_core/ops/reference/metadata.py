@@ -14,7 +14,7 @@ from engine_core.ops.transfers import upload_indices
 class AttentionMetadata:
     sequences: list[tuple[list[int], int, int]]  # Each is a segment, with its pages for its table.
     owners: list[int]  # Each row has the index of its segment.
-    slots: Tensor  # Each row has `page * PAGE_TOKENS + its place in the page`.
+    slots: Tensor  # For each row and cache group, this has page * PAGE_TOKENS + its place there.
     rotations: Tensor  # Each row has the cosines and then the sines of its RoPE angles.
     overflowed: Tensor  # A row has 1 once it has stored a value that the pool cannot hold.
 
@@ -23,6 +23,7 @@ def locate_rows(
     segments: list[Segment],
     rewinds: Tensor | None,
     page_tables: dict[int, list[int]],
+    groups: int,
     rotations: Rotations,
 ) -> AttentionMetadata:
     sequences = []
@@ -32,12 +33,14 @@ def locate_rows(
     for index, (table, start, end) in enumerate(segments):
         back = 0 if rewinds is None else int(rewinds[len(owners)])
         start, end = start - back, end - back
-        pages = page_tables[table][: -(-end // PAGE_TOKENS)]
+        pages = page_tables[table][: -(-end // PAGE_TOKENS) * groups]
         sequences.append((pages, start, end))
         owners += [index] * (end - start)
         positions += range(start, end)
         slots += (
-            pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for p in range(start, end)
+            pages[p // PAGE_TOKENS * groups + group] * PAGE_TOKENS + p % PAGE_TOKENS
+            for p in range(start, end)
+            for group in range(groups)
         )
     places, own = (upload_indices(x, rotations.frequencies.device) for x in (slots, positions))
     return AttentionMetadata(sequences, owners, places, rotations.at(own), own.new_zeros(len(own)))

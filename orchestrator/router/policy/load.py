@@ -39,7 +39,7 @@ class Load:
     context: int = 0  # The streams have this many tokens in all.
     coming_streams: int = 0  # These are still in prefill on other ranks.
     coming_context: int = 0
-    incoming: int = 0  # This many of the tokens hold no pages on the rank yet.
+    incoming: int = 0  # This many tokens, summed over cache groups, hold no pages on the rank yet.
     held_pages: int = 0
 
     @property

@@ -88,7 +88,7 @@ class Candidates:
     def gap_seconds(self, rank: RankView) -> float:
         """Predicts gap = decode step + time to copy the uncached KV / mean output tokens."""
         costs = rank.beat.costs
-        copy_seconds = costs.copy * (self.demand.tokens - self.cached_tokens(rank))
+        copy_seconds = rank.copy_seconds(self.demand.tokens - self.cached_tokens(rank))
         return rank.load.decode_step(costs) + copy_seconds / self.load_stats.mean_output_tokens
 
     def cached_tokens(self, rank: RankView) -> int:
@@ -119,7 +119,8 @@ class Candidates:
         seconds, cached, holder = self._prefill_work(rank)
         prompt = self._queue_entry(rank, seconds + costs.draw, cached)
         forecast = load.forecast(costs, rank.step_budget, prompt, now)
-        fits = not forecast.makes_late and _has_pages(rank, demand.tokens, 1.0)
+        held = rank.beat.cache_groups.prompt_tokens(demand.tokens, rank.beat.page_tokens)
+        fits = not forecast.makes_late and _has_pages(rank, held, 1.0)
         if load.streams:
             fits &= load.decode_step(costs) + prompt.min_chunk_seconds <= rank.step_budget
         cost = forecast.ttft_seconds + forecast.delay_seconds
@@ -138,7 +139,9 @@ class Candidates:
         seconds = costs.prompt(cached, tokens)
         if cached < (remote := self._prefix_pages * rank.beat.page_tokens):
             # A fetch is a few messages as well as its bytes, so it must save more than a step.
-            fetching = costs.step + costs.copy * (remote - cached) + costs.prompt(remote, tokens)
+            fetching = (
+                costs.step + rank.copy_seconds(remote - cached) + costs.prompt(remote, tokens)
+            )
             if fetching < seconds and (holder := next(filter(rank.can_pull, self._holders), None)):
                 return fetching, remote, holder
         return seconds, cached, None
@@ -166,12 +169,13 @@ class Candidates:
         demand, load, costs = self.demand, rank.load, rank.beat.costs
         added = costs.streams(demand.streams, demand.streams * demand.tokens)
         worst_step = costs.step + costs.streams(load.streams, load.context) + added
+        incoming = load.incoming + rank.held_tokens(demand.tokens)
         # A rank with no streams takes a request of any size, since waiting would not help it.
         if load.streams and (
             load.streams >= rank.beat.max_streams
             or worst_step > thresholds.WORST_STEP_FACTOR * rank.step_budget
             or load.decode_step(costs) + added + load.min_chunk_seconds > rank.step_budget
-            or not _has_pages(rank, load.incoming + demand.tokens, thresholds.KV_PROMISE_SHARE)
+            or not _has_pages(rank, incoming, thresholds.KV_PROMISE_SHARE)
         ):
             return False
         if not load.prompts:

@@ -1,16 +1,22 @@
 """Tracks which ranks hold which prefixes, from their cache events. It is only ever a hint."""
 
 from bisect import bisect_left
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Generic, TypeVar
+
+from wire_protocol.cache_groups import CacheGroups, group_key
 
 Holder = TypeVar("Holder", bound=Hashable)
 
 
 class PrefixIndex(Generic[Holder]):
-    """Ranks evict a prefix from its end, so one that holds a page also holds those before it."""
+    """Ranks evict a prefix from its end, so one that holds a page also holds those before it.
+
+    That is not so in a sliding window, where a prefix counts only if its last window is whole.
+    """
 
     def __init__(self) -> None:
+        self.groups = CacheGroups()  # Every rank runs the same model, and so has the same.
         self._holders: dict[bytes, dict[Holder, None]] = {}
         self._keys: dict[Holder, set[bytes]] = {}
 
@@ -30,15 +36,24 @@ class PrefixIndex(Generic[Holder]):
 
     def depth(self, holder: Holder, keys: list[bytes], limit: int) -> int:
         """Returns how many of the first `limit` keys the holder has."""
-        held = self._keys.get(holder, ())
-        if not limit or keys[0] not in held:
-            return 0
-        return bisect_left(keys, True, hi=limit, key=lambda key: key not in held)
+        return self._depth(self._keys.get(holder, ()), keys, limit)
 
     def deepest(self, keys: list[bytes]) -> tuple[int, dict[Holder, None]]:
         """Returns the length of the longest held prefix, and its holders, the latest last."""
-        depth = bisect_left(keys, True, key=lambda key: key not in self._holders)
-        return depth, self._holders.get(keys[depth - 1], {}) if depth else {}
+        if not (depth := self._depth(self._holders, keys, len(keys))):
+            return 0, {}
+        group = max(self.groups.indexed, default=0)
+        return depth, self._holders.get(group_key(keys[depth - 1], group), {})
+
+    def _depth(self, held: Container[bytes], keys: list[bytes], limit: int) -> int:
+        groups = self.groups
+        if 0 not in groups.sliding:
+            if not limit or keys[0] not in held:
+                return 0
+            limit = bisect_left(keys, True, hi=limit, key=lambda key: key not in held)
+        if not groups.sliding:
+            return limit
+        return groups.with_whole_windows(keys, limit, held, groups.indexed)
 
     def _remove(self, holder: Holder, key: bytes) -> None:
         del self._holders[key][holder]

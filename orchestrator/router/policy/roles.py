@@ -11,7 +11,8 @@ def decode_fullness(rank: RankView) -> float:
     """The largest fraction that a rank's streams take of its step budget, pool or batch."""
     load, beat, costs = rank.load, rank.beat, rank.beat.costs
     by_time = load.decoding(costs) / max(rank.step_budget - costs.step, costs.step)
-    held = min(load.context / beat.page_tokens, load.held_pages + load.incoming / beat.page_tokens)
+    context = rank.held_tokens(load.context, load.streams)
+    held = min(context / beat.page_tokens, load.held_pages + load.incoming / beat.page_tokens)
     return max(by_time, held / beat.pages.total, load.streams / beat.max_streams)
 
 

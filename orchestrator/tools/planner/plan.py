@@ -58,7 +58,8 @@ def make_plan(question: Question, trace: list[Item]) -> PlanReport:
         raise StartupError(f"--workers must be from 2 to {MOST_WORKERS}.")
     config = load_config(question.model, question.model_options)
     profile, hardware = _hardware(question, config)
-    context = min(config.max_positions, profile.kv_cache_tokens // PAGE_TOKENS * PAGE_TOKENS)
+    pages, groups = profile.page_pool(PAGE_TOKENS)
+    context = min(config.max_positions, groups.longest(pages) * PAGE_TOKENS)
     taken = trace[: question.requests]
     fits = fitting(taken, context)
     least = len(fits) if question.requests else least_requests(fits, question.workers)

@@ -50,8 +50,8 @@ class _Pages(PagePool):
     """Takes the keys of a prompt from the router, since hashing them again is most of a replay."""
 
     def __init__(self, replay: "Replay", fingerprint: str) -> None:
-        total = replay.profile.kv_cache_tokens // replay.page_tokens
-        super().__init__(total, fingerprint, replay.page_tokens)
+        total, groups = replay.profile.page_pool(replay.page_tokens)
+        super().__init__(total, fingerprint, replay.page_tokens, groups)
         self._replay = replay
 
     def keys(self, sequence: Sequence) -> list[bytes]:
@@ -122,6 +122,7 @@ class Replay(World):
 
     def copy(self, node: SimulatedRank, copy: Copy) -> None:
         seconds = self.profile.costs.copy * len(copy.targets) * self.page_tokens
+        seconds /= len(self.profile.windows)
         finish = partial(node.rank.end_copy, copy, "simulated", self.now + seconds)
         self.after(seconds, partial(self.visit, node, finish))
 

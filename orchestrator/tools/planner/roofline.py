@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from engine_core.config.model import ModelConfig
+from engine_core.distributed.sharding import Shard
 from orchestrator.router.profile import Profile
 from wire_protocol.costs import GPU_CHUNK_TOKENS, Costs
 from wire_protocol.errors import StartupError
@@ -38,7 +39,7 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
         raise StartupError(f"--tp-size must divide the model's {config.heads} attention heads.")
     shards = tp_size * SHARDING ** (tp_size.bit_length() - 1)
     flops, bandwidth = gpu.flops * shards, gpu.memory_bytes_per_second * BANDWIDTH * shards
-    kv_bytes = config.kv_bytes_per_token * max(1.0, tp_size / config.kv_heads)
+    kv_bytes = Shard(tp_size=tp_size).kv_bytes_per_token(config) * tp_size
     memory = gpu.memory_bytes * MEMORY * tp_size
     if (pool := int((memory - config.weight_bytes) / kv_bytes)) < 1024:
         raise StartupError(
@@ -60,7 +61,7 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
         copy=kv_bytes / (gpu.network_bytes_per_second * NETWORK * tp_size),
         chunk_tokens=GPU_CHUNK_TOKENS,
     )
-    return Profile(costs=costs, kv_cache_tokens=pool)
+    return Profile(costs=costs, kv_cache_tokens=pool, windows=tuple(config.sliding_windows))
 
 
 def _unchosen_bytes(config: ModelConfig) -> int:

@@ -171,7 +171,7 @@ def test_keys_that_ask_for_nothing_are_accepted(load):
         (LLAMA | {"rope_parameters": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         (LLAMA | {"num_key_value_heads": 5}, "num_key_value_heads"),
         (LLAMA | {"head_dim": 100}, "head_dim"),
-        (LLAMA | {"head_dim": 512}, "head_dim"),
+        (LLAMA | {"head_dim": 528}, "head_dim"),
         (LLAMA | {"hidden_size": "big"}, "hidden_size"),
         (LLAMA | {"num_hidden_layers": 0}, "num_hidden_layers"),
         (LLAMA | {"use_qk_norm": True}, "use_qk_norm"),

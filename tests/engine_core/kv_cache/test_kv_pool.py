@@ -29,7 +29,7 @@ def test_a_page_is_one_range_with_its_heads_outermost(config, memfd, monkeypatch
         monkeypatch.delattr(os, "memfd_create", raising=False)
     pool = HostKvPool(config.cache_specs, pages=3)
     assert len(pool.memory) == (3 + PROBE_PAGES) * pool.page_bytes
-    pool.tensor[1, 1] = 1.0
+    pool.group_pages(0)[1, 1] = 1.0
     pool.copy_page(1, 2)
     half = pool.page_bytes // 2
     written, empty = bytes(half) + b"\x00\x3c" * (half // 2), bytes(pool.page_bytes)

@@ -188,7 +188,7 @@ def test_rms_norm_matches_torch(ops, reference, rows, columns):
 
 
 def reference_attention(qkv, config, pages):
-    ops, qkv = Ops(config, HostKvPool(config.cache_specs, PAGES)), qkv.clone()
+    ops, qkv = Ops(config, HostKvPool(config.cache_specs, 2 * PAGES)), qkv.clone()
     ops.write_tables([TableWrite(0, 0, pages)])
     metadata, out = (
         ops.plan([(0, 0, len(qkv))]),
@@ -202,18 +202,18 @@ def reference_attention(qkv, config, pages):
 @pytest.mark.parametrize("window", [None, 1, 16, 70])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"),
-    [(2, 2, 16), (9, 3, 64), (14, 2, 80), (4, 2, 256), (29, 1, 32)],
+    [(2, 2, 16), (9, 3, 64), (14, 2, 80), (4, 2, 256), (2, 1, 512), (29, 1, 32)],
 )
 def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window):
     torch.manual_seed(0)
     chance = random.Random(heads)
     specs = CacheSpec(kv_heads, head_dim), CacheSpec(kv_heads, head_dim, window)
     config = replace(config, heads=heads, cache_specs=specs)
-    pool = HostKvPool(config.cache_specs, PAGES)
+    pool = HostKvPool(config.cache_specs, 2 * PAGES)
     pool.tensor.fill_(torch.nan)
     ops = CpuOps(config, pool)
     length = 403
-    pages = chance.sample(range(PAGES), length // PAGE_TOKENS + 1)
+    pages = chance.sample(range(pool.pages), (length // PAGE_TOKENS + 1) * len(pool.groups))
     ops.write_tables([TableWrite(0, 0, pages)])
     qkv = torch.randn(length, (heads + 2 * kv_heads) * head_dim)
     expected = reference_attention(qkv, config, pages)
@@ -236,9 +236,10 @@ def test_paged_attention_matches_torch(config, heads, kv_heads, head_dim, window
 
 def test_threads_share_a_long_context_but_not_a_short_one_or_a_prompt(ops):
     ops.write_tables([TableWrite(0, 0, [*range(PAGES)])])
+    shape = ops._shapes[0]
     with ops.step(2):
-        assert len(ops.plan([(0, 591, 600), (0, 99, 100)]).shared_runs) == 1
-        assert len(ops.plan([(0, 552, 600)]).shared_runs) == 0
+        assert len(ops.plan([(0, 591, 600), (0, 99, 100)]).work[shape].shared_runs) == 1
+        assert len(ops.plan([(0, 552, 600)]).work[shape].shared_runs) == 0
 
 
 def test_every_item_runs_once_while_helpers_come_and_go(ops):

@@ -107,6 +107,7 @@ def test_rotate_and_store(make_ops, normed):
         (32, 1, 16, 5, 1, False),
         (4, 1, 128, None, 16, False),
         (8, 1, 64, 200, 16, True),
+        (2, 1, 512, None, 4, False),
     ],
 )
 def test_attention(gpu, make_ops, monkeypatch, heads, kv_heads, dim, window, processors, has_sinks):
@@ -129,6 +130,8 @@ def test_attention(gpu, make_ops, monkeypatch, heads, kv_heads, dim, window, pro
         for cache, twin in zip(ops.pool.keys_and_values(1), pool.keys_and_values(1), strict=True):
             cache[places] = context = noise(ops, end, kv_heads, dim)
             twin[places] = plain(context)
+            if window:  # The pages behind it have been freed, and may hold anything.
+                cache[pages[: max(start + 1 - window, 0) // PAGE_TOKENS]] = torch.nan
         writes.append(TableWrite(table, 0, pages))
         segments.append((table, start + back, end + back))
     rewinds = torch.tensor([back for _, _, back in spans]).repeat_interleave(torch.tensor(rows))

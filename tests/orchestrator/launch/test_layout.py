@@ -4,18 +4,19 @@ from types import SimpleNamespace
 
 import pytest
 
+from engine_core.config.cache_spec import CacheSpec
 from orchestrator.launch.hardware import Machine
 from orchestrator.launch.layout import GIB, CpuShare, RayNode
 from orchestrator.launch.plan import plan_cluster, plan_machine
 from wire_protocol.config.settings import ServeSettings
 from wire_protocol.errors import StartupError
 
-DENSE = {"heads": 8, "kv_heads": 2, "experts": None}
+DENSE = {"heads": 8, "sliding_windows": [None], "experts": None}
 SMALL = SimpleNamespace(
-    **DENSE, max_positions=8192, kv_bytes_per_token=23_040, weight_bytes=GIB // 4
+    **DENSE, max_positions=8192, cache_specs=[CacheSpec(2, 64)] * 45, weight_bytes=GIB // 4
 )
 LARGE = SimpleNamespace(
-    **DENSE, max_positions=131_072, kv_bytes_per_token=131_072, weight_bytes=15 * GIB
+    **DENSE, max_positions=131_072, cache_specs=[CacheSpec(2, 128)] * 128, weight_bytes=15 * GIB
 )
 
 
@@ -114,7 +115,7 @@ def test_each_pool_is_held_to_the_memory_of_its_own_shards():
     def tokens(nodes=(), **options):
         return plan_cluster(ServeSettings(model="m", **options), SMALL, nodes).kv_cache_tokens
 
-    fitting = pytest.approx(GIB / 4 / SMALL.kv_bytes_per_token, abs=16)
+    fitting = pytest.approx(GIB / 4 / 23_040, abs=16)
     assert tokens(prefill_memory_gib=1) == fitting != tokens()
     assert tokens([RayNode(4, 64 * GIB)], decode_memory_gib=1) == fitting
     assert tokens(decode_memory_gib=1, prefill_memory_gib=8) == fitting

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from bootstrap.transports.links import Links
+from engine_core.config.model import ModelConfig
 from engine_core.runner.model_runner import Runner
 from tests.support.live import live_endpoint
 from tests.support.observed import samples
@@ -19,7 +20,6 @@ ASK = {"prompt": PROMPT, "max_tokens": 5, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def endpoint(model):
     with live_endpoint(model) as endpoint:
-        endpoint.pools.monitor.kv_bytes_per_token = 10
         yield endpoint
 
 
@@ -35,7 +35,7 @@ def rise(endpoint):
     return rise
 
 
-def test_metrics_agree_with_what_clients_were_told(endpoint, rise):
+def test_metrics_agree_with_what_clients_were_told(endpoint, rise, model):
     answers = [endpoint.post("/v1/completions", ASK | {"n": n}) for n in (1, 2)]
     usages = [answer["usage"] for answer in answers]
     cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
@@ -47,7 +47,8 @@ def test_metrics_agree_with_what_clients_were_told(endpoint, rise):
     assert rise("cached_prompt_tokens_total") == cached > 0
     assert (rise("output_tokens_total"), rise("token_gap_seconds_count")) == (15, 12)
     assert rise("handoff_seconds_count") == 2
-    assert rise("handoff_bytes_total", transport) == 10 * moved > 0
+    token_bytes = ModelConfig.load(model).kv_bytes_per_token
+    assert rise("handoff_bytes_total", transport) == token_bytes * moved > 0
     assert sum(rise("target_results_total", result, "ttft") for result in ("met", "missed")) == 2
     latest = endpoint.call("/overview").json["requests"][0]
     assert latest["id"] == answers[1]["id"]
