@@ -39,7 +39,7 @@ class EmulatedFp8(CpuOps):
     @operation
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
         if getattr(matrix, "method", None) is FP8:
-            x = FP8.dequantize(*FP8.quantize(Projection(x), slice(None)))
+            x = FP8.dequantize(FP8.quantize(Projection(x), slice(None)))
         super().linear(x, matrix, out, add)
 
 

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
+from engine_core.config.quantization import MX_GROUP
 from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cuda import mxfp4
 from engine_core.ops.cuda.backend import CudaOps
@@ -21,7 +22,6 @@ from engine_core.ops.cuda.experts import StackedExperts
 from engine_core.ops.cuda.linear import CudaMatrix
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
-from engine_core.quantization.mxfp4 import MXFP4_BLOCK
 from engine_core.quantization.rounded import FP8
 
 Work = Callable[[], Tensor]
@@ -50,7 +50,7 @@ class Case(ABC):
         device = self.gpu.device
         if form == "mxfp4":
             values = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=device)
-            scales = values.new_full((outputs, inputs // MXFP4_BLOCK), 120)
+            scales = values.new_full((outputs, inputs // MX_GROUP), 120)
             return CudaMatrix(*mxfp4.lay_out(values, scales), None, gated)
         values = self._noise(outputs, inputs, scale=inputs**-0.5)
         if form == "fp8":

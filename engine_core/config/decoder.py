@@ -20,7 +20,7 @@ class ExpertConfig:
     normalized: bool = True  # The weights of a token's chosen experts add up to 1.
     layers: tuple[int, ...]  # The layers that are not listed have a dense MLP.
     swiglu_limit: float | None = None  # If this is set, the activation is the clamped SwiGLU.
-    weight_format: str | None = None  # This is set if the checkpoint has them quantized.
+    module: str = "mlp.experts.0.down_proj"  # A quantization config calls one of their matrices so.
 
 
 @dataclass(frozen=True, kw_only=True)

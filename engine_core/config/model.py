@@ -8,7 +8,13 @@ from typing import Any, Self
 from engine_core.config.decoder import SWIGLU_ALPHA, DecoderConfig, read_decoder
 from engine_core.config.inputs import HookConfig, VisionConfig, split_config
 from engine_core.config.keys import ConfigKeys, overridden
-from engine_core.config.quantization import BYTES_PER_WEIGHT, UNQUANTIZED
+from engine_core.config.quant_methods import read_quantization
+from engine_core.config.quantization import (
+    BYTES_PER_WEIGHT,
+    UNQUANTIZED,
+    CheckpointQuantization,
+    WeightFormat,
+)
 from engine_core.config.registry import find_family
 from engine_core.loading.eos_token import tokenizer_eos_id
 from engine_core.loading.model_files import read_json
@@ -64,7 +70,8 @@ class ModelConfig(DecoderConfig):
     eos_token_ids: frozenset[int]
     vision: VisionConfig | None = None
     input_hook: HookConfig | None = None
-    quantization: str | None = None  # Matrices are rounded to this format as they load.
+    quantization: str | None = None  # Matrices of floats are rounded to this format as they load.
+    checkpoint_quantization: CheckpointQuantization | None = None
 
     @classmethod
     def load(
@@ -86,6 +93,7 @@ class ModelConfig(DecoderConfig):
             vision=vision,
             input_hook=input_hook,
             quantization=quantization,
+            checkpoint_quantization=read_quantization(keys, folder),
         )
         implied = {"qkv_bias": config.qkv_bias, "use_qk_norm": config.qk_norm}
         keys.finish(HARMLESS_KEYS, NEUTRAL_VALUES | implied | {"model_type": config.family})
@@ -101,10 +109,6 @@ class ModelConfig(DecoderConfig):
         return self.quantization or UNQUANTIZED
 
     @property
-    def expert_format(self) -> str:
-        return (self.experts and self.experts.weight_format) or self.linear_format
-
-    @property
     def vocabulary_format(self) -> str:
         """The weight format of the embeddings and the head, which only int8 covers."""
         return "int8" if self.quantization == "int8" else UNQUANTIZED
@@ -112,16 +116,42 @@ class ModelConfig(DecoderConfig):
     @property
     def weight_bytes(self) -> int:
         """The size of the matrices in the formats in which they are held, and of a vision tower."""
-        each, mlp = BYTES_PER_WEIGHT[self.linear_format], 3 * self.intermediate_size
-        attention = sum(2 * (self.heads + s.kv_heads) * s.head_dim for s in self.cache_specs)
-        layers = each * (attention + self.layers * mlp)
-        if experts := self.experts:
-            expert = 3 * experts.inner_size * BYTES_PER_WEIGHT[self.expert_format]
-            layers += len(experts.layers) * (experts.count * (expert + each) - each * mlp)
-        vocabulary = self.vocab_size * BYTES_PER_WEIGHT[self.vocabulary_format]
-        vocabulary *= 1 if self.tied_embeddings else 2
+        layers = sum(map(self._layer_bytes, range(self.layers)))
+        embeddings = BYTES_PER_WEIGHT[self.vocabulary_format]
+        head = (
+            0 if self.tied_embeddings else self._bytes_per_weight("lm_head", self.vocabulary_format)
+        )
+        vocabulary = self.vocab_size * (embeddings + head)
         tower = self.vision.weight_bytes if self.vision else 0
         return int(self.hidden_size * (layers + vocabulary)) + tower
+
+    def format_of(self, module: str) -> WeightFormat | None:
+        """Returns the format that the checkpoint's config gives a module, or None for floats."""
+        quantization = self.checkpoint_quantization
+        return quantization.format_of(module) if quantization else None
+
+    def _bytes_per_weight(self, module: str, of_floats: str) -> float:
+        form = self.format_of(module)
+        return form.bytes_per_weight if form else BYTES_PER_WEIGHT[of_floats]
+
+    def _layer_bytes(self, layer: int) -> float:
+        """Returns the size of a layer's matrices, divided by the hidden size."""
+        spec, experts = self.cache_specs[layer], self.experts
+        queries, keys = self.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        widths = {"self_attn.q_proj": queries + 2 * keys, "self_attn.o_proj": queries}
+        router = 0
+        if experts and layer in experts.layers:
+            widths[experts.module] = 3 * experts.count * experts.inner_size
+            router = experts.count * BYTES_PER_WEIGHT[UNQUANTIZED]
+        else:
+            widths |= {
+                "mlp.up_proj": 2 * self.intermediate_size,
+                "mlp.down_proj": self.intermediate_size,
+            }
+        return router + sum(
+            width * self._bytes_per_weight(f"model.layers.{layer}.{module}", self.linear_format)
+            for module, width in widths.items()
+        )
 
 
 def _read_eos(keys: ConfigKeys, folder: Path, vocab_size: int) -> frozenset[int]:

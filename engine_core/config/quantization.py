@@ -1,22 +1,78 @@
-"""How large each weight format is, and where it runs. `engine_core.quantization` has the rest."""
+"""Which matrices a checkpoint has quantized, how, and how large that makes them."""
 
-from engine_core.config.decoder import DecoderConfig
+import functools
+import re
+from dataclasses import dataclass
+from typing import Literal
+
 from wire_protocol.errors import StartupError
 
 UNQUANTIZED = "16-bit"
-# MXFP4 has 4 bits for each weight, and a byte of scale for each 32 weights.
-BYTES_PER_WEIGHT = {UNQUANTIZED: 2, "int8": 1, "fp8": 1, "mxfp4": 17 / 32}
+BYTES_PER_WEIGHT = {UNQUANTIZED: 2, "int8": 1, "fp8": 1}
+
+Codes = Literal["int4", "int8", "e2m1", "e4m3"]
+CODE_BITS = {"int4": 4, "int8": 8, "e2m1": 4, "e4m3": 8}
+INPUT_ALIGNMENT = 16  # Groups, rows and a shard's share of a row are multiples of this.
+MX_GROUP = 32
+
+# A model with a vision tower has one of the others before the names in its quantization config.
+_DECODER_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
-def check_quantization(quantization: str | None, config: DecoderConfig, on_gpu: bool) -> None:
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a checkpoint stores one matrix. A weight is `(code - zero point) * scale`."""
+
+    layout: str  # This names the reader of its tensors, in `quantization/layouts.py`.
+    codes: Codes
+    group: int | None = None  # This many inputs share a scale, or else all do.
+    block_outputs: int | None = 1  # The same, of outputs.
+    has_zeros: bool = False
+    fp8_inputs: bool = False  # The checkpoint was made for inputs that are rounded to e4m3 too.
+
+    @property
+    def has_power_scales(self) -> bool:
+        """Whether it is a microscaling format, whose scales are bytes that hold an exponent."""
+        return self.codes in ("e2m1", "e4m3") and (self.group, self.block_outputs) == (MX_GROUP, 1)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """The size in memory, where each output has its own copy of a block's scale."""
+        scale = {"e2m1": 1, "e4m3": 1 if self.has_power_scales else 4}.get(self.codes, 2)
+        scales = (scale + self.has_zeros) / self.group if self.group else 0
+        return CODE_BITS[self.codes] / 8 + scales
+
+
+STACKED_MXFP4 = WeightFormat("mxfp4", "e2m1", MX_GROUP)  # gpt-oss's experts are in this.
+
+
+@dataclass(frozen=True)
+class CheckpointQuantization:
+    """A checkpoint's `quantization_config`. Patterns must match from the start of a name."""
+
+    formats: tuple[tuple[str, WeightFormat], ...]  # The first pattern that matches applies.
+    left_alone: str  # This pattern matches the modules that stay in 16 bits.
+
+    def target_format(self, module: str) -> WeightFormat | None:
+        """Returns the format that a module has, unless it was left alone."""
+        return next((form for pattern, form in self.formats if _matches(pattern, module)), None)
+
+    def format_of(self, module: str) -> WeightFormat | None:
+        return None if _matches(self.left_alone, module) else self.target_format(module)
+
+
+@functools.lru_cache(1 << 14)
+def _matches(pattern: str, module: str) -> bool:
+    names = [module, f"language_model.{module}"]
+    if module.startswith("model."):
+        names = [prefix + module.removeprefix("model.") for prefix in _DECODER_PREFIXES]
+    return any(re.match(pattern, name) for name in names)
+
+
+def check_quantization(quantization: str | None, on_gpu: bool) -> None:
     device, offered = ("a GPU", "fp8") if on_gpu else ("a CPU", "int8")
     if quantization not in (None, offered):
         raise StartupError(
             f"--quantization {quantization} does not run on {device}. "
             f"Use --quantization {offered}, or another --device."
-        )
-    if config.experts and config.experts.weight_format == "mxfp4" and not on_gpu:
-        raise StartupError(
-            "This checkpoint's experts are in MXFP4, which runs only on a GPU. "
-            "On a CPU, use a bf16 checkpoint of the model."
         )

@@ -50,12 +50,12 @@ def load_experts(scope: Scope, gate: str, up: str, down: str) -> list[Expert]:
     """Reads numbered experts, each of which has three matrices with these names."""
     config = scope.config
     assert config.experts
-    hidden, inner, form = config.hidden_size, config.experts.inner_size, config.expert_format
+    hidden, inner = config.hidden_size, config.experts.inner_size
     return [
         Expert(
-            load_projection(scope / f"{index}.{gate}", inner, hidden, weight_format=form),
-            load_projection(scope / f"{index}.{up}", inner, hidden, weight_format=form),
-            load_projection(scope / f"{index}.{down}", hidden, inner, weight_format=form),
+            load_projection(scope / f"{index}.{gate}", inner, hidden),
+            load_projection(scope / f"{index}.{up}", inner, hidden),
+            load_projection(scope / f"{index}.{down}", hidden, inner),
         )
         for index in range(config.experts.count)
     ]

@@ -2,23 +2,42 @@
 
 from torch import Tensor
 
-from engine_core.config.quantization import UNQUANTIZED
+from engine_core.config.quantization import UNQUANTIZED, WeightFormat
 from engine_core.layers.scope import Scope
 from engine_core.ops.interface import ForwardBatch
 from engine_core.quantization.base import FLOATS, Projection
-from engine_core.quantization.mxfp4 import MXFP4
+from engine_core.quantization.layouts import is_quantized, load_quantized
 from engine_core.quantization.rounded import FP8, INT8
+from wire_protocol.errors import StartupError
 
-LINEAR_METHODS = {UNQUANTIZED: FLOATS, "int8": INT8, "fp8": FP8, "mxfp4": MXFP4}
+# These hold a matrix that the checkpoint has as floats.
+LINEAR_METHODS = {UNQUANTIZED: FLOATS, "int8": INT8, "fp8": FP8}
 
 
 def load_projection(
     scope: Scope, outputs: int, inputs: int, bias: bool = False, weight_format: str | None = None
 ) -> Projection:
-    """Reads a whole matrix, by default in the format of the model's linear layers."""
-    method = LINEAR_METHODS[weight_format or scope.config.linear_format]
-    part = method.load(scope.checkpoint, scope.name, outputs, inputs)
+    """Reads a whole matrix. Floats are held in `weight_format`, or as other linear layers are."""
+    if form := _quantized_format(scope, by_config=weight_format is None):
+        part = load_quantized(scope.checkpoint, scope.name, form, outputs, inputs)
+    else:
+        method = LINEAR_METHODS[weight_format or scope.config.linear_format]
+        part = Projection(scope.take("weight", outputs, inputs), method=method)
     return part._replace(bias=scope.take("bias", outputs)) if bias else part
+
+
+def _quantized_format(scope: Scope, by_config: bool) -> WeightFormat | None:
+    """The tensors decide, if there are any, as configs list only some of what they left alone."""
+    quantization = scope.config.checkpoint_quantization
+    if is_quantized(scope.checkpoint, scope.name):
+        if not (form := quantization and quantization.target_format(scope.name)):
+            raise StartupError(
+                f"{scope.name} is quantized, but `quantization_config` does not say how."
+            )
+        return form
+    if quantization and by_config and f"{scope.name}.weight" not in scope.checkpoint:
+        return quantization.format_of(scope.name)
+    return None
 
 
 def column_parallel(scope: Scope, count: int, width: int, bias: bool) -> Projection:

@@ -10,7 +10,11 @@ from wire_protocol.errors import StartupError
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 SMALL_FILES = [
+    ADAPTER_CONFIG,
+    MODELOPT_CONFIG,
     "generation_config.json",
     "preprocessor_config.json",
     "tokenizer.json",
@@ -24,18 +28,27 @@ SMALL_FILES = [
 ]
 DOWNLOADS_AT_ONCE = 8
 DEFAULT_REVISION = "main"
+_INSTEAD_OF_GGUF = (
+    "That is llama.cpp's format, and Twinpool reads safetensors. Serve the model that it was made "
+    "from, or one in AWQ, GPTQ, FP8 or compressed-tensors."
+)
 
 
 def fetch_model(name: str, weights: bool = True, revision: str | None = None) -> Path:
     """Returns the folder of the model `name`, and downloads it unless this machine has it."""
     folder = Path(name).expanduser()
+    if name.lower().endswith(".gguf") and not folder.is_dir():
+        raise StartupError(f"The model {name} is a GGUF file. {_INSTEAD_OF_GGUF}")
     if not folder.is_dir():
+        if folder.exists():
+            raise StartupError(f"The model {name} is a file. Give the folder with its config.json.")
         if name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise StartupError(f"The model folder {name} does not exist.")
         folder = _snapshot(name, weights, revision or DEFAULT_REVISION)
     elif revision:
         raise StartupError(f"The model {name} is a folder, so it has no revision {revision}.")
     if missing := _missing_file(folder, weights):
+        _refuse_other_kinds(name, folder)
         raise StartupError(f"The model {name} has no {missing}.")
     return folder.resolve()
 
@@ -59,6 +72,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def _refuse_other_kinds(name: str, folder: Path | None) -> None:
+    """Explains a model that lacks our files. The hub's files are not listed, so its name counts."""
+    if folder and (folder / ADAPTER_CONFIG).is_file():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "a base model"
+        raise StartupError(
+            f"The model {name} is an adapter, such as a LoRA, for {base}. Twinpool serves whole "
+            "models: merge it with PEFT's `merge_and_unload`, and serve the saved result."
+        )
+    if "gguf" in Path(name).name.lower() or (folder and any(folder.glob("*.gguf"))):
+        raise StartupError(f"The model {name} holds GGUF files. {_INSTEAD_OF_GGUF}")
 
 
 def _missing_file(folder: Path, weights: bool) -> str | None:
@@ -85,6 +110,8 @@ def _snapshot(name: str, weights: bool, revision: str) -> Path:
         pass  # It is not cached. A bad name is reported below.
     try:
         return _download(name, weights, revision)
+    except StartupError:
+        raise
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"The model {name} has no branch, tag or commit {revision}.") from error
     except errors.GatedRepoError as error:
@@ -104,8 +131,7 @@ def _download(name: str, weights: bool, revision: str) -> Path:
     """Asks for each file by name, as transformers does, since not every mirror lists them."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    url = hf_hub_url(name, "config.json", revision=revision)
-    commit = get_hf_file_metadata(url).commit_hash or revision
+    commit = revision
 
     def fetch(file: str) -> Path | None:
         try:
@@ -117,6 +143,14 @@ def _download(name: str, weights: bool, revision: str) -> Path:
                 return None
             raise
 
+    try:
+        url = hf_hub_url(name, "config.json", revision=revision)
+        commit = get_hf_file_metadata(url).commit_hash or revision
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code == 404:
+            adapter = fetch(ADAPTER_CONFIG)
+            _refuse_other_kinds(name, adapter and adapter.parent)
+        raise
     with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as threads:
         list(threads.map(fetch, SMALL_FILES))
         if weights and not fetch(WEIGHTS_FILE) and (index := fetch(WEIGHTS_INDEX)):

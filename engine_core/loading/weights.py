@@ -13,6 +13,13 @@ from wire_protocol.errors import StartupError
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP16_MAX = torch.finfo(torch.float16).max
+# Quantizers add these: a shape that the config gives, and fixed scales for activations and KV.
+_UNNEEDED = re.compile(
+    r".*\.(weight_shape|(input|output|activation|input_global|[qkv]|kv|prob)_scale"
+    r"|(input|output|[qkv])_zero_point)"
+)
+
+Shape = tuple[int, ...]
 
 
 class Checkpoint:
@@ -29,30 +36,29 @@ class Checkpoint:
                 if not stored.endswith("rotary_emb.inv_freq"):  # Old checkpoints saved it.
                     # A model with a vision tower keeps its decoder one level down.
                     self._files[stored.replace("model.text_model.", "model.")] = file, stored
-        self._unread = dict.fromkeys(self._files)
+        self._unread = dict.fromkeys(name for name in self._files if not _UNNEEDED.fullmatch(name))
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def take(
-        self, name: str, *shape: int, packed: bool = False, dummy: int | None = None
-    ) -> Tensor:
-        """Returns a tensor of floats, and raises if it is missing or has another shape.
-
-        A `packed` one has bytes instead. Dummy weights fill those with `dummy`, if it is given.
-        """
-        if name not in self._files:
-            raise StartupError(f"The checkpoint lacks the tensor {name}.")
-        self._unread.pop(name, None)
-        tensor = self._view(name)
-        if tensor.dtype not in ((torch.uint8,) if packed else FLOAT_TYPES):
-            raise StartupError(f"The tensor {name} has the unsupported type {tensor.dtype}.")
+    def take(self, name: str, *shape: int) -> Tensor:
+        """Returns a tensor of floats, and raises if it is missing or has another shape."""
+        tensor = self._take(name, FLOAT_TYPES)
         if tensor.shape != shape:
-            raise StartupError(
-                f"The tensor {name} has the shape {list(tensor.shape)}, "
-                f"but the config implies {list(shape)}."
-            )
+            raise _wrong_shape(name, tensor, shape)
         return tensor
+
+    def take_packed(
+        self, name: str, shape: Shape, dtypes: tuple[torch.dtype, ...], dummy: float | None = None
+    ) -> Tensor:
+        """Returns a quantized matrix's tensor, whose dimensions of 1 vary among quantizers.
+
+        Dummy weights give it the first type, and fill it with `dummy`, or else at random.
+        """
+        tensor = self._take(name, dtypes)
+        if tensor.squeeze().shape != tuple(size for size in shape if size != 1):
+            raise _wrong_shape(name, tensor, shape)
+        return tensor.view(shape)
 
     def state_of(self, module: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
         wanted = module.state_dict().items()
@@ -69,12 +75,20 @@ class Checkpoint:
         digest = 0
         for name in sorted(self._files)[part::parts]:
             tensor = self._view(name)
-            bounds = tensor.aminmax() if tensor.dtype in FLOAT_TYPES else ()
-            if not all(abs(float(bound)) <= FP16_MAX for bound in bounds):
+            if not _fits(name, tensor):
                 raise StartupError(f"The tensor {name} has values that do not fit 16-bit floats.")
             content = tensor.flatten().view(torch.uint8).numpy().data
             digest ^= xxhash.xxh3_128_intdigest(content, seed=_seed(name))
         return digest
+
+    def _take(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        if name not in self._files:
+            raise StartupError(f"The checkpoint lacks the tensor {name}.")
+        self._unread.pop(name, None)
+        tensor = self._view(name)
+        if tensor.dtype not in dtypes:
+            raise StartupError(f"The tensor {name} has the unsupported type {tensor.dtype}.")
+        return tensor
 
     def _view(self, name: str) -> Tensor:
         file, stored = self._files[name]
@@ -89,18 +103,44 @@ class RandomCheckpoint(Checkpoint):
         super().__init__([])
         self._generator = torch.Generator(device)
 
-    def take(
-        self, name: str, *shape: int, packed: bool = False, dummy: int | None = None
-    ) -> Tensor:
+    def take(self, name: str, *shape: int) -> Tensor:
         generator = self._generator.manual_seed(_seed(name))
-        dtype = torch.uint8 if packed else torch.bfloat16
-        tensor = torch.empty(shape, dtype=dtype, device=generator.device)
-        if packed:
-            return tensor.random_(generator=generator) if dummy is None else tensor.fill_(dummy)
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
         if len(shape) < 2:
             return tensor.fill_(name.endswith("weight"))  # A norm is ones, and a bias is zeros.
         bound = (3 * shape[0] / tensor.numel()) ** 0.5  # This makes outputs as large as inputs.
         return tensor.uniform_(-bound, bound, generator=generator)
+
+    def take_packed(
+        self, name: str, shape: Shape, dtypes: tuple[torch.dtype, ...], dummy: float | None = None
+    ) -> Tensor:
+        generator = self._generator.manual_seed(_seed(name))
+        tensor = torch.empty(shape, dtype=dtypes[0], device=generator.device)
+        if dummy is not None:
+            return tensor.fill_(dummy)
+        content = tensor.view(torch.uint8).random_(generator=generator)
+        if tensor.dtype == torch.float8_e4m3fn:
+            content &= 0xBF  # This leaves values below 2, and no NaN.
+        return tensor
+
+
+def _wrong_shape(name: str, tensor: Tensor, shape: Shape) -> StartupError:
+    return StartupError(
+        f"The tensor {name} has the shape {list(tensor.shape)}, "
+        f"but the config implies {list(shape)}."
+    )
+
+
+def _fits(name: str, tensor: Tensor) -> bool:
+    """Kernels read narrow floats by their bits, so they would take a NaN for a large number."""
+    if tensor.dtype in FLOAT_TYPES:
+        limit = torch.finfo(torch.float32).max if name.endswith("global_scale") else FP16_MAX
+        return all(abs(float(bound)) <= limit for bound in tensor.aminmax())
+    is_e4m3 = tensor.dtype == torch.float8_e4m3fn
+    if not is_e4m3 and not (tensor.itemsize == 1 and "scale" in name):
+        return True
+    content = tensor.flatten().view(torch.uint8).numpy()
+    return bool(content.max() < 0xFF and not (is_e4m3 and content.view("i1").max() == 0x7F))
 
 
 def _seed(name: str) -> int:

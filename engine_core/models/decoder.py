@@ -12,13 +12,14 @@ from engine_core.config.registry import FAMILIES
 from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.layers.block import PreNormBlock
 from engine_core.layers.experts import MixtureOfExperts
-from engine_core.layers.linear import LINEAR_METHODS
+from engine_core.layers.linear import LINEAR_METHODS, load_projection
 from engine_core.layers.scope import Scope
 from engine_core.loading.weights import Checkpoint
 from engine_core.ops.interface import ForwardBatch, LogitsIndices, Metadata, Segment
 from engine_core.ops.reference.backend import Ops
 from engine_core.ops.transfers import upload_indices
 from engine_core.quantization.base import Projection
+from engine_core.quantization.layouts import is_quantized
 
 
 class DeviceTokens(NamedTuple):
@@ -52,13 +53,15 @@ class Decoder:
         name = "model.embed_tokens.weight"
         if config.tied_embeddings and name not in checkpoint and "lm_head.weight" in checkpoint:
             name = "lm_head.weight"  # safetensors keeps either name of a shared tensor.
-        embeddings = head = checkpoint.take(name, *shape)
-        if not config.tied_embeddings or "lm_head.weight" in checkpoint:
-            head = checkpoint.take("lm_head.weight", *shape)
         method = LINEAR_METHODS[config.vocabulary_format]
-        self._head = self._embeddings = ops.matrix(Projection(head, method=method), exact=True)
-        if head is not embeddings and not torch.equal(head, embeddings):
-            self._embeddings = ops.matrix(Projection(embeddings, method=method), exact=True)
+        embeddings = Projection(checkpoint.take(name, *shape), method=method)
+        self._head = self._embeddings = ops.matrix(embeddings, exact=True)
+        has_head = "lm_head.weight" in checkpoint or is_quantized(checkpoint, "lm_head")
+        if has_head or not config.tied_embeddings:
+            scope = Scope(config, checkpoint, ops, process_groups, "lm_head")
+            head = load_projection(scope, *shape, weight_format=config.vocabulary_format)
+            if head.method != method or not torch.equal(head.weight, embeddings.weight):
+                self._head = ops.matrix(head, exact=True)
 
     def embed(self, token_ids: list[int], on_device: DeviceTokens | None = None) -> Tensor:
         if min(token_ids) < 0 or max(token_ids) >= self._vocab_size:

@@ -1,5 +1,6 @@
 """gpt-oss has attention with sinks, and experts with biases that are stored stacked."""
 
+from engine_core.config.quantization import STACKED_MXFP4
 from engine_core.layers.block import PreNormBlock
 from engine_core.layers.experts import MixtureOfExperts
 from engine_core.layers.linear import LINEAR_METHODS
@@ -7,6 +8,7 @@ from engine_core.layers.scope import Scope
 from engine_core.models import llama
 from engine_core.ops.interface import Expert
 from engine_core.quantization.base import Projection
+from engine_core.quantization.layouts import load_stacked_mxfp4
 
 
 def decoder_layer(layer: Scope) -> list[PreNormBlock]:
@@ -17,10 +19,14 @@ def _experts(layer: Scope) -> MixtureOfExperts:
     config, scope = layer.config, layer / "mlp.experts"
     assert config.experts
     hidden, inner, count = config.hidden_size, config.experts.inner_size, config.experts.count
-    method = LINEAR_METHODS[config.expert_format]
 
     def load(name: str, outputs: int, inputs: int) -> list[Projection]:
-        stacked = method.load_stacked(scope.checkpoint, (scope / name).name, count, outputs, inputs)
+        module = (scope / name).name
+        if f"{module}_blocks" in scope.checkpoint or config.format_of(module) == STACKED_MXFP4:
+            stacked = load_stacked_mxfp4(scope.checkpoint, module, count, outputs, inputs)
+        else:
+            weights = scope.take(name, count, inputs, outputs).mT
+            stacked = Projection(weights, method=LINEAR_METHODS[config.linear_format])
         stacked = stacked._replace(bias=scope.take(f"{name}_bias", count, outputs))
         return [stacked.select(expert) for expert in range(count)]
 

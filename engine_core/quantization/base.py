@@ -1,24 +1,19 @@
 """The weights of a linear layer, and the method for those that are 16-bit floats."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine_core.loading.weights import Checkpoint
+from wire_protocol.errors import StartupError
 
 
 class LinearMethod:
     """Other formats override what differs. With these alone, a format runs in plain torch."""
 
-    def load(self, checkpoint: Checkpoint, name: str, outputs: int, inputs: int) -> "Projection":
-        return Projection(checkpoint.take(f"{name}.weight", outputs, inputs), method=self)
-
-    def load_stacked(
-        self, checkpoint: Checkpoint, name: str, experts: int, outputs: int, inputs: int
-    ) -> "Projection":
-        """Reads one tensor that holds every expert's matrix. The result has experts outermost."""
-        return Projection(checkpoint.take(name, experts, inputs, outputs).mT, method=self)
+    def inputs(self, part: "Projection") -> int:
+        return part.weight.shape[-1]
 
     def select_inputs(self, part: "Projection", inputs: slice) -> "Projection":
         """Returns a row-parallel shard's share of the weights."""
@@ -26,14 +21,14 @@ class LinearMethod:
 
     def quantize(
         self, part: "Projection", outputs: slice, device: torch.device | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns the values and the scales that are held in memory for some outputs."""
-        part = part.select(outputs)
-        return part.weight.to(device), None if part.scales is None else part.scales.to(device)
+    ) -> "Projection":
+        """Returns what is held in memory of some outputs' weights."""
+        piece = part._replace(bias=None, whole=None).select(outputs)
+        return Projection(*(x.to(device) if isinstance(x, Tensor) else x for x in piece))  # type: ignore[arg-type]
 
-    def dequantize(self, values: Tensor, scales: Tensor | None) -> Tensor:
+    def dequantize(self, piece: "Projection") -> Tensor:
         """Returns what `quantize` gave as floats of [outputs, inputs]."""
-        return values
+        return piece.weight
 
 
 FLOATS = LinearMethod()
@@ -47,7 +42,19 @@ class Projection(NamedTuple):
     method: LinearMethod = FLOATS
     scales: Tensor | None = None  # A quantized checkpoint has these, with outputs outermost.
     whole: Tensor | None = None  # If `weight` has only a shard's inputs, this has them all.
+    zeros: Tensor | None = None  # These are int8, and have the shape of `scales`.
+    factors: Tensor | None = None  # [outputs]
 
     def select(self, outputs: slice | int) -> "Projection":
         """Indexes the outermost dimension: a column-parallel shard's outputs, or one expert."""
         return Projection(*(x[outputs] if isinstance(x, Tensor) else x for x in self))  # type: ignore[arg-type]
+
+
+def shared_method(parts: Sequence[Projection]) -> LinearMethod:
+    """Returns the method of matrices that are packed as one."""
+    if any(part.method != parts[0].method for part in parts):
+        raise StartupError(
+            "The checkpoint mixes weight formats within one layer's q, k and v, its gate and up, "
+            "or its experts. Those are multiplied together, so they must be quantized alike."
+        )
+    return parts[0].method

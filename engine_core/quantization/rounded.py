@@ -10,7 +10,7 @@ class RoundedMethod(LinearMethod):
     def __init__(self, dtype: torch.dtype, largest: float) -> None:
         self.dtype, self.largest = dtype, largest
 
-    def quantize(
+    def round(
         self, part: Projection, outputs: slice, device: torch.device | None = None
     ) -> tuple[Tensor, Tensor]:
         """An output's scale is `max(abs(weights)) / largest`.
@@ -22,9 +22,15 @@ class RoundedMethod(LinearMethod):
         values = part.weight[outputs].to(device) / scales[:, None]
         return (values if self.dtype.is_floating_point else values.round_()).to(self.dtype), scales
 
-    def dequantize(self, values: Tensor, scales: Tensor | None) -> Tensor:
-        assert scales is not None
-        return values.float() * scales[:, None]
+    def quantize(
+        self, part: Projection, outputs: slice, device: torch.device | None = None
+    ) -> Projection:
+        values, scales = self.round(part, outputs, device)
+        return Projection(values, method=self, scales=scales)
+
+    def dequantize(self, piece: Projection) -> Tensor:
+        assert piece.scales is not None
+        return piece.weight.float() * piece.scales[:, None]
 
 
 INT8 = RoundedMethod(torch.int8, 127)

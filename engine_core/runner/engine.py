@@ -73,7 +73,7 @@ class Engine:
     ) -> None:
         shard.check(config)
         if not reference:
-            check_quantization(config.quantization, config, on_gpu=device == "cuda")
+            check_quantization(config.quantization, on_gpu=device == "cuda")
         self.folder = folder
         self.config = config
         index = shard.index if gpu is None else gpu

@@ -46,7 +46,7 @@ def plan_cluster(
 def _uses_gpus(settings: ServeSettings, config: ModelConfig, present: int) -> bool:
     """Chooses the device, and refuses the options that need the other one."""
     on_gpus = settings.device == "cuda" or (settings.device == "auto" and present > 0)
-    check_quantization(settings.quantization, config, on_gpus)
+    check_quantization(settings.quantization, on_gpus)
     if settings.gpu_memory_utilization and not on_gpus:
         raise StartupError(
             "--gpu-memory-utilization applies only to GPUs, and the model would run on CPUs. "

@@ -98,5 +98,5 @@ def test_what_it_does_not_import(modules, absent):
 
 def test_it_finds_the_tests_that_need_a_gpu():
     names = {path.name for path in gpu_tests.files()}
-    assert {"test_cuda_kernels.py", "test_transports.py", "test_quantization.py"} <= names
+    assert {"test_cuda_kernels.py", "test_transports.py", "test_rounded.py"} <= names
     assert not names & {"test_gpu.py", "test_gpu_layout.py", "test_shards.py"}

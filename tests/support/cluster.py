@@ -68,12 +68,19 @@ async def until_idle(router):
 
 @contextlib.asynccontextmanager
 async def cluster(
-    folder, *, disaggregate="always", kv_cache_tokens=2048, pools=None, tenant_count=1, **settings
+    folder,
+    *,
+    disaggregate="always",
+    kv_cache_tokens=2048,
+    pools=None,
+    tenant_count=1,
+    stops=None,
+    **settings,
 ):
-    """`pools` has further settings by role."""
+    """`pools` has further settings by role, and `stops` the events that end their ranks."""
     settings["kv_cache_tokens"] = kv_cache_tokens
     pools = {role: settings | (pools or {}).get(role, {}) for role in Role}
-    stop = threading.Event()
+    stops = stops or {role: threading.Event() for role in Role}
     router = Router(
         MailboxChannel("127.0.0.1", SECRET),
         disaggregate=disaggregate,
@@ -95,7 +102,7 @@ async def cluster(
                     **pools[role],
                 ),
                 SECRET,
-                stop,
+                stops[role],
             )
             for role in Role
         ]
@@ -105,6 +112,7 @@ async def cluster(
             await until_idle(router)
         finally:
             router.closing = True
-            stop.set()
+            for stop in stops.values():
+                stop.set()
             await asyncio.gather(*map(asyncio.wrap_future, ranks))
             threads.shutdown()

@@ -19,11 +19,13 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.gpu.models import MODELS, write_config
 from engine_core.batch import Batch, Span
 from engine_core.config.model import ModelConfig
+from engine_core.config.quantization import WeightFormat
 from engine_core.loading.weights import Checkpoint
 from engine_core.ops.cuda import device, graphs, linear, sampling, thresholds
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.transfers import upload
 from engine_core.quantization.base import Projection
+from engine_core.quantization.layouts import load_quantized
 from engine_core.runner import engine
 from engine_core.runner.model_runner import Runner
 from tests.support.emulated_gpu import EmulatedGpu, scaled_mm
@@ -48,9 +50,11 @@ class MetaCheckpoint(Checkpoint):
     def __init__(self, device):
         super().__init__([])
 
-    def take(self, name, *shape, packed=False, dummy=None):
-        dtype = torch.uint8 if packed else torch.bfloat16
-        return torch.empty(shape, dtype=dtype, device="meta")
+    def take(self, name, *shape):
+        return self.take_packed(name, shape, [torch.bfloat16])
+
+    def take_packed(self, name, shape, dtypes, dummy=None):
+        return torch.empty(shape, dtype=dtypes[0], device="meta")
 
 
 def compile_instead_of_launching(capability, on_kernel=lambda name, kernel: None):
@@ -108,6 +112,19 @@ def launch_the_rest(model):
     model.pool.pull([0], [0], model.pool.page_bytes)
 
 
+def launch_quantized(ops):
+    """The kinds of codes and scales that AWQ lacks, for few rows and for many."""
+    for form in (
+        WeightFormat("fp8", "e4m3", 128, 128),
+        WeightFormat("int-quantized", "int8"),
+        WeightFormat("mxfp4-pack-quantized", "e2m1", 32),
+        WeightFormat("modelopt-nvfp4", "e2m1", 16),
+    ):
+        matrix = ops.matrix(load_quantized(MetaCheckpoint(None), "m", form, 4096, 4096))
+        for rows in (1, 600):
+            ops.linear(ops.empty(rows, 4096), matrix, ops.empty(rows, 4096))
+
+
 def main(capability, folder):
     kernels = {}
     compile_instead_of_launching(capability, lambda name, kernel: kernels.update({kernel: name}))
@@ -115,6 +132,9 @@ def main(capability, folder):
     for keys in MODELS.values():
         model = launch_model(keys, folder)
     launch_the_rest(model)
+    launch_quantized(model.ops)
+    awq = {"num_experts": 16, "quantization_config": {"quant_method": "awq"}}
+    launch_model(MODELS["Qwen3-30B-A3B"] | awq, folder)
     if capability >= 89:
         launch_model(MODELS["Qwen3-30B-A3B"] | {"num_experts": 16}, folder, "fp8")
     for kernel, name in kernels.items():

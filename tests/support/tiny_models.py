@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine_core.config.registry import FAMILIES
-from engine_core.quantization.mxfp4 import MXFP4
+from engine_core.quantization.base import Projection
+from engine_core.quantization.grouped import MXFP4
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -111,7 +112,8 @@ def _random_weights(config, seed):
             if "quantization_config" in config:
                 weights.update({f"{part}_blocks": blocks, f"{part}_scales": scales})
             else:  # the same weights, so that this model is the oracle of the packed one
-                weights[part] = MXFP4.dequantize(blocks.flatten(2), scales).mT.contiguous()
+                packed = Projection(blocks.flatten(2), scales=scales)
+                weights[part] = MXFP4.dequantize(packed).mT.contiguous()
 
     # Sharp attention and small embeddings make the output depend on the whole context.
     linear("model.embed_tokens", config["vocab_size"], hidden, gain=2.0)

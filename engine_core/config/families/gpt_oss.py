@@ -18,11 +18,6 @@ def _read(keys: ConfigKeys, config: DecoderConfig) -> DecoderConfig:
         reason = "it differs from `num_experts_per_tok`"
         keys.refuse("experts_per_token", reason, given=["num_experts_per_tok"])
     experts = replace(experts, swiglu_limit=keys.take("swiglu_limit", Positive, 7.0))
-    # Only experts are read as MXFP4. A checkpoint that packs more is refused for a missing tensor.
-    if quantization := keys.take("quantization_config", dict | None):
-        if quantization.get("quant_method") != "mxfp4":
-            keys.refuse("quantization_config", "only the `quant_method` 'mxfp4' is supported")
-        experts = replace(experts, weight_format="mxfp4")
     window = keys.take("sliding_window", Count | None, 128)
     config = read_layer_types(keys, config, window, default=range(0, config.layers, 2))
     return replace(read_attention_bias(keys, config), sinks=True, experts=experts)

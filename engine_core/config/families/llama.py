@@ -15,7 +15,8 @@ def _read_mistral(keys: ConfigKeys, config: DecoderConfig) -> DecoderConfig:
 
 
 def _read_mixtral(keys: ConfigKeys, config: DecoderConfig) -> DecoderConfig:
-    return replace(_read_mistral(keys, config), experts=read_experts(keys, config))
+    experts = replace(read_experts(keys, config), module="block_sparse_moe.experts.0.w2")
+    return replace(_read_mistral(keys, config), experts=experts)
 
 
 LLAMA = Family(

@@ -12,9 +12,9 @@ from engine_core.config.model import ModelConfig
 from engine_core.kv_cache.kv_pool import KvPool
 from engine_core.ops.cpu.attention import AttentionJob, attention_task, merge_task
 from engine_core.ops.cpu.jobs import JobTable, KernelJob, Recording
-from engine_core.ops.cpu.linear import FP16, INT8, INT16, LinearJob, linear_task
+from engine_core.ops.cpu.linear import FP16, INT8, INT16, QUANTIZED
 from engine_core.ops.cpu.metadata import CpuMetadata, HeadShape, with_runs
-from engine_core.ops.cpu.packing import PackedMatrix, Packer, suits_int16
+from engine_core.ops.cpu.packing import PackedMatrix, Packer, address, suits_int16
 from engine_core.ops.cpu.products import BLOCK_INPUTS
 from engine_core.ops.cpu.rounding import RoundingJob, rounding_task
 from engine_core.ops.cpu.rowwise import ROWS_PER_ITEM, NormJob, StoreJob, norm_task, store_task
@@ -24,7 +24,8 @@ from engine_core.ops.cpu.tile import TILE_ROWS
 from engine_core.ops.interface import ForwardBatch, Matrix, Segment
 from engine_core.ops.reference.backend import Ops, PlainMatrix
 from engine_core.quantization import rounded
-from engine_core.quantization.base import FLOATS, Projection
+from engine_core.quantization.base import FLOATS, Projection, shared_method
+from engine_core.quantization.grouped import GroupedMethod
 
 NO_WINDOW = 1 << 40
 RECORDINGS = 256  # This many passes are kept, and each takes about 2 KiB a layer.
@@ -69,9 +70,12 @@ class CpuOps(Ops):
         self._rounded = [self.empty(0)]
 
     def matrix(self, *parts: Projection, gated: bool = False, exact: bool = False) -> Matrix:
-        if parts[0].method is rounded.INT8:
+        method = shared_method(parts)
+        if isinstance(method, GroupedMethod):
+            kind = QUANTIZED
+        elif method is rounded.INT8:
             kind = INT8
-        elif parts[0].method is FLOATS:
+        elif method is FLOATS:
             as_integers = HAS_FAST_INTEGERS and not exact and all(map(suits_int16, parts))
             kind = INT16 if as_integers else FP16
         else:
@@ -129,23 +133,9 @@ class CpuOps(Ops):
             super().linear(x, matrix, out, add)
             return
         rows = x.shape[0]
-        inputs, scales = (x.data_ptr(), 0) if matrix.kind == FP16 else self._round(x, matrix.depth)
-        job = LinearJob(
-            inputs,
-            out.data_ptr(),
-            rows,
-            add,
-            matrix.panels.data_ptr(),
-            matrix.kind,
-            _address(matrix.bias),
-            matrix.bias is not None,
-            matrix.gated,
-            matrix.depth,
-            matrix.outputs,
-            scales,
-            _address(matrix.scales),
-        )
-        self._run(KernelJob(linear_task, job, matrix.groups * -(-rows // TILE_ROWS)))
+        inputs = self._round(x, matrix.depth) if matrix.takes_integers else (x.data_ptr(), 0)
+        job = matrix.job(*inputs, out.data_ptr(), rows, add)
+        self._run(KernelJob(matrix.task, job, matrix.groups * -(-rows // TILE_ROWS)))
 
     def rotate_and_store(
         self, qkv: Tensor, metadata: CpuMetadata, layer: int, head_norms: Tensor | None
@@ -153,7 +143,7 @@ class CpuOps(Ops):
         rows, spec = len(metadata.owners), self._config.cache_specs[layer]
         job = StoreJob(
             qkv.data_ptr(),
-            _address(head_norms),
+            address(head_norms),
             head_norms is not None,
             self._layers[layer].address,
             rows,
@@ -179,7 +169,7 @@ class CpuOps(Ops):
                     out.data_ptr(),
                     self._layers[layer].address,
                     spec.window or NO_WINDOW,
-                    _address(sinks),
+                    address(sinks),
                     sinks is not None,
                     metadata.page_tables.data_ptr(),
                     work.shares.data_ptr(),
@@ -225,7 +215,3 @@ class CpuOps(Ops):
             run = [*group]
             stages += run if kind is _TorchCall else [Recording(run, batch.metadata.addresses)]
         return stages
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

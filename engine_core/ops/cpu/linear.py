@@ -29,7 +29,7 @@ from engine_core.ops.cpu.simd import (
 )
 from engine_core.ops.cpu.tile import TILE_ROWS
 
-FP16, INT16, INT8 = range(3)  # Weights are held as one of these kinds.
+FP16, INT16, INT8, QUANTIZED = range(4)  # Weights are held as one of these kinds.
 
 
 class LinearJob(NamedTuple):
@@ -46,10 +46,14 @@ class LinearJob(NamedTuple):
     outputs: int
     x_scales: Floats  # This and the next are for integer weights only.
     column_scales: Floats
+    group_scales: Halves  # The rest are for a quantized checkpoint only.
+    zeros: Halves
+    group_inputs: int
+    input_groups: int
 
 
-_read_job = job_reader(LinearJob)
-_tile_of_sums = scratch(TILE_ROWS * GROUP_COLUMNS)
+read_job = job_reader(LinearJob)
+tile_of_sums = scratch(TILE_ROWS * GROUP_COLUMNS)
 
 
 @inline
@@ -58,7 +62,7 @@ def _silu(x: Vector) -> Vector:
 
 
 @inline
-def _finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
+def finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
     if job.kind != FP16:
         scales = job.column_scales + group * GROUP_COLUMNS
         for i in range(0, GROUP_COLUMNS, LANES):
@@ -81,15 +85,21 @@ def _finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
         out[i] = out[i] + sums[i] if job.add else sums[i]
 
 
-@task
-def linear_task(address: Ints, item: int) -> None:
-    job = _read_job(address)
+@inline
+def tile_rows(job: LinearJob, item: int) -> tuple[int, int, int, int, int]:
+    """Returns an item's group and tile, the number of tiles, and its first row and its rows."""
     tiles = (job.rows + TILE_ROWS - 1) // TILE_ROWS
     group, tile = divmod(item, tiles)
     row = job.rows * tile // tiles  # Tiles are of even size, as a thin one is slow.
-    rows = job.rows * (tile + 1) // tiles - row
+    return group, tile, tiles, row, job.rows * (tile + 1) // tiles - row
+
+
+@task
+def linear_task(address: Ints, item: int) -> None:
+    job = read_job(address)
+    group, tile, tiles, row, rows = tile_rows(job, item)
     depth, width = job.depth, 2 * LANES if job.kind == INT16 else LANES
-    x, sums = job.x + row * depth, _tile_of_sums()
+    x, sums = job.x + row * depth, tile_of_sums()
     weights = job.weights + group * GROUP_PANELS * depth * width
     # Each tile of rows prefetches its share of the next group.
     ahead = weights + (GROUP_PANELS * depth * width + tile * depth * width // tiles)
@@ -105,4 +115,4 @@ def linear_task(address: Ints, item: int) -> None:
         else:
             multiply_int8(x, rows, depth, weights, sums, ahead, ahead_step, scales)
     for i in range(rows):
-        _finish_row(job, sums + i * GROUP_COLUMNS, row + i, group)
+        finish_row(job, sums + i * GROUP_COLUMNS, row + i, group)

@@ -11,7 +11,7 @@ from numba import types
 from engine_core.batch import PAGE_TOKENS
 from engine_core.ops.cpu.jit import FLOATS, HALVES, INT, INTS, Function, instruction
 from engine_core.ops.cpu.simd import LANES, prefetch
-from engine_core.ops.cpu.tile import I64, Int8Tile, Int16Tile, Tile, at, loop, smaller
+from engine_core.ops.cpu.tile import I64, Int8Tile, Int16Tile, Tile, at, loop, pieces, smaller
 
 GROUP_PANELS = 4  # A group of panels stays in the cache while every row passes over it.
 GROUP_COLUMNS = GROUP_PANELS * LANES
@@ -53,13 +53,13 @@ def _integer_product(kind: type[Int16Tile]) -> Function:
         """Adds to `sums`. `depth` counts pairs, and `scales` has one for each block of each row."""
         _, rows, depth, _, sums, _, _, scales = arguments
         pairs = I64(BLOCK_INPUTS // 2)
-        blocks = _pieces(builder, depth, pairs)
+        blocks = pieces(builder, depth, pairs)
         for tile in kind.covering(builder, rows, I64(GROUP_PANELS)):
             with loop(builder, I64(0), blocks) as block:
                 first = builder.mul(block, pairs)
                 end = smaller(builder, builder.add(first, pairs), depth)
                 _add_terms(builder, tile, arguments[:-1], first, end)
-                tile.empty_into(sums, I64(GROUP_COLUMNS), at(builder, scales, (1, block)), blocks)
+                tile.empty_into(sums, I64(GROUP_COLUMNS), (at(builder, scales, (1, block)), blocks))
 
     return multiply
 
@@ -76,7 +76,7 @@ def multiply_keys(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
     """Computes queries @ keys. Each page is one panel, [dim][16], and the last is read whole."""
     queries, query_stride, rows, dim, tokens, pool, pages, scores, score_stride = arguments[:9]
     ahead, later, ahead_step = arguments[9:]
-    for tile in Tile.covering(builder, rows, _pieces(builder, tokens, I64(PAGE_TOKENS))):
+    for tile in Tile.covering(builder, rows, pieces(builder, tokens, I64(PAGE_TOKENS))):
         keys = [_page(builder, pool, pages, panel) for panel in tile.panels]
         coming = [_page(builder, ahead, later, panel) for panel in tile.panels]
         with loop(builder, I64(0), dim) as k:
@@ -93,7 +93,7 @@ def multiply_values(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
     weights, weight_stride, rows, dim, tokens, pool, pages, mixed, mixed_stride = arguments[:9]
     ahead, later, ahead_step = arguments[9:]
     for tile in Tile.covering(builder, rows, builder.udiv(dim, I64(LANES))):
-        with loop(builder, I64(0), _pieces(builder, tokens, I64(PAGE_TOKENS))) as page:
+        with loop(builder, I64(0), pieces(builder, tokens, I64(PAGE_TOKENS))) as page:
             values, coming = _page(builder, pool, pages, page), _page(builder, ahead, later, page)
             left = builder.sub(tokens, builder.mul(page, I64(PAGE_TOKENS)))
             with loop(builder, I64(0), smaller(builder, left, I64(PAGE_TOKENS))) as k:
@@ -103,10 +103,6 @@ def multiply_values(builder: ir.IRBuilder, *arguments: ir.Value) -> None:
                 columns = [at(builder, values, (k, dim), (LANES, panel)) for panel in tile.panels]
                 tile.add(at(builder, weights, (PAGE_TOKENS, page), (1, k)), weight_stride, columns)
         tile.store(mixed, mixed_stride)
-
-
-def _pieces(builder: ir.IRBuilder, count: ir.Value, size: ir.Value) -> ir.Value:
-    return builder.udiv(builder.add(count, builder.sub(size, I64(1))), size)
 
 
 def _page(builder: ir.IRBuilder, base: ir.Value, offsets: ir.Value, index: ir.Value) -> ir.Value:

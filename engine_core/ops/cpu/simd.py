@@ -14,6 +14,7 @@ from numba.core.datamodel.registry import default_manager
 from numba.extending import models, register_model
 
 from engine_core.ops.cpu.jit import FLOATS, HALVES, INT, INTS, Function, instruction
+from engine_core.ops.cpu.target import LOOKUP_BYTES
 
 LANES = 16
 
@@ -134,6 +135,31 @@ def multiply_add_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Va
         for i in range(2)
     )
     return builder.add(c, builder.add(even, odd))
+
+
+def look_up_bytes(builder: ir.IRBuilder, table: list[int], indices: ir.Value) -> ir.Value:
+    """Replaces each of 64 bytes with its entry in a table of 16."""
+
+    def vector(bits: int, values: list[int]) -> ir.Value:
+        return ir.VectorType(ir.IntType(bits), len(values))(values)
+
+    result = indices = builder.bitcast(indices, ir.VectorType(ir.IntType(8), 64))
+    if not LOOKUP_BYTES:  # LLVM has no portable form of the instruction.
+        for lane in map(I32, range(64)):
+            entry = builder.extract_element(
+                vector(8, table), builder.extract_element(indices, lane)
+            )
+            result = builder.insert_element(result, entry, lane)
+        return result
+    tables = vector(8, table * (LOOKUP_BYTES // 16))
+    if LOOKUP_BYTES == 64:
+        return call(builder, "llvm.x86.avx512.pshuf.b.512", tables.type, tables, indices)
+    lanes = [*range(64)]
+    halves = (
+        builder.shuffle_vector(indices, indices, vector(32, lanes[i : i + 32])) for i in (0, 32)
+    )
+    found = (call(builder, "llvm.x86.avx2.pshuf.b", tables.type, tables, half) for half in halves)
+    return builder.shuffle_vector(*found, vector(32, lanes))
 
 
 @instruction(VECTOR(VECTOR, VECTOR))

@@ -11,6 +11,9 @@ def _has(feature: str) -> bool:
 
 HAS_WIDE_VECTORS = _has("avx512f")
 
+# One instruction looks up this many bytes in a table of 16.
+LOOKUP_BYTES = 64 if _has("avx512bw") else 32 if _has("avx2") else 0
+
 # AVX2 multiplies and adds pairs of 16-bit integers in one instruction, 1.5x as fast as floats.
 HAS_FAST_INTEGERS = _has("avx2")
 

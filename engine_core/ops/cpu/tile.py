@@ -6,6 +6,7 @@ not depend on the batch that it is in, or on the number of threads.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Self
 
 from llvmlite import ir
@@ -34,7 +35,8 @@ class Tile:
     panel_width = LANES  # This is in 16-bit words.
 
     def __init__(self, builder: ir.IRBuilder, height: int, first: ir.Value, width: int) -> None:
-        self._builder = builder
+        self._builder, self._height = builder, height
+        self.fills_registers = height * width > (16 if HAS_WIDE_VECTORS else 3)
         self.panels = [builder.add(first, I64(offset)) for offset in range(width)]
         self._sums = [
             [cgutils.alloca_once_value(builder, self.zeros) for _ in range(height)]
@@ -49,7 +51,7 @@ class Tile:
                 wide_end = builder.and_(panels, I64(-width))
                 with loop(builder, I64(0), wide_end, width) as first:
                     yield cls(builder, height, first, width)
-                if width > 1:
+                if width > 1 and getattr(panels, "constant", 1) % width:
                     with loop(builder, wide_end, panels) as first:
                         yield cls(builder, height, first, 1)
 
@@ -58,7 +60,7 @@ class Tile:
         builder = self._builder
         for address, sums in zip(b, self._sums, strict=True):
             if len(sums) == 3:  # LLVM would keep A in registers across panels, and spill a sum.
-                _forget_memory(builder, a)
+                forget_memory(builder, a)
             for row, cell in enumerate(sums):
                 factor = at(builder, a, (row, a_stride))
                 builder.store(self._multiply_add(factor, address, builder.load(cell)), cell)
@@ -66,6 +68,30 @@ class Tile:
     def store(self, c: ir.Value, c_stride: ir.Value) -> None:
         for _, cell, target in self._outputs(c, c_stride):
             simd.store(self._builder, target, self._builder.load(cell))
+
+    def empty_into(
+        self,
+        c: ir.Value,
+        c_stride: ir.Value,
+        row_scales: tuple[ir.Value, ir.Value] | None,
+        panel_scales: list[ir.Value] | None = None,
+    ) -> None:
+        """Adds the scaled sums to C, and starts them again.
+
+        Sums of integers have `row_scales`: the address of the first row's scale, and their stride.
+        """
+        builder = self._builder
+        for index, (row, cell, target) in enumerate(self._outputs(c, c_stride)):
+            factors = [builder.load(cell)]
+            if row_scales:
+                first, stride = row_scales
+                scale = simd.splat(builder, builder.load(at(builder, first, (row, stride))))
+                factors = [builder.sitofp(factors[0], simd.FLOAT_VECTOR), scale]
+            if panel_scales:
+                factors = [reduce(builder.fmul, factors), panel_scales[index // self._height]]
+            added = simd.multiply_add(builder, *factors, simd.load(builder, target))
+            simd.store(builder, target, added)
+            builder.store(self.zeros, cell)
 
     def _outputs(self, c: ir.Value, c_stride: ir.Value) -> Iterator[tuple[int, ir.Value, ir.Value]]:
         """Yields each vector of sums, with its row before it and its address in C after it."""
@@ -85,16 +111,6 @@ class Int16Tile(Tile):
     zeros = simd.INT_VECTOR(None)
     panel_width = 2 * LANES
 
-    def empty_into(self, c: ir.Value, c_stride: ir.Value, scales: ir.Value, step: ir.Value) -> None:
-        """Adds the sums to the floats of C, times each row's scale, and starts them again."""
-        builder = self._builder
-        for row, cell, target in self._outputs(c, c_stride):
-            sums = builder.sitofp(builder.load(cell), simd.FLOAT_VECTOR)
-            scale = simd.splat(builder, builder.load(at(builder, scales, (row, step))))
-            added = simd.multiply_add(builder, sums, scale, simd.load(builder, target))
-            simd.store(builder, target, added)
-            builder.store(self.zeros, cell)
-
     def _multiply_add(self, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
         builder = self._builder
         pair = builder.load(builder.bitcast(a, simd.I32.as_pointer()))
@@ -109,7 +125,7 @@ class Int8Tile(Int16Tile):
     panel_width = LANES
 
 
-def _forget_memory(builder: ir.IRBuilder, address: ir.Value) -> None:
+def forget_memory(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Emits an empty instruction that, for all LLVM knows, writes to `address`."""
     signature = ir.FunctionType(ir.VoidType(), [address.type])
     builder.asm(signature, "", "r,~{memory}", [address], side_effect=True)
@@ -125,16 +141,21 @@ def at(builder: ir.IRBuilder, base: ir.Value, *terms: tuple[int | ir.Value, ir.V
 
 @contextmanager
 def loop(
-    builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int = 1
+    builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int | ir.Value = 1
 ) -> Iterator[ir.Value]:
     """Emits a loop that LLVM may not unroll, as it would spill the sums and lose a third."""
-    with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
+    step = I64(step) if isinstance(step, int) else step
+    with cgutils.for_range_slice(builder, start, stop, step) as (index, _):
         yield index
         last_block = builder.block
     module = builder.module
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))
     identity.operands = (identity, module.add_metadata(["llvm.loop.unroll.disable"]))
     last_block.terminator.set_metadata("llvm.loop", identity)
+
+
+def pieces(builder: ir.IRBuilder, count: ir.Value, size: ir.Value) -> ir.Value:
+    return builder.udiv(builder.add(count, builder.sub(size, I64(1))), size)
 
 
 def smaller(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine_core.config.model import ModelConfig
 from engine_core.kv_cache.page_tables import TableWrite
-from engine_core.ops.cuda import fp8, linear, mxfp4, rowwise
+from engine_core.ops.cuda import fp8, linear, mxfp4, quantized, rowwise
 from engine_core.ops.cuda.attention import PagedAttention
 from engine_core.ops.cuda.experts import ExpertMixer, StackedExperts
 from engine_core.ops.cuda.linear import CudaMatrix
@@ -17,8 +17,8 @@ from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.interface import Expert, Matrix, Segment
 from engine_core.ops.reference.backend import Ops, PlainMatrix
-from engine_core.quantization.base import FLOATS, Projection
-from engine_core.quantization.mxfp4 import MXFP4
+from engine_core.quantization.base import FLOATS, Projection, shared_method
+from engine_core.quantization.grouped import MXFP4, WHOLE_ROW, GroupedMethod
 from engine_core.quantization.rounded import FP8
 from wire_protocol.costs import GPU_CHUNK_TOKENS
 from wire_protocol.errors import StartupError
@@ -54,14 +54,13 @@ class CudaOps(Ops):
     def matrix(self, *parts: Projection, gated: bool = False, exact: bool = False) -> Matrix:
         biases = [part.bias for part in parts if part.bias is not None]
         bias = self._joined(biases) if biases else None
-        method, weights = parts[0].method, [part.weight for part in parts]
+        method, weights = shared_method(parts), [part.weight for part in parts]
         if method is FLOATS:
             return CudaMatrix(self._joined(weights), None, bias, gated)
         if method is FP8:
             return CudaMatrix(*fp8.round_weight(parts, self._device), bias, gated)
-        if method is MXFP4:
-            scales = self._joined([part.scales for part in parts if part.scales is not None])
-            return CudaMatrix(*mxfp4.lay_out(self._joined(weights), scales), bias, gated)
+        if isinstance(method, GroupedMethod):
+            return self._quantized(parts, method)._replace(bias=bias, gated=gated)
         return super().matrix(*parts, gated=gated)
 
     def experts(self, experts: list[Expert], own: range) -> StackedExperts:
@@ -94,7 +93,7 @@ class CudaOps(Ops):
             return
         if linear.multiply(x, matrix, out, add, self._tuning):
             return
-        weight, scales, bias, gated = matrix
+        weight, scales, bias, gated = matrix[:4]
         if scales is not None:
             product = fp8.product(x, weight, scales, out.shape[1] * (1 + gated))
             if bias is not None:
@@ -149,10 +148,21 @@ class CudaOps(Ops):
     def overflowed(self, metadata: CudaMetadata) -> set[int]:
         return set()  # The pool has the type of the activations, so nothing overflows.
 
+    def _quantized(self, parts: tuple[Projection, ...], method: GroupedMethod) -> CudaMatrix:
+        codes = quantized.join_codes(parts, self._device)
+        by_kind = zip(*((part.scales, part.zeros, part.factors) for part in parts), strict=True)
+        scales, zeros, factors = (quantized.join(each, self._device) for each in by_kind)
+        assert scales is not None
+        if method == MXFP4:
+            return CudaMatrix(*mxfp4.lay_out(codes, scales), None)
+        if method.fp8_inputs and method.group == WHOLE_ROW and self._gpu.has_fp8:
+            return CudaMatrix(*fp8.lay_out(codes, scales), None)
+        values = mxfp4.lay_out_codes(codes) if method.bits == 4 else codes
+        return CudaMatrix(values, scales, None, method=method, zeros=zeros, factors=factors)
+
     def _joined(self, parts: list[Tensor]) -> Tensor:
         first, lengths = parts[0], [*map(len, parts)]
-        dtype = self._gpu.dtype if first.is_floating_point() else first.dtype
-        joined = torch.empty(sum(lengths), *first.shape[1:], dtype=dtype, device=self._gpu.device)
+        joined = self.empty(sum(lengths), *first.shape[1:])
         for target, part in zip(joined.split(lengths), parts, strict=True):
             target.copy_(part)
         return joined

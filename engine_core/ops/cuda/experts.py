@@ -158,6 +158,8 @@ def _grouped_product(
     values,
     scales,
     bias,
+    zeros,
+    factors,
     SHAPE: tl.constexpr,
     TILING: tl.constexpr,
     GATED: tl.constexpr,
@@ -184,7 +186,7 @@ def _grouped_product(
     pair = tl.load(lists + expert * rows + places, real, 0)
     if not GATED:
         await_previous()
-    row, matrix = pair // CHOICES if GATED else pair, (values, scales, bias)
+    row, matrix = pair // CHOICES if GATED else pair, (values, scales, bias, zeros, factors)
     tile_product(
         source, row, target, pair, real, matrix, outputs, SHAPE, TILING, GATED, LIMIT, False
     )

@@ -24,11 +24,18 @@ def round_weight(parts: tuple[Projection, ...], device: torch.device) -> tuple[T
     end = 0
     for part in parts:
         for first in range(0, len(part.weight), PIECE_ROWS):
-            scaled, divisors = FP8.quantize(part, slice(first, first + PIECE_ROWS), device)
+            scaled, divisors = FP8.round(part, slice(first, first + PIECE_ROWS), device)
             start, end = end, end + len(scaled)
             values[start:end, :inputs] = scaled
             scales[0, start:end] = divisors
     return values, scales
+
+
+def lay_out(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Does the same for a checkpoint's bytes, whose scales are [outputs, 1]."""
+    if padding := -len(codes) % ALIGNMENT:
+        codes, scales = (torch.nn.functional.pad(x, (0, 0, 0, padding)) for x in (codes, scales))
+    return codes.view(FP8.dtype), scales.float().view(1, -1)
 
 
 def product(x: Tensor, weight: Tensor, weight_scales: Tensor, outputs: int) -> Tensor:

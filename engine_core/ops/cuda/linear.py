@@ -1,7 +1,8 @@
 """Our own matrix product, with the bias, the gate and the residual applied as it ends.
 
-It serves every expert, and the linear layers of steps with few rows, where the card's table says
-that it beats torch. Quantized weights are widened in registers, so their inputs are not rounded.
+It serves every expert, every matrix with group scales, and the other linear layers of steps with
+few rows, where the card's table says that it beats torch. Quantized weights are widened in
+registers, so their inputs are not rounded.
 """
 
 from typing import NamedTuple
@@ -11,28 +12,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_core.ops.cuda import mxfp4
+from engine_core.config.quantization import MX_GROUP
+from engine_core.ops.cuda import mxfp4, quantized
 from engine_core.ops.cuda.rowwise import gated_activation
 from engine_core.ops.cuda.tuning import Tuning, await_previous, prefetch
-from engine_core.quantization.mxfp4 import MXFP4_BLOCK
+from engine_core.quantization.grouped import GroupedMethod
 
 MOST_ROWS = 64
 FORMATS = {torch.float8_e4m3fn: "fp8", torch.int16: "mxfp4"}
 
-BLOCK = tl.constexpr(MXFP4_BLOCK)
+BLOCK = tl.constexpr(MX_GROUP)
 
 
 class CudaMatrix(NamedTuple):
     """A gated matrix has all the gate's outputs and then all of `up`'s. Experts lie end to end."""
 
-    values: Tensor  # [outputs, inputs], perhaps padded. MXFP4 has four inputs in each word
-    scales: Tensor | None  # fp8 has one for each output, and MXFP4 one for each block of inputs
+    values: Tensor  # [outputs, inputs], perhaps padded. 4-bit codes are four to a word
+    scales: Tensor | None  # fp8 has one for each output, and the rest one for each group
     bias: Tensor | None
     gated: bool = False
+    # These are for a checkpoint's codes, unless they are held as fp8 or MXFP4.
+    method: GroupedMethod | None = None
+    zeros: Tensor | None = None
+    factors: Tensor | None = None
 
     @property
     def format(self) -> str:
-        return FORMATS.get(self.values.dtype, "bf16")
+        return self.method.codes if self.method else FORMATS.get(self.values.dtype, "bf16")
 
 
 class ProductTiling(NamedTuple):
@@ -53,27 +59,40 @@ def multiply(x: Tensor, matrix: CudaMatrix, out: Tensor, add: bool, tuning: Tuni
     """Returns False, having done nothing, where torch's product is the one to use."""
     rows, outputs = len(x), len(matrix.values)
     entry = rows <= MOST_ROWS and tuning.tilings.get(tiling_name(matrix.format, rows, outputs))
-    if not entry:
+    if not entry and matrix.format in ("bf16", "fp8"):
         return False
-    programs, arguments = product_arguments(x, matrix, out, ProductTiling(*entry))
-    _linear[(programs,)](x, out, rows, ADD=add, **arguments, **tuning.launch)
+    tiling = ProductTiling(*entry) if entry else _default_tiling(rows)
+    programs, arguments = product_arguments(x, matrix, out, tiling)
+    grid = programs, triton.cdiv(rows, tiling.rows)
+    _linear[grid](x, out, rows, ADD=add, **arguments, **tuning.launch)
     return True
+
+
+def _default_tiling(rows: int) -> ProductTiling:
+    """With few rows, tiles are narrow, so that every processor has weights to read."""
+    if rows > MOST_ROWS:
+        return ProductTiling(128, 128, 64, 8, 3)
+    return ProductTiling(max(triton.next_power_of_2(rows), 16), 32, 128, 4, 4)
 
 
 def product_arguments(
     x: Tensor, matrix: CudaMatrix, out: Tensor, tiling: ProductTiling
 ) -> tuple[int, dict[str, object]]:
     """Returns how many tiles cover the outputs, and what a kernel passes on to `tile_product`."""
-    values, scales, bias, gated = matrix
+    values, scales, bias, gated, method, zeros, factors = matrix
     return triton.cdiv(out.shape[1] * (1 + gated), tiling.columns), {
         "values": values,
         "scales": scales,
         "bias": bias,
+        "zeros": zeros,
+        "factors": factors,
         "SHAPE": (
             x.shape[1],
             out.shape[1],
             values.stride(0),
             0 if scales is None else scales.stride(0),
+            quantized.CODE_IDS[method.codes] if method else 0,
+            method.group if method else 0,
         ),
         "TILING": tuple(tiling),
         "GATED": gated,
@@ -90,6 +109,8 @@ def _linear(
     values,
     scales,
     bias,
+    zeros,
+    factors,
     SHAPE: tl.constexpr,
     TILING: tl.constexpr,
     GATED: tl.constexpr,
@@ -97,8 +118,8 @@ def _linear(
 ):
     outputs = tile_outputs(values, 0, SHAPE, TILING, GATED)
     await_previous()
-    row = tl.arange(0, TILING[0])
-    matrix = values, scales, bias
+    row = tl.program_id(1) * TILING[0] + tl.arange(0, TILING[0])
+    matrix = values, scales, bias, zeros, factors
     tile_product(x, row, out, row, row < rows, matrix, outputs, SHAPE, TILING, GATED, None, ADD)
 
 
@@ -141,8 +162,11 @@ def tile_product(
     ROWS: tl.constexpr = TILING[0]
     COLUMNS: tl.constexpr = TILING[1]
     DEPTH: tl.constexpr = TILING[2]
-    values, scales, bias = matrix
-    MXFP4: tl.constexpr = values.dtype.element_ty == tl.int16
+    BLOCKS: tl.constexpr = DEPTH // BLOCK.value
+    values, scales, bias, zeros, factors = matrix
+    GROUPED: tl.constexpr = SHAPE[4] > 0
+    NIBBLES: tl.constexpr = values.dtype.element_ty == tl.int16
+    MXFP4: tl.constexpr = NIBBLES and not GROUPED
     # Tensor cores want 64 rows on the left, and only that side may come from registers.
     WEIGHTS_LEFT: tl.constexpr = ROWS < 64 or scales is not None
     weight_rows = values + outputs[:, None] * SHAPE[2]
@@ -150,22 +174,31 @@ def tile_product(
 
     sums = tl.zeros([COLUMNS, ROWS] if WEIGHTS_LEFT else [ROWS, COLUMNS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
-        if MXFP4:
+        if NIBBLES:
             words = _columns(
-                weight_rows, True, start // 4, tl.arange(0, DEPTH // 4), INPUTS // 4, DEPTH // 4
+                weight_rows, True, start // 4, tl.arange(0, DEPTH // 4), SHAPE[2], DEPTH // 4
             )
-            scale_rows, blocks = scales + outputs[:, None] * SHAPE[3], tl.arange(0, DEPTH // BLOCK)
-            tiles = mxfp4.widen(
-                words,
-                _columns(scale_rows, True, start // BLOCK, blocks, SHAPE[3], DEPTH // BLOCK.value),
-            )
+            if MXFP4:
+                scale_rows, blocks = scales + outputs[:, None] * SHAPE[3], tl.arange(0, BLOCKS)
+                tiles = mxfp4.widen(
+                    words, _columns(scale_rows, True, start // BLOCK, blocks, SHAPE[3], BLOCKS)
+                )
             for nibble in tl.static_range(4):
                 own = mxfp4.inputs_of(nibble, DEPTH // 4)
                 inputs = _columns(input_rows, real[:, None], start, own, INPUTS, DEPTH)
-                sums = tl.dot(tiles[nibble], inputs.to(tl.bfloat16).T, sums)
+                if MXFP4:
+                    sums = tl.dot(tiles[nibble], inputs.to(tl.bfloat16).T, sums)
+                else:
+                    codes = words >> 4 * nibble
+                    weights = quantized.widen(
+                        codes, scales, zeros, outputs, start, SHAPE, DEPTH, 8 * nibble
+                    )
+                    sums = tl.dot(weights.to(inputs.dtype), inputs.T, sums)
         else:
             inputs = _columns(input_rows, real[:, None], start, tl.arange(0, DEPTH), INPUTS, DEPTH)
             weights = _columns(weight_rows, True, start, tl.arange(0, DEPTH), INPUTS, DEPTH)
+            if GROUPED:
+                weights = quantized.widen(weights, scales, zeros, outputs, start, SHAPE, DEPTH, 0)
             if scales is not None:  # A cast straight to bf16 would take a slow instruction.
                 weights = weights.to(tl.float32).to(inputs.dtype)
             if WEIGHTS_LEFT:
@@ -176,7 +209,9 @@ def tile_product(
 
     if MXFP4:
         product *= mxfp4.SHORTFALL
-    elif scales is not None:
+    elif factors is not None:
+        product *= tl.load(factors + outputs)[None, :]
+    elif scales is not None and not GROUPED:
         product *= tl.load(scales + outputs)[None, :]
     if bias is not None:
         product += tl.load(bias + outputs).to(tl.float32)[None, :]

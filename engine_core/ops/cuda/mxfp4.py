@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_core.quantization.mxfp4 import MXFP4_BLOCK
+from engine_core.config.quantization import MX_GROUP
 
+BLOCK_BYTES = MX_GROUP // 2
 SCALE_ALIGNMENT = 16  # A row of scales is padded to this, so that they can be loaded ahead.
 PIECE_ROWS = 16384  # This many are laid out at a time, so that loading needs little memory.
 # A code's bits, placed in a bf16, are its value times 2^-126. One product by its scale must fit
@@ -18,7 +19,7 @@ PIECE_ROWS = 16384  # This many are laid out at a time, so that loading needs li
 SHORTFALL = tl.constexpr(2.0**64)
 _SCALE_SHIFT = 126 - 64
 
-_WORDS = tl.constexpr(MXFP4_BLOCK // 4)
+_WORDS = tl.constexpr(MX_GROUP // 4)
 # Each product copies a nibble to bits 12 and 6, and the mask keeps its sign and its magnitude.
 _WIDEN = tl.constexpr(
     "{ .reg .b32 high, x, zero; mov.b32 zero, 0x80008000; shr.u32 high, $4, 8;"
@@ -35,14 +36,18 @@ _WIDEN = tl.constexpr(
 )
 
 
-def lay_out(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes bytes as checkpoints have them, and overwrites `packed`. Returns words and scales."""
+def lay_out_codes(packed: Tensor) -> Tensor:
+    """Takes bytes as checkpoints have them, and overwrites them with words."""
     for piece in packed.split(PIECE_ROWS):
         codes = torch.stack([piece & 15, piece >> 4], -1).view(len(piece), -1, 4, _WORDS.value).mT
         piece.copy_((codes[..., ::2] | codes[..., 1::2] << 4).flatten(1))
+    return packed.view(torch.int16)
+
+
+def lay_out(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     scales = scales.clamp(max=254 - _SCALE_SHIFT) + _SCALE_SHIFT
     padding = -scales.shape[1] % SCALE_ALIGNMENT
-    return packed.view(torch.int16), torch.nn.functional.pad(scales, (0, padding))
+    return lay_out_codes(packed), torch.nn.functional.pad(scales, (0, padding))
 
 
 @triton.jit

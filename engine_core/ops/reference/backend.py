@@ -18,7 +18,7 @@ from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.interface import Expert, Experts, ForwardBatch, Matrix, Metadata, Segment
 from engine_core.ops.reference.metadata import locate_rows
 from engine_core.ops.rope import Rotations
-from engine_core.quantization.base import LinearMethod, Projection
+from engine_core.quantization.base import LinearMethod, Projection, shared_method
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -37,7 +37,7 @@ def operation(function: F) -> F:
 
 class PlainMatrix(NamedTuple):
     method: LinearMethod
-    pieces: list[tuple[Tensor, Tensor | None]]  # Each has the values and scales of some outputs.
+    pieces: list[Projection]  # Each has some of the outputs.
     bias: Tensor
     gated: bool
 
@@ -68,7 +68,7 @@ class Ops:
         ]
         biases = (torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts)
         bias = torch.cat([self.activations(each) for each in biases])
-        return PlainMatrix(parts[0].method, pieces, bias, gated)
+        return PlainMatrix(shared_method(parts), pieces, bias, gated)
 
     def experts(self, experts: list[Expert], own: range) -> Experts:
         """Packs this shard's experts. `own` has their indices among all of the layer's."""
@@ -128,7 +128,7 @@ class Ops:
         out = self.empty(len(token_ids), self._config.hidden_size)
         for index in set((token_ids // PIECE_OUTPUTS).tolist()):
             rows = token_ids // PIECE_OUTPUTS == index
-            weights = table.method.dequantize(*table.pieces[index])
+            weights = table.method.dequantize(table.pieces[index])
             out[rows] = weights[token_ids[rows] % PIECE_OUTPUTS].to(out.dtype)
         return out
 
@@ -139,7 +139,7 @@ class Ops:
     @operation
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
         """Writes the layer's output to `out`, or adds it."""
-        weights = (matrix.method.dequantize(*piece).to(x.dtype) for piece in matrix.pieces)
+        weights = (matrix.method.dequantize(piece).to(x.dtype) for piece in matrix.pieces)
         product = torch.cat([x @ weight.T for weight in weights], 1) + matrix.bias
         if matrix.gated:
             gate, up = product.chunk(2, 1)

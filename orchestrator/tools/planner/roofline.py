@@ -46,12 +46,13 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
             f"The model does not fit: its weights take {config.weight_bytes / 1e9:.0f} GB of the "
             f"{memory / 1e9:.0f} GB that {tp_size} x {name} can use. Raise --tp-size."
         )
-    # A weight is two bytes, and two operations for each row.
+    # Unquantized, a weight is two bytes. In any format, it is two operations for each row.
+    plain = replace(config, quantization=None, checkpoint_quantization=None)
     head = 2 * config.hidden_size * config.vocab_size
-    layers = config.weight_bytes - head * (1 if config.tied_embeddings else 2)
+    embeddings = 0 if config.tied_embeddings else head
     # A batch reads every expert, but a row is multiplied only by those that it chose.
-    step = LAUNCH_SECONDS + (layers + head) / bandwidth
-    token = (layers - _unchosen_bytes(config)) / (flops * MATMUL)
+    step = LAUNCH_SECONDS + (config.weight_bytes - embeddings) / bandwidth
+    token = (plain.weight_bytes - embeddings - head - _unchosen_bytes(plain)) / (flops * MATMUL)
     costs = Costs(
         step=step,
         token=token,

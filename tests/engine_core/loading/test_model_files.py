@@ -129,3 +129,27 @@ def test_a_missing_model_gets_one_line(hub_cache, name):
     with pytest.raises(StartupError, match=name or "model") as refusal:
         fetch_model(name)
     assert "\n" not in str(refusal.value)
+
+
+def test_gguf_files_and_adapters_are_explained(hub_cache):
+    for folder in ("packed", "lora"):
+        (hub_cache / folder).mkdir()
+    (hub_cache / "packed/model-Q4_0.gguf").write_bytes(b"GGUF")
+    (hub_cache / "lora/adapter_config.json").write_text('{"base_model_name_or_path": "a/base"}')
+    for name, cause in {
+        "packed/model-Q4_0.gguf": "is a GGUF file.*Serve the model that it was made from",
+        "packed": "holds GGUF files",
+        "lora": "is an adapter.*for a/base.*merge",
+        "lora/adapter_config.json": "is a file",
+    }.items():
+        with pytest.raises(StartupError, match=cause):
+            fetch_model(str(hub_cache / name))
+
+
+def test_gguf_files_and_adapters_on_the_hub_are_explained(mirror, hub_cache):
+    (hub_cache / "origin/config.json").unlink()
+    with pytest.raises(StartupError, match="holds GGUF files"):
+        fetch_model("someone/tiny-GGUF")
+    (hub_cache / "origin/adapter_config.json").write_text("{}")
+    with pytest.raises(StartupError, match="is an adapter"):
+        fetch_model("someone/tuned")

@@ -45,8 +45,6 @@ def test_packed_experts_match_the_same_weights_in_floats(gpu, tmp_path):
     [results] = rig.finish([sequence], 2)
     # Its products are in bf16 even on the emulator.
     assert_near_oracle(SimpleNamespace(dtype=torch.bfloat16), plain, sequence, tokens_of(results))
-    with pytest.raises(StartupError, match="MXFP4, which runs only on a GPU"):
-        Rig(tmp_path)
 
 
 def test_the_reference_backend_runs_over_a_gpus_pool(gpu, tmp_path):

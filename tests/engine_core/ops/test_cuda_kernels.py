@@ -19,7 +19,7 @@ from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.interface import Expert
 from engine_core.ops.reference.backend import Ops
 from engine_core.quantization.base import FLOATS, Projection
-from engine_core.quantization.mxfp4 import MXFP4
+from engine_core.quantization.grouped import MXFP4
 from engine_core.sampling import kernels
 from engine_core.sampling.filters import filters_of, survivor_bounds
 from tests.support.tiny_models import make_tiny_model

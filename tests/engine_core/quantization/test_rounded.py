@@ -2,11 +2,9 @@ import asyncio
 
 import pytest
 import torch
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engine_core.config.model import ModelConfig
 from engine_core.loading.model_files import fetch_model
-from engine_core.quantization.mxfp4 import MXFP4
 from engine_core.runner.engine import Engine
 from tests.support import oracle
 from tests.support.cluster import Answer, cluster, make_request
@@ -30,14 +28,6 @@ def test_int8_stays_near_transformers(variant, tmp_path):
     family, overrides = VARIANTS[variant]
     rig = Rig(make_tiny_model(family, tmp_path, **overrides), quantization="int8")
     assert 0.002 < errors_of(rig, prompt_of(60)).median() < 0.1
-
-
-def test_mxfp4_widens_as_in_transformers():
-    torch.manual_seed(0)
-    blocks = torch.randint(256, (2, 5, 3, 16), dtype=torch.uint8)
-    scales = torch.randint(110, 140, (2, 5, 3), dtype=torch.uint8)
-    expected = convert_moe_packed_tensors(blocks, scales).float()
-    assert torch.equal(MXFP4.dequantize(blocks.flatten(2), scales).mT, expected)
 
 
 def test_int8_copes_with_the_real_models_large_activations():
