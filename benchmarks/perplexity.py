@@ -71,7 +71,8 @@ def load_variants(folder: Path, device: str) -> list[Variant]:
     config = ModelConfig.load(folder, "fp8")
     if device == "cpu" and not config.experts:
         ops = EmulatedFp8(config, HostKvPool(config.cache_specs, PAGES))
-        decoder = Decoder(config, Checkpoint(weight_files(folder)), ops, ProcessGroups(Shard()))
+        checkpoint = Checkpoint(weight_files(folder), config.unused_tensors)
+        decoder = Decoder(config, checkpoint, ops, ProcessGroups(Shard()))
         variants.append(Variant("fp8, emulated", ops, decoder))
     return variants
 

@@ -19,7 +19,9 @@ def load_engine(settings: RankSettings) -> Engine:
     )
     engine = Engine(
         folder,
-        ModelConfig.load(folder, settings.quantization, settings.hf_overrides),
+        ModelConfig.load(
+            folder, settings.quantization, settings.hf_overrides, settings.least_context
+        ),
         tokens and tokens // PAGE_TOKENS,
         settings.device,
         shard=Shard(settings.tp_sockets.tp_rank, settings.tp_size, dp_rank, settings.dp_size),

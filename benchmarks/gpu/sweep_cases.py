@@ -48,16 +48,17 @@ class Case(ABC):
 
     def _matrix(self, outputs: int, inputs: int, form: str, gated: bool) -> CudaMatrix:
         device = self.gpu.device
+        gate = gated, self.config.activation
         if form == "mxfp4":
             values = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=device)
             scales = values.new_full((outputs, inputs // MX_GROUP), 120)
-            return CudaMatrix(*mxfp4.lay_out(values, scales), None, gated)
+            return CudaMatrix(*mxfp4.lay_out(values, scales), None, *gate)
         values = self._noise(outputs, inputs, scale=inputs**-0.5)
         if form == "fp8":
             return CudaMatrix(
-                values.to(FP8.dtype), torch.ones(1, outputs, device=device), None, gated
+                values.to(FP8.dtype), torch.ones(1, outputs, device=device), None, *gate
             )
-        return CudaMatrix(values, None, None, gated)
+        return CudaMatrix(values, None, None, *gate)
 
     def _ops(self, tuning: Tuning) -> CudaOps:
         config = replace(

@@ -1,15 +1,16 @@
 """The shape of a decoder, and the config keys that several families spell the same way."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from engine_core.config.activation import SILU, Activation
 from engine_core.config.cache_spec import CacheSpec, group_layers
 from engine_core.config.keys import ConfigKeys, Count, Positive
-from engine_core.config.rope import Rope, YarnRope, read_rope
+from engine_core.config.rope import Rope, YarnRope, check_rope, read_rope
 
 MAX_HEAD_DIM = 512
-SWIGLU_ALPHA = 1.702  # The clamped SwiGLU is (up + 1) * gate * sigmoid(SWIGLU_ALPHA * gate).
+LEAST_TOTAL = 1e-20  # This is added to the sum of a row's weights of experts, which may be 0.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,9 @@ class ExpertConfig:
     inner_size: int
     normalized: bool = True  # The weights of a token's chosen experts add up to 1.
     layers: tuple[int, ...]  # The layers that are not listed have a dense MLP.
-    swiglu_limit: float | None = None  # If this is set, the activation is the clamped SwiGLU.
+    sigmoid: bool = False  # Scores are sigmoids, not a softmax, and a bias sways only the choice.
+    scale: float = 1.0  # This multiplies the weights last.
+    shared_size: int = 0  # A dense MLP of this width runs beside the experts.
     module: str = "mlp.experts.0.down_proj"  # A quantization config calls one of their matrices so.
 
 
@@ -38,8 +41,22 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    joint_qk_norm: bool = False  # Q and K are each normed over all their heads together.
+    value_norm: bool = False  # Each head of V is normed, with no weight.
+    keys_as_values: bool = False  # Layers with no window project V with K's matrix.
     sinks: bool = False
+    layer_ropes: tuple[Rope | None, ...] = ()  # If layers differ in their RoPE, each has one here.
+    attention_scale: float | None = None  # This stands in for `head_dim ** -0.5` in the softmax.
+    activation: Activation = SILU
+    norm_offset: float = 0.0  # This is added to the weights of every norm.
+    embedding_scale: float = 1.0  # This multiplies the embeddings of tokens.
+    input_scale: float = 1.0  # This multiplies the first layer's input, whatever made it.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # Logits become `cap * tanh(logit / cap)`.
+    layer_input_size: int = 0  # Each token has an embedding of this size for each layer.
+    double_wide_mlp: bool = False  # Layers that read another's KV have an MLP twice as wide.
     experts: ExpertConfig | None = None
+    unused_tensors: tuple[str, ...] = ()  # Tensors whose names start with these are skipped.
 
     @property
     def layers(self) -> int:
@@ -64,6 +81,29 @@ class DecoderConfig:
         windows = (group.spec.window for group in group_layers(self.cache_specs))
         return [window if window and window < self.max_positions else None for window in windows]
 
+    @property
+    def input_width(self) -> int:
+        """The width of an embedded row: the first layer's input, then those of every layer."""
+        return self.hidden_size + self.layers * self.layer_input_size
+
+    @property
+    def last_storing_layer(self) -> int:
+        """No later layer stores KV, so from here on only the rows that give logits matter."""
+        return max(i for i, spec in enumerate(self.cache_specs) if spec.source is None)
+
+    def rope_of(self, layer: int) -> Rope | None:
+        return self.layer_ropes[layer] if self.layer_ropes else self.rope
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
+
+    def mlp_size(self, layer: int) -> int:
+        """Returns the width of a layer's dense MLP, which is 0 if it has only experts."""
+        if self.experts and self.has_experts(layer):
+            return self.experts.shared_size
+        is_wide = self.double_wide_mlp and layer > self.last_storing_layer
+        return self.intermediate_size * (2 if is_wide else 1)
+
     def with_window(self, window: int | None, layers: Iterable[int] | None = None) -> Self:
         """Returns a config in which those layers, or else all, have a sliding window."""
         sliding = set(range(self.layers) if layers is None else layers)
@@ -86,9 +126,14 @@ class Family:
     # These are what transformers assumes for keys that are left out.
     defaults: Mapping[str, Any]
     default_rope: Mapping[str, Any] = field(default_factory=dict)
+    rope_keys: Collection[str] = ()  # It honours these of the RoPE keys that not all families do.
+    # This rewrites the keys that `read_decoder` takes, where the family spells them its own way.
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    harmless: Collection[str] = ()  # These and the next add to the lists in `config/model.py`.
+    neutral: Mapping[str, Any] = field(default_factory=dict)
 
 
-def read_decoder(keys: ConfigKeys, default_rope: Mapping[str, Any]) -> DecoderConfig:
+def read_decoder(keys: ConfigKeys, family: Family) -> DecoderConfig:
     """Reads the keys that every family has, as a dense model with full attention."""
     hidden_size = keys.take("hidden_size", Count)
     heads = keys.take("num_attention_heads", Count)
@@ -97,11 +142,10 @@ def read_decoder(keys: ConfigKeys, default_rope: Mapping[str, Any]) -> DecoderCo
         reason = "it must divide `num_attention_heads`"
         keys.refuse("num_key_value_heads", reason, given=["num_attention_heads"])
     head_dim = keys.take("head_dim", Count | None) or hidden_size // heads
-    if head_dim not in range(16, MAX_HEAD_DIM + 1, 16):
-        reason = f"{head_dim} is not a multiple of 16 up to {MAX_HEAD_DIM}"
-        keys.refuse("head_dim", reason, given=["hidden_size", "num_attention_heads"])
+    check_head_dim(keys, "head_dim", head_dim)
     max_positions = keys.take("max_position_embeddings", Count)
-    rope = read_rope(keys, max_positions, default_rope)
+    rope = read_rope(keys, max_positions, family.default_rope, family.rope_keys)
+    check_rope(keys, rope, head_dim)
     if isinstance(rope, YarnRope):
         # Model cards turn YaRN on without raising `max_position_embeddings`.
         max_positions = max(max_positions, int(rope.original_max_position_embeddings * rope.factor))
@@ -116,6 +160,12 @@ def read_decoder(keys: ConfigKeys, default_rope: Mapping[str, Any]) -> DecoderCo
         rope=rope,
         tied_embeddings=keys.take("tie_word_embeddings", bool, False),
     )
+
+
+def check_head_dim(keys: ConfigKeys, key: str, head_dim: int) -> None:
+    if head_dim not in range(16, MAX_HEAD_DIM + 1, 16):
+        reason = f"{head_dim} is not a multiple of 16 up to {MAX_HEAD_DIM}"
+        keys.refuse(key, reason, given=["hidden_size", "num_attention_heads"])
 
 
 def read_attention_bias(keys: ConfigKeys, config: DecoderConfig) -> DecoderConfig:
@@ -140,11 +190,22 @@ def read_layer_types(
     return config.with_window(window, sliding)
 
 
-def read_experts(keys: ConfigKeys, config: DecoderConfig) -> ExpertConfig:
+def read_experts(
+    keys: ConfigKeys,
+    config: DecoderConfig,
+    count_key: str = "num_local_experts",
+    chosen_key: str = "num_experts_per_tok",
+) -> ExpertConfig:
     """Reads experts that are in every layer, and are as wide as a dense MLP."""
-    count = keys.take("num_local_experts", Count, keys.take("num_experts", Any))
-    chosen = keys.take("num_experts_per_tok", Count)
+    count = keys.take(count_key, Count, keys.take("num_experts", Any))
+    chosen = keys.take(chosen_key, Count)
     if chosen > count:
-        keys.refuse("num_experts_per_tok", f"there are only {count} experts", ["num_local_experts"])
+        keys.refuse(chosen_key, f"there are only {count} experts", [count_key])
     inner_size, layers = config.intermediate_size, tuple(range(config.layers))
     return ExpertConfig(count=count, chosen=chosen, inner_size=inner_size, layers=layers)
+
+
+def skip_draft_layers(config: DecoderConfig, count: int) -> DecoderConfig:
+    """Skips the layers of multi-token prediction, which are numbered on from the model's own."""
+    layers = range(config.layers, config.layers + count)
+    return replace(config, unused_tensors=tuple(f"model.layers.{i}." for i in layers))

@@ -16,6 +16,14 @@ VISION_ARCHITECTURE = "Idefics3ForConditionalGeneration"
 NEEDS_VISION_EXTRA = "This model takes images, which needs: pip install 'twinpool[vision]'"
 CHANNELS = 3
 
+# These are served as text models. Each has the `model_type` of a `text_config` that names none.
+TEXT_ONLY_ARCHITECTURES = {
+    "Gemma3ForConditionalGeneration": "gemma3_text",
+    "Gemma4ForConditionalGeneration": "gemma4_text",
+    "Gemma4UnifiedForConditionalGeneration": "gemma4_unified_text",
+    "Mistral3ForConditionalGeneration": "mistral",
+}
+
 # Older transformers wrote all of these into a nested config. None changes a forward pass.
 _NESTED_NOISE = {
     *("architectures", "chunk_size_feed_forward", "diversity_penalty", "do_sample"),
@@ -24,7 +32,7 @@ _NESTED_NOISE = {
     *("num_beam_groups", "num_beams", "num_return_sequences", "perceiver_config"),
     *("pixel_shuffle_factor", "repetition_penalty", "temperature", "top_k", "top_p", "typical_p"),
 }
-_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "input_hook")
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config", "input_hook", "eos_token_id")
 
 
 class HookConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -105,20 +113,28 @@ def split_config(
     if content.get("model_type") == "idefics3":
         preprocessing = read_json(folder / "preprocessor_config.json")
         vision = _convert("vision_config", content | {"preprocessing": preprocessing}, VisionConfig)
-        nested = _convert("text_config", content.get("text_config"), dict[str, Any])
-        outer = {key: content[key] for key in _OUTER_KEYS if key in content}
-        content = {"model_type": "llama"} | _without_noise(nested) | outer
+        content = _text_config(content, "llama")
+    elif model_type := TEXT_ONLY_ARCHITECTURES.get(architecture_of(content)):
+        content = _text_config(content, model_type)
     hook = content.pop("input_hook", None)
     return content, vision, None if hook is None else _convert("input_hook", hook, HookConfig)
 
 
-def _without_noise(nested: dict[str, Any]) -> dict[str, Any]:
-    # A switch that is off asks for nothing, and each one that the decoder reads is off by default.
-    return {
+def architecture_of(content: dict[str, Any]) -> str:
+    names = content.get("architectures") or content.get("model_type")
+    return str(names[0] if isinstance(names, list) else names)
+
+
+def _text_config(content: dict[str, Any], model_type: str) -> dict[str, Any]:
+    nested = _convert("text_config", content.get("text_config"), dict[str, Any])
+    # A switch that is off asks for nothing, and but for the outer keys, each is off by default.
+    kept = {
         key: value
         for key, value in nested.items()
-        if key not in _NESTED_NOISE and value is not False and value != {}
+        if key in _OUTER_KEYS or (key not in _NESTED_NOISE and value is not False and value != {})
     }
+    outer = {key: content[key] for key in _OUTER_KEYS if content.get(key) is not None}
+    return {"model_type": model_type} | kept | outer
 
 
 def _convert(key: str, value: Any, kind: type[T]) -> T:

@@ -8,6 +8,7 @@ import msgspec
 from wire_protocol.errors import StartupError
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
+Size = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 _NESTED_CONFIGS = ("text_config", "vision_config")
@@ -25,6 +26,14 @@ class ConfigKeys:
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
         stand_in = 1 if default is None and not _allows_none(kind) else default
         return self.convert(key, self._unread.pop(key, default), kind, stand_in)
+
+    def peek(self, key: str) -> Any:
+        return self._unread.get(key)
+
+    def skip(self, *names: str) -> None:
+        """Accepts keys that have no effect, given the values of others."""
+        for key in names:
+            self._unread.pop(key, None)
 
     def convert(self, key: str, value: Any, kind: Any, stand_in: Any = None) -> Any:
         try:

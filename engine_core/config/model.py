@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from engine_core.config.decoder import SWIGLU_ALPHA, DecoderConfig, read_decoder
+from engine_core.config.decoder import DecoderConfig, read_decoder
 from engine_core.config.inputs import HookConfig, VisionConfig, split_config
 from engine_core.config.keys import ConfigKeys, overridden
 from engine_core.config.quant_methods import read_quantization
@@ -16,6 +16,7 @@ from engine_core.config.quantization import (
     WeightFormat,
 )
 from engine_core.config.registry import find_family
+from engine_core.config.rope import for_context
 from engine_core.loading.eos_token import tokenizer_eos_id
 from engine_core.loading.model_files import read_json
 
@@ -24,6 +25,8 @@ HARMLESS_KEYS = {
     "architectures",
     "attention_dropout",
     "bos_token_id",
+    "cache_implementation",
+    "chunk_size_feed_forward",
     "dtype",
     "gradient_checkpointing",
     "id2label",
@@ -32,6 +35,7 @@ HARMLESS_KEYS = {
     "is_llama_config",
     "label2id",
     "max_sequence_length",
+    "model_name",
     "output_attentions",
     "output_hidden_states",
     "output_router_logits",
@@ -54,11 +58,11 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "attention_bias": False,
     "hidden_act": "silu",
     "is_causal": True,
+    "is_encoder_decoder": False,
     "mlp_bias": False,
     "partial_rotary_factor": 1.0,
     "rope_interleaved": False,
     "shared_expert_intermediate_size": 0,
-    "swiglu_alpha": SWIGLU_ALPHA,
     "use_mrope": False,
     "use_sliding_window": False,
 }
@@ -79,13 +83,21 @@ class ModelConfig(DecoderConfig):
         folder: Path,
         quantization: str | None = None,
         overrides: Mapping[str, Any] | None = None,
+        max_model_len: int | None = None,
     ) -> Self:
-        """`overrides` replace keys of config.json, and are checked like them."""
+        """`overrides` replace keys of config.json, and are checked like them.
+
+        `max_model_len` is the context that the user asked for, by which LongRoPE picks its factors.
+        """
         content = overridden(read_json(folder / "config.json"), overrides or {})
         content, vision, input_hook = split_config(folder, content)
         family = find_family(content)
-        keys = ConfigKeys(family.model_type, {**family.defaults, **content})
-        decoder = family.read(keys, read_decoder(keys, family.default_rope))
+        keys = ConfigKeys(family.model_type, family.respell({**family.defaults, **content}))
+        decoder = family.read(keys, read_decoder(keys, family))
+        rope, max_positions = for_context(decoder.rope, decoder.max_positions, max_model_len)
+        decoder = replace(decoder, rope=rope, max_positions=max_positions)
+        if input_hook and decoder.layer_input_size:
+            keys.refuse("input_hook", "a model with per-layer embeddings takes only tokens")
         config = cls(
             **vars(decoder),
             family=family.model_type,
@@ -96,7 +108,8 @@ class ModelConfig(DecoderConfig):
             checkpoint_quantization=read_quantization(keys, folder),
         )
         implied = {"qkv_bias": config.qkv_bias, "use_qk_norm": config.qk_norm}
-        keys.finish(HARMLESS_KEYS, NEUTRAL_VALUES | implied | {"model_type": config.family})
+        neutral = {**NEUTRAL_VALUES, **implied, **family.neutral, "model_type": config.family}
+        keys.finish({*HARMLESS_KEYS, *family.harmless}, neutral)
         return config
 
     @property
@@ -117,13 +130,17 @@ class ModelConfig(DecoderConfig):
     def weight_bytes(self) -> int:
         """The size of the matrices in the formats in which they are held, and of a vision tower."""
         layers = sum(map(self._layer_bytes, range(self.layers)))
-        embeddings = BYTES_PER_WEIGHT[self.vocabulary_format]
-        head = (
-            0 if self.tied_embeddings else self._bytes_per_weight("lm_head", self.vocabulary_format)
-        )
-        vocabulary = self.vocab_size * (embeddings + head)
+        head = self.vocab_size * BYTES_PER_WEIGHT[self.vocabulary_format]
+        if not self.tied_embeddings:
+            head = self.vocab_size * self._bytes_per_weight("lm_head", self.vocabulary_format)
         tower = self.vision.weight_bytes if self.vision else 0
-        return int(self.hidden_size * (layers + vocabulary)) + tower
+        return int(self.hidden_size * (layers + head)) + self.lookup_bytes + tower
+
+    @property
+    def lookup_bytes(self) -> int:
+        """The size of the embeddings that are only looked up, and so cost a step nothing."""
+        width = self.input_width - (self.hidden_size if self.tied_embeddings else 0)
+        return int(self.vocab_size * width * BYTES_PER_WEIGHT[self.vocabulary_format])
 
     def format_of(self, module: str) -> WeightFormat | None:
         """Returns the format that the checkpoint's config gives a module, or None for floats."""
@@ -137,17 +154,18 @@ class ModelConfig(DecoderConfig):
     def _layer_bytes(self, layer: int) -> float:
         """Returns the size of a layer's matrices, divided by the hidden size."""
         spec, experts = self.cache_specs[layer], self.experts
-        queries, keys = self.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        widths = {"self_attn.q_proj": queries + 2 * keys, "self_attn.o_proj": queries}
+        queries, keys = self.heads * spec.head_dim, spec.stored_heads * spec.head_dim
+        widths = {
+            "self_attn.q_proj": queries + 2 * keys,
+            "self_attn.o_proj": queries,
+            "mlp.up_proj": 2 * self.mlp_size(layer),
+            "mlp.down_proj": self.mlp_size(layer),
+            "per_layer_projection": 3 * self.layer_input_size,
+        }
         router = 0
-        if experts and layer in experts.layers:
+        if experts and self.has_experts(layer):
             widths[experts.module] = 3 * experts.count * experts.inner_size
             router = experts.count * BYTES_PER_WEIGHT[UNQUANTIZED]
-        else:
-            widths |= {
-                "mlp.up_proj": 2 * self.intermediate_size,
-                "mlp.down_proj": self.intermediate_size,
-            }
         return router + sum(
             width * self._bytes_per_weight(f"model.layers.{layer}.{module}", self.linear_format)
             for module, width in widths.items()

@@ -46,6 +46,9 @@ class Shard:
 
     def narrow(self, config: ModelConfig) -> ModelConfig:
         """Returns the config with this shard's own widths."""
+        experts = config.experts
+        if experts and experts.shared_size:
+            experts = replace(experts, shared_size=len(self.of_rank(experts.shared_size)))
         return replace(
             config,
             heads=len(self.of_rank(config.heads)),
@@ -54,14 +57,15 @@ class Shard:
                 for spec in config.cache_specs
             ),
             intermediate_size=len(self.of_rank(config.intermediate_size)),
+            experts=experts,
         )
 
     def weight_bytes(self, config: ModelConfig) -> int:
         """Returns the size of a leading shard's slices, and of the whole embeddings and head."""
-        experts = config.experts
-        if experts:
+        config = self.narrow(config)
+        if experts := config.experts:
             experts = replace(experts, count=-(-experts.count // self.count))
-        return replace(self.narrow(config), experts=experts).weight_bytes
+        return replace(config, experts=experts).weight_bytes
 
     def kv_bytes_per_token(self, config: ModelConfig, draft: ModelConfig | None = None) -> int:
         """Returns what a token takes of a shard's pool while every layer keeps it, with padding.

@@ -1,26 +1,58 @@
 """A decoder is a list of blocks, each of which reads the residual stream and adds to it."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor
 
 from engine_core.layers.scope import Scope
 from engine_core.ops.interface import ForwardBatch
 
-# Given the normed residual stream, a sublayer adds its output to `batch.residual`.
-Sublayer = Callable[[Tensor, ForwardBatch], None]
+
+class Sublayer(Protocol):
+    def __call__(self, x: Tensor, batch: ForwardBatch, into: str | None = None) -> None:
+        """Adds its output to the residual stream, or else writes it to the buffer `into`."""
+
+
+class Block(Protocol):
+    @property
+    def sublayer(self) -> Sublayer: ...
+
+    def __call__(self, batch: ForwardBatch) -> None: ...
+
+
+class Norm:
+    """An RMS norm of the hidden size."""
+
+    def __init__(self, scope: Scope, scale: float = 1.0) -> None:
+        self._ops, self._weight = scope.ops, scope.norm_weight(scope.config.hidden_size, scale)
+
+    def __call__(self, x: Tensor, out: Tensor, kept: float = 0.0) -> Tensor:
+        """Returns `out`, as the normed `x` plus `kept` times what it held."""
+        self._ops.rms_norm(x, self._weight, out, kept)
+        return out
 
 
 class PreNormBlock:
-    """Computes `residual += sublayer(rms_norm(residual))`."""
+    """Computes `residual += sublayer(norm(residual))`."""
 
     def __init__(self, norm: Scope, sublayer: Sublayer) -> None:
-        self.sublayer = sublayer
-        self._ops = norm.ops
-        self._width = norm.config.hidden_size
-        self._weight = norm.ops.activations(norm.take("weight", self._width))
+        self.sublayer, self._norm = sublayer, Norm(norm)
 
     def __call__(self, batch: ForwardBatch) -> None:
-        normed = batch.buffer("normed", self._width)
-        self._ops.rms_norm(batch.residual, self._weight, normed)
-        self.sublayer(normed, batch)
+        self.sublayer(self._norm(batch.residual, batch.output("normed")), batch)
+
+
+class SandwichBlock:
+    """Computes `residual = scale * (residual + after(sublayer(before(residual))))`."""
+
+    def __init__(
+        self, before: Scope | None, sublayer: Sublayer, after: Scope, scale: float = 1.0
+    ) -> None:
+        self.sublayer, self._scale = sublayer, scale
+        self._before, self._after = before and Norm(before), Norm(after, scale)
+
+    def __call__(self, batch: ForwardBatch) -> None:
+        x = self._before(batch.residual, batch.output("normed")) if self._before else batch.residual
+        self.sublayer(x, batch, "branch")
+        if batch.rows:  # Attention may have dropped every row.
+            self._after(batch.output("branch"), batch.residual, kept=self._scale)

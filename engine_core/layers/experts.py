@@ -3,31 +3,50 @@
 from torch import Tensor
 
 from engine_core.config.quantization import UNQUANTIZED
-from engine_core.layers.linear import load_projection
+from engine_core.layers.linear import LINEAR_METHODS, load_projection
+from engine_core.layers.mlp import GatedMlp
 from engine_core.layers.scope import Scope
-from engine_core.ops.interface import Expert, ForwardBatch
+from engine_core.ops.interface import Expert, ForwardBatch, Routing
+from engine_core.quantization.base import Projection
 
 
 class MixtureOfExperts:
-    def __init__(self, router: Scope, experts: list[Expert], router_bias: bool = False) -> None:
-        self._count, self._ops = len(experts), router.ops
-        self._process_groups = router.process_groups
-        hidden = router.config.hidden_size
-        weights = load_projection(router, self._count, hidden, router_bias, UNQUANTIZED)
-        self._router = self._ops.matrix(weights, exact=True)
-        own = self._process_groups.shard.of_group(self._count)
-        self._experts = self._ops.experts(experts[own.start : own.stop], own)
+    """`choice_bias` has a value for each expert, as has `scales`, which multiplies its weight."""
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> None:
-        self._ops.call(self._forward, x, batch)
+    def __init__(
+        self,
+        router: Scope,
+        experts: list[Expert],
+        *,
+        router_bias: bool = False,
+        choice_bias: Tensor | None = None,
+        scales: Tensor | None = None,
+        shared: GatedMlp | None = None,
+    ) -> None:
+        self._ops, self._process_groups = router.ops, router.process_groups
+        ops, count, hidden = router.ops, len(experts), router.config.hidden_size
+        self._router = ops.router(load_projection(router, count, hidden, router_bias, UNQUANTIZED))
+        routing = Routing(*(x if x is None else ops.floats(x) for x in (choice_bias, scales)))
+        own = self._process_groups.shard.of_group(count)
+        self._experts = ops.experts(experts[own.start : own.stop], own, routing)
+        self._shared = shared
 
-    def _forward(self, x: Tensor, batch: ForwardBatch) -> None:
-        process_groups, residual = self._process_groups, batch.residual
-        if len(batch.dp_rows) <= 1:
-            # Only the leader keeps the residual, so that the sum counts it once.
-            self._mix(x, residual, add=process_groups.shard.leads)
-            process_groups.tp_all_reduce(residual)
-            return
+    def __call__(self, x: Tensor, batch: ForwardBatch, into: str | None = None) -> None:
+        shard, out = self._process_groups.shard, batch.output(into)
+        # Only the leader keeps the residual, so that the sum over the shards counts it once.
+        add = shard.leads and not into
+        if self._shared and len(x):
+            self._shared.partial(x, batch, into)
+            add = True
+        if len(batch.dp_rows) > 1:
+            self._ops.call(self._mix_for_every_rank, x, batch, out, add)
+        else:
+            self._mix(x, out, add)
+        if shard.tp_size > 1 and len(x):
+            self._ops.call(self._process_groups.tp_all_reduce, out)
+
+    def _mix_for_every_rank(self, x: Tensor, batch: ForwardBatch, out: Tensor, add: bool) -> None:
+        process_groups = self._process_groups
         first = sum(batch.dp_rows[: process_groups.shard.dp_rank])
         ours = slice(first, first + len(x))
         # Rows are gathered by a sum, which needs no padding to the busiest rank.
@@ -37,13 +56,28 @@ class MixtureOfExperts:
         self._mix(everyone, everyone, add=False)
         process_groups.dp_all_reduce(everyone)
         if len(x):
-            process_groups.tp_all_reduce(everyone[ours])
-            residual += everyone[ours]
+            (out.add_ if add else out.copy_)(everyone[ours])
 
     def _mix(self, x: Tensor, out: Tensor, add: bool) -> None:
-        scores = x.new_empty(len(x), self._count)
-        self._ops.linear(x, self._router, scores)
-        self._ops.mix(x, scores, self._experts, out, add)
+        self._ops.mix(x, self._ops.scores(x, self._router), self._experts, out, add)
+
+
+def load_stacked_experts(scope: Scope, gate_up: str, down: str) -> list[Expert]:
+    """Reads two tensors of [experts, outputs, inputs], of which the first has the gate, then `up`.
+
+    Quantizers store such experts one by one instead, under `experts`.
+    """
+    config = scope.config
+    assert config.experts
+    if (scope / gate_up).name not in scope.checkpoint:
+        return load_experts(scope / "experts", "gate_proj", "up_proj", "down_proj")
+    hidden, inner, count = config.hidden_size, config.experts.inner_size, config.experts.count
+    gates, ups = scope.take(gate_up, count, 2 * inner, hidden).chunk(2, 1)
+    downs, method = scope.take(down, count, hidden, inner), LINEAR_METHODS[config.linear_format]
+    return [
+        Expert(*(Projection(weight, method=method) for weight in weights))
+        for weights in zip(gates, ups, downs, strict=True)
+    ]
 
 
 def load_experts(scope: Scope, gate: str, up: str, down: str) -> list[Expert]:

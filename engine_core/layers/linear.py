@@ -1,5 +1,7 @@
 """Linear layers in any weight format, divided among a rank's shards."""
 
+from itertools import accumulate, pairwise
+
 from torch import Tensor
 
 from engine_core.config.quantization import UNQUANTIZED, WeightFormat
@@ -46,6 +48,14 @@ def column_parallel(scope: Scope, count: int, width: int, bias: bool) -> Project
     return whole.select(scope.own_slice(count, width))
 
 
+def fused_parallel(scope: Scope, counts: list[int], width: int) -> list[Projection]:
+    """Is `column_parallel` for each of several matrices that are stored one after the other."""
+    whole = load_projection(scope, sum(counts) * width, scope.config.hidden_size)
+    starts = accumulate(counts, initial=0)
+    parts = (whole.select(slice(a * width, b * width)) for a, b in pairwise(starts))
+    return [part.select(scope.own_slice(n, width)) for part, n in zip(parts, counts, strict=True)]
+
+
 class RowParallelLinear:
     """Takes this shard's share of `count` units of `width`, and adds to the residual stream."""
 
@@ -59,8 +69,12 @@ class RowParallelLinear:
         own = own if self._leads else own._replace(bias=None)
         self._matrix = scope.ops.matrix(own, exact=exact)
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> None:
-        # Only the leader keeps the residual and the bias, so that the sum counts them once.
-        self._ops.linear(x, self._matrix, batch.residual, self._leads)
+    def __call__(self, x: Tensor, batch: ForwardBatch, into: str | None = None) -> None:
+        self.partial(x, batch, into)
         if self._process_groups.shard.tp_size > 1:
-            self._ops.call(self._process_groups.tp_all_reduce, batch.residual)
+            self._ops.call(self._process_groups.tp_all_reduce, batch.output(into))
+
+    def partial(self, x: Tensor, batch: ForwardBatch, into: str | None) -> None:
+        """Leaves this shard's term of the result, which the caller sums over the shards."""
+        # Only the leader keeps the residual and the bias, so that the sum counts them once.
+        self._ops.linear(x, self._matrix, batch.output(into), self._leads and not into)

@@ -29,6 +29,13 @@ class Scope:
     def take(self, child: str, *shape: int) -> Tensor:
         return self.checkpoint.take(f"{self.name}.{child}", *shape)
 
+    def norm_weight(self, size: int, scale: float = 1.0) -> Tensor:
+        """Returns what the norm of this name multiplies by, times `scale`, on the device."""
+        weight, offset = self.take("weight", size), self.config.norm_offset
+        if not offset and scale == 1:
+            return self.ops.activations(weight)
+        return self.ops.floats((weight.float() + offset) * scale)  # 16 bits would round these.
+
     def own_slice(self, count: int, width: int = 1) -> slice:
         """Returns this shard's share of `count` units, such as heads, of `width` values each."""
         if width == 1 and count != self.config.heads and self.config.checkpoint_quantization:

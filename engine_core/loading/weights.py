@@ -21,11 +21,24 @@ _UNNEEDED = re.compile(
 
 Shape = tuple[int, ...]
 
+# A model with towers keeps its decoder one level down, and checkpoints differ on where.
+DECODER_PREFIXES = {
+    "model.text_model.": "model.",
+    "model.language_model.": "model.",
+    "language_model.": "",
+}
+# These models are served as text models.
+UNUSED_TOWERS = re.compile(
+    r"(model\.)?(vision_tower|vision_embedder|embed_vision|multi_modal_projector"
+    r"|audio_tower|embed_audio)\."
+)
+
 
 class Checkpoint:
     """Its tensors are views of the mapped files: only what is copied from them is ever read."""
 
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, paths: list[Path], unused: tuple[str, ...] = ()) -> None:
+        """Tensors whose names start with one of `unused` are left out."""
         self._files: dict[str, tuple[Any, str]] = {}
         for path in paths:
             try:
@@ -33,9 +46,11 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"Cannot read the weights in {path}: {error}") from error
             for stored in file.keys():  # noqa: SIM118 (not a dict)
-                if not stored.endswith("rotary_emb.inv_freq"):  # Old checkpoints saved it.
-                    # A model with a vision tower keeps its decoder one level down.
-                    self._files[stored.replace("model.text_model.", "model.")] = file, stored
+                name = _plain_name(stored)
+                if name.startswith(unused) or UNUSED_TOWERS.match(name):
+                    continue
+                if not name.endswith("rotary_emb.inv_freq"):  # Old checkpoints saved it.
+                    self._files[name] = file, stored
         self._unread = dict.fromkeys(name for name in self._files if not _UNNEEDED.fullmatch(name))
 
     def __contains__(self, name: str) -> bool:
@@ -107,7 +122,7 @@ class RandomCheckpoint(Checkpoint):
         generator = self._generator.manual_seed(_seed(name))
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
         if len(shape) < 2:
-            return tensor.fill_(name.endswith("weight"))  # A norm is ones, and a bias is zeros.
+            return tensor.fill_(not name.endswith(("bias", "sinks")))  # Norms and scales are ones.
         bound = (3 * shape[0] / tensor.numel()) ** 0.5  # This makes outputs as large as inputs.
         return tensor.uniform_(-bound, bound, generator=generator)
 
@@ -141,6 +156,13 @@ def _fits(name: str, tensor: Tensor) -> bool:
         return True
     content = tensor.flatten().view(torch.uint8).numpy()
     return bool(content.max() < 0xFF and not (is_e4m3 and content.view("i1").max() == 0x7F))
+
+
+def _plain_name(stored: str) -> str:
+    for prefix, plain in DECODER_PREFIXES.items():
+        if stored.startswith(prefix):
+            return plain + stored.removeprefix(prefix)
+    return stored
 
 
 def _seed(name: str) -> int:

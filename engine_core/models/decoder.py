@@ -1,5 +1,6 @@
 """What all families share: the embeddings, a loop over the blocks, the last norm and the head."""
 
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 from engine_core.config.model import ModelConfig
 from engine_core.config.registry import FAMILIES
 from engine_core.distributed.process_groups import ProcessGroups
-from engine_core.layers.block import PreNormBlock
+from engine_core.layers.block import Block, Norm
 from engine_core.layers.experts import MixtureOfExperts
 from engine_core.layers.linear import LINEAR_METHODS, load_projection
 from engine_core.layers.scope import Scope
@@ -35,17 +36,18 @@ class Decoder:
     def __init__(
         self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, process_groups: ProcessGroups
     ) -> None:
-        self._vocab_size, self._ops = config.vocab_size, ops
+        self._config, self._ops, self._device = config, ops, ops.empty(0).device
         decoder_layer = import_module(FAMILIES[config.family].model).decoder_layer
-        *earlier, self._last_layer = (
-            decoder_layer(Scope(config, checkpoint, ops, process_groups, f"model.layers.{i}", i))
-            for i in range(config.layers)
-        )
-        earlier_blocks = [block for layer in earlier for block in layer]
-        self._blocks = earlier_blocks + self._last_layer
+        model = Scope(config, checkpoint, ops, process_groups, "model")
+        layers = [
+            decoder_layer(replace(model / f"layers.{i}", layer=i)) for i in range(config.layers)
+        ]
+        self._blocks: list[Block] = [block for layer in layers for block in layer]
+        earlier = sum(map(len, layers[: config.last_storing_layer]))
         self._run_all = partial(_run_blocks, self._blocks)
-        self._run_earlier = partial(_run_blocks, earlier_blocks)
-        self._norm = ops.activations(checkpoint.take("model.norm.weight", config.hidden_size))
+        self._run_earlier = partial(_run_blocks, self._blocks[:earlier])
+        self._last_blocks = self._blocks[earlier:]
+        self._norm = Norm(model / "norm")
         if not process_groups.shard.leads:
             return
 
@@ -64,12 +66,13 @@ class Decoder:
                 self._head = ops.matrix(head, exact=True)
 
     def embed(self, token_ids: list[int], on_device: DeviceTokens | None = None) -> Tensor:
-        if min(token_ids) < 0 or max(token_ids) >= self._vocab_size:
+        if min(token_ids) < 0 or max(token_ids) >= self._config.vocab_size:
             raise IndexError("A token is outside the vocabulary.")
-        ids = upload_indices(token_ids, self._norm.device)
+        ids = upload_indices(token_ids, self._device)
         if on_device:
             ids.index_copy_(0, *on_device)
-        return self._ops.embed(self._embeddings, ids)
+        x = self._ops.embed(self._embeddings, ids)
+        return x if self._config.embedding_scale == 1 else x.mul_(self._config.embedding_scale)
 
     def last_rows(self, segments: list[Segment], counts: list[int]) -> Tensor:
         """Returns the indices of the last `counts[i]` rows of each segment i."""
@@ -78,7 +81,7 @@ class Decoder:
         for (_, start, end), count in zip(segments, counts, strict=True):
             end_row += end - start
             rows += range(end_row - count, end_row)
-        return upload_indices(rows, self._norm.device)
+        return upload_indices(rows, self._device)
 
     def logits_indices(
         self, segments: list[Segment], counts: list[int], rewinds: Tensor | None
@@ -99,11 +102,13 @@ class Decoder:
 
         Returns the final hidden states of the `wanted` rows, or else of all.
         """
+        if self._config.input_scale != 1:
+            x = x * self._config.input_scale
         batch = ForwardBatch(x, metadata, dp_rows, self._ops.scratch)
         if wanted and len(dp_rows) == 1:  # No other rank counts on our rows, so we may drop some.
             self._ops.repeat(self._run_earlier, batch)
             batch.logits_indices = wanted
-            _run_blocks(self._last_layer, batch)
+            _run_blocks(self._last_blocks, batch)
         else:
             self._ops.repeat(self._run_all, batch)
             batch.logits_indices = wanted
@@ -111,7 +116,7 @@ class Decoder:
             batch.keep_logits_rows()
         hidden = torch.empty_like(batch.residual)
         if len(hidden):
-            self._ops.rms_norm(batch.residual, self._norm, hidden)
+            self._norm(batch.residual, hidden)
         return hidden
 
     def serve_experts(self, nothing: Tensor, dp_rows: list[int]) -> None:
@@ -122,12 +127,15 @@ class Decoder:
                 block.sublayer(nothing, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = hidden.new_empty(len(hidden), self._vocab_size)
+        logits = hidden.new_empty(len(hidden), self._config.vocab_size)
         self._ops.linear(hidden, self._head, logits)
-        return logits.float()
+        logits, cap = logits.float(), self._config.logit_cap
+        if (scale := self._config.logit_scale / (cap or 1)) != 1:
+            logits *= scale
+        return logits.tanh_().mul_(cap) if cap else logits
 
 
-def _run_blocks(blocks: list[PreNormBlock], batch: ForwardBatch) -> None:
+def _run_blocks(blocks: list[Block], batch: ForwardBatch) -> None:
     for block in blocks:
         if batch.rows:  # The last attention layer may have dropped every row.
             block(batch)

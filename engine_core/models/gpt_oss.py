@@ -1,7 +1,7 @@
 """gpt-oss has attention with sinks, and experts with biases that are stored stacked."""
 
 from engine_core.config.quantization import STACKED_MXFP4
-from engine_core.layers.block import PreNormBlock
+from engine_core.layers.block import Block
 from engine_core.layers.experts import MixtureOfExperts
 from engine_core.layers.linear import LINEAR_METHODS
 from engine_core.layers.scope import Scope
@@ -11,7 +11,7 @@ from engine_core.quantization.base import Projection
 from engine_core.quantization.layouts import load_stacked_mxfp4
 
 
-def decoder_layer(layer: Scope) -> list[PreNormBlock]:
+def decoder_layer(layer: Scope) -> list[Block]:
     return llama.decoder_layer(layer, mlp=_experts)
 
 

@@ -1,14 +1,13 @@
 """Qwen3-MoE is Qwen3 with a mixture of experts in the layers that its config lists."""
 
-from engine_core.layers.block import PreNormBlock
+from engine_core.layers.block import Block
 from engine_core.layers.experts import MixtureOfExperts, load_experts
 from engine_core.layers.scope import Scope
 from engine_core.models import llama
 
 
-def decoder_layer(layer: Scope) -> list[PreNormBlock]:
-    assert layer.config.experts
-    is_sparse = layer.layer in layer.config.experts.layers
+def decoder_layer(layer: Scope) -> list[Block]:
+    is_sparse = layer.config.has_experts(layer.layer)
     return llama.decoder_layer(layer, mlp=_experts if is_sparse else llama.dense_mlp)
 
 

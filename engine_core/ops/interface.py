@@ -23,6 +23,13 @@ class Expert(NamedTuple):
     down: Projection
 
 
+class Routing(NamedTuple):
+    """What a layer's router has for each expert, in fp32."""
+
+    choice_bias: Tensor | None = None  # This is added to the scores, but only to choose by.
+    scales: Tensor | None = None  # This multiplies an expert's weight last.
+
+
 class LogitsIndices(NamedTuple):
     """The rows whose final hidden state is wanted, and attention metadata for those alone."""
 
@@ -52,6 +59,10 @@ class ForwardBatch:
             if zeroed:
                 buffer.zero_()
         return buffer
+
+    def output(self, name: str | None) -> Tensor:
+        """Returns a buffer as wide as the residual stream, or with no name the stream itself."""
+        return self.buffer(name, self.residual.shape[1]) if name else self.residual
 
     def keep_logits_rows(self) -> Tensor:
         """Drops the rows that `logits_indices` does not list, and returns its indices."""

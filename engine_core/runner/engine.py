@@ -85,7 +85,8 @@ class Engine:
         self.step_tokens = max_num_batched_tokens or self.ops.step_tokens
         place = self.pool.tensor.device
         self.process_groups = ProcessGroups(shard, rendezvous, on_gpu=place.type == "cuda")
-        checkpoint = RandomCheckpoint(place) if dummy else Checkpoint(weight_files(folder))
+        unused = config.unused_tensors
+        checkpoint = RandomCheckpoint(place) if dummy else Checkpoint(weight_files(folder), unused)
         self.decoder = Decoder(config, checkpoint, self.ops, self.process_groups)
         if shard.leads:
             self.embedder = Embedder(config, checkpoint, self.decoder)
@@ -143,7 +144,7 @@ class Engine:
     def follow(self, step: Step, threads: int) -> None:
         """Launches a step on a shard that gets its input from the leader, and keeps no output."""
         rows = step.rows[self.process_groups.shard.dp_rank] if step.rows else 0
-        x = self.ops.empty(rows, self.config.hidden_size)
+        x = self.ops.empty(rows, self.config.input_width)
         rewinds = x.new_empty(len(x), dtype=torch.int64) if step.rewinds else None
         with self.ops.step(threads):
             self.forward(step, x, rewinds)
@@ -152,7 +153,7 @@ class Engine:
     def _probe(self, rows: int) -> None:
         """Stores the KV of that many rows of noise, the same on every shard, in the first pages."""
         noise = torch.Generator().manual_seed(0)
-        x = self.ops.activations(torch.randn(rows, self.config.hidden_size, generator=noise))
+        x = self.ops.activations(torch.randn(rows, self.config.input_width, generator=noise))
         self.ops.write_tables([TableWrite(0, 0, [*range(len(self.pool.groups))])])
         with self.ops.step(1):
             dp_rows = [rows] * self.process_groups.shard.dp_size
@@ -166,7 +167,7 @@ class Engine:
         rows, length = self.step_tokens + self._streams, self.config.max_positions
         # Page tables start as zeros, so every position is in page 0.
         segments = [(0, 0, min(rows - done, length)) for done in range(0, rows, length)]
-        x = self.ops.empty(rows, self.config.hidden_size).zero_()
+        x = self.ops.empty(rows, self.config.input_width).zero_()
         self.decoder.forward(x, self.ops.plan(segments), [rows] * self.process_groups.shard.dp_size)
         sampling = SAMPLER_TABLES * self._streams * self.config.vocab_size * 4
         spare = self.pool.gpu.spare_bytes(share) - sampling
@@ -183,7 +184,7 @@ class Engine:
         ranks = self.process_groups.shard.dp_size
         return StepGraphs(
             self.ops,
-            self.config.hidden_size,
+            self.config,
             lambda x, metadata: self.decoder.forward(x, metadata, [len(x)] * ranks),
         )
 

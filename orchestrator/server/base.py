@@ -92,10 +92,14 @@ class Server(ABC, Generic[HttpSettings]):
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
     async def _read_model(
-        self, model: str, options: ModelOptions, quantization: str | None = None
+        self,
+        model: str,
+        options: ModelOptions,
+        quantization: str | None = None,
+        max_model_len: int | None = None,
     ) -> tuple[Path, ModelConfig]:
         folder = await fetch(model, weights=False, revision=options.revision)
-        config = ModelConfig.load(folder, quantization, options.hf_overrides)
+        config = ModelConfig.load(folder, quantization, options.hf_overrides, max_model_len)
         self._hf_overrides = options.hf_overrides
         return folder, config
 

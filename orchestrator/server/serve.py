@@ -29,7 +29,9 @@ class RayServer(RouterServer[ServeSettings]):
         deployment = await self._cleanup.enter_async_context(Deployment(settings))
         # Whatever can be refused is refused before the weights are downloaded.
         settings = await with_commits(settings)
-        folder, config = await self._read_model(settings.model, settings, settings.quantization)
+        folder, config = await self._read_model(
+            settings.model, settings, settings.quantization, settings.max_model_len
+        )
         await deployment.plan(config, await read_draft(settings, folder, config))
         layout = deployment.layout
         chosen = settings.cluster_secret or secrets.token_hex(32)

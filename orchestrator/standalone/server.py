@@ -48,7 +48,7 @@ class WorkerServer(Server[WorkerSettings]):
             bootstrap = Address(self._advertised(host), held.getsockname()[1])
             settings = self._settings = await with_commits(settings)
             self._folder, config = await self._read_model(
-                settings.model, settings, settings.quantization
+                settings.model, settings, settings.quantization, settings.max_model_len
             )
             draft = await read_draft(settings, self._folder, config)
             machine = detect_machine()

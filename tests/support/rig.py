@@ -24,13 +24,30 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LONG_ROPE = {
+    "type": "longrope",
+    "short_factor": [1, 1.1, 1.2, 1.5, 2, 2.5],
+    "long_factor": [1, 2, 4, 8, 16, 32],
+}
 VARIANTS = {
+    "gemma3": ("gemma3_text", {"final_logit_softcapping": 4.0}),
+    "glm4": ("glm4_moe", {}),
     "gpt-oss": ("gpt_oss", {}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "granite-moe": ("granitemoe", {}),
+    "granite-moe-shared": ("granitemoeshared", {}),
+    "granite-hybrid": ("granitemoehybrid", {}),
+    "granite-hybrid-no-rope": (
+        "granitemoehybrid",
+        {"position_embedding_type": "nope", "num_local_experts": 4, "num_experts_per_tok": 3},
+    ),
     "llama-tied-sharded": ("llama", {"tie_word_embeddings": True, "shards": 3}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": "float16"}),
     "llama-odd-sizes": ("llama", {"hidden_size": 52, "head_dim": 48, "intermediate_size": 71}),
     "llama3-rope": ("llama", {"rope_scaling": LLAMA3_ROPE, "num_key_value_heads": 4}),
     "linear-rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+    "minimax-m2": ("minimax_m2", {}),
+    "ministral3": ("ministral3", {}),
     "mistral-window": ("mistral", {"num_key_value_heads": 1, "dtype": "float32"}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN_ROPE | {"rope_theta": 500.0}}),
     "qwen2-window": (
@@ -38,6 +55,16 @@ VARIANTS = {
         {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1},
     ),
     "mixtral": ("mixtral", {"seed": 9}),  # in which no two experts tie to within rounding
+    "phi3-window": ("phi3", {}),
+    "phi4-longrope": (
+        "phi3",
+        {
+            "rope_scaling": LONG_ROPE,
+            "original_max_position_embeddings": 512,
+            "sliding_window": 9999,
+        },
+    ),
+    "smollm3": ("smollm3", {"use_sliding_window": True, "sliding_window": 20}),
     "qwen3-moe": ("qwen3_moe", {"norm_topk_prob": True}),
     "qwen3-moe-dense-layer": ("qwen3_moe", {"mlp_only_layers": [1]}),
     "qwen3": ("qwen3", {}),

@@ -3,13 +3,11 @@
 import json
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine_core.config.registry import FAMILIES
-from engine_core.quantization.base import Projection
-from engine_core.quantization.grouped import MXFP4
+from tests.support.random_weights import random_weights
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -39,7 +37,35 @@ BASE_CONFIG = {
     "eos_token_id": EOS_TOKEN_ID,
     "dtype": "bfloat16",
 }
+_GRANITE = {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3,
+    "logits_scaling": 1.5,
+    "residual_multiplier": 0.6,
+    "rms_norm_eps": 0.05,  # large enough to matter
+}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 FAMILY_CONFIG = {
+    "gemma3_text": {
+        "head_dim": 32,
+        "hidden_act": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 20,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "sliding_window": 12,
+        "sliding_window_pattern": 2,
+    },
+    "glm4_moe": {
+        "attention_bias": True,
+        "first_k_dense_replace": 1,
+        "head_dim": 32,
+        "moe_intermediate_size": 40,
+        "n_routed_experts": 5,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 2,
+        "routed_scaling_factor": 1.7,
+        "use_qk_norm": True,
+    },
     "gpt_oss": {
         "attention_bias": True,
         "head_dim": 16,
@@ -49,10 +75,36 @@ FAMILY_CONFIG = {
         "sliding_window": 12,
         "swiglu_limit": 1.5,
     },
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _EXPERTS,
+    "granitemoehybrid": {
+        **_GRANITE,
+        "layer_types": ["attention"] * 2,
+        "mamba_n_heads": 4,
+        "num_experts_per_tok": 0,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 80,
+    },
+    "granitemoeshared": _GRANITE | _EXPERTS | {"shared_intermediate_size": 80},
+    "minimax_m2": _EXPERTS | {"head_dim": 32, "rotary_dim": 8},
+    "ministral3": {
+        "head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 16.0,
+            "llama_4_scaling_beta": 0.2,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.8,
+            "original_max_position_embeddings": 16,
+        },
+    },
     "mistral": {"sliding_window": 40},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": _EXPERTS,
+    "phi3": {"pad_token_id": 0, "partial_rotary_factor": 0.75, "sliding_window": 17},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
 }
 
 
@@ -62,89 +114,9 @@ def make_tiny_model(family: str, folder: Path, *, seed=0, shards=1, **overrides)
     config |= BASE_CONFIG | FAMILY_CONFIG.get(family, {}) | overrides
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    _write_weights(folder, _random_weights(config, seed), shards)
+    _write_weights(folder, random_weights(config, seed), shards)
     _write_tokenizer(folder)
     return folder
-
-
-def _random_weights(config, seed):
-    generator = torch.Generator().manual_seed(seed)
-    family, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
-    queries = config["num_attention_heads"] * head_dim
-    keys = config["num_key_value_heads"] * head_dim
-    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
-    qkv_bias = attention_bias or family == "qwen2"
-    weights = {}
-
-    def norm(name, size):
-        weights[f"{name}.weight"] = 1 + 0.2 * torch.randn(size, generator=generator)
-
-    def linear(name, outputs, inputs, bias=False, gain=1.0):
-        matrix = torch.randn(outputs, inputs, generator=generator)
-        weights[f"{name}.weight"] = matrix * gain / inputs**0.5
-        if bias:
-            weights[f"{name}.bias"] = 0.3 * torch.randn(outputs, generator=generator)
-
-    def mlp(name, size, parts=None):
-        gate, up, down = parts or ("gate_proj", "up_proj", "down_proj")
-        linear(f"{name}.{gate}", size, hidden, mlp_bias)
-        linear(f"{name}.{up}", size, hidden, mlp_bias)
-        linear(f"{name}.{down}", hidden, size, mlp_bias)
-
-    def experts(name, count, size, parts=None):
-        # So sharp that when rounding swaps the last chosen expert, its weight is next to nothing.
-        linear(f"{name}.gate", count, hidden, gain=3.0)
-        for expert in range(count):
-            mlp(f"{name}.experts.{expert}", size, parts)
-
-    def stacked_experts(name, count):
-        linear(f"{name}.router", count, hidden, bias=True, gain=3.0)
-        for part, outputs, inputs in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
-            part = f"{name}.experts.{part}_proj"
-            weights[f"{part}_bias"] = 0.3 * torch.randn(count, outputs, generator=generator)
-            shape, as_bytes = (
-                (count, outputs, inputs // 32),
-                {"dtype": torch.uint8, "generator": generator},
-            )
-            blocks = torch.randint(256, (*shape, 16), **as_bytes)
-            scales = torch.randint(121, 124, shape, **as_bytes)
-            if "quantization_config" in config:
-                weights.update({f"{part}_blocks": blocks, f"{part}_scales": scales})
-            else:  # the same weights, so that this model is the oracle of the packed one
-                packed = Projection(blocks.flatten(2), scales=scales)
-                weights[part] = MXFP4.dequantize(packed).mT.contiguous()
-
-    # Sharp attention and small embeddings make the output depend on the whole context.
-    linear("model.embed_tokens", config["vocab_size"], hidden, gain=2.0)
-    for index in range(config["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        norm(f"{layer}.input_layernorm", hidden)
-        linear(f"{layer}.self_attn.q_proj", queries, hidden, qkv_bias, gain=2.0)
-        linear(f"{layer}.self_attn.k_proj", keys, hidden, qkv_bias)
-        linear(f"{layer}.self_attn.v_proj", keys, hidden, qkv_bias)
-        linear(f"{layer}.self_attn.o_proj", hidden, queries, attention_bias)
-        if family.startswith("qwen3"):
-            norm(f"{layer}.self_attn.q_norm", head_dim)
-            norm(f"{layer}.self_attn.k_norm", head_dim)
-        norm(f"{layer}.post_attention_layernorm", hidden)
-        if family == "gpt_oss":
-            sinks = 2 * torch.randn(config["num_attention_heads"], generator=generator)
-            weights[f"{layer}.self_attn.sinks"] = sinks
-            stacked_experts(f"{layer}.mlp", config["num_local_experts"])
-        elif family == "mixtral":
-            experts(
-                f"{layer}.block_sparse_moe", config["num_local_experts"], inner, ["w1", "w3", "w2"]
-            )
-        elif family == "qwen3_moe" and index not in config.get("mlp_only_layers", []):
-            experts(f"{layer}.mlp", config["num_experts"], config["moe_intermediate_size"])
-        else:
-            mlp(f"{layer}.mlp", inner)
-    norm("model.norm", hidden)
-    if not config["tie_word_embeddings"]:
-        linear("lm_head", config["vocab_size"], hidden, gain=2.0)
-    dtype = getattr(torch, config["dtype"])
-    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in weights.items()}
 
 
 def _write_weights(folder, weights, shards):

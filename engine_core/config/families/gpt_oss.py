@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from engine_core.config.activation import Activation
 from engine_core.config.decoder import (
     DecoderConfig,
     Family,
@@ -11,16 +12,19 @@ from engine_core.config.decoder import (
 )
 from engine_core.config.keys import ConfigKeys, Count, Positive
 
+SWIGLU_ALPHA = 1.702
+
 
 def _read(keys: ConfigKeys, config: DecoderConfig) -> DecoderConfig:
     experts = read_experts(keys, config)
     if keys.take("experts_per_token", Count, experts.chosen) != experts.chosen:
         reason = "it differs from `num_experts_per_tok`"
         keys.refuse("experts_per_token", reason, given=["num_experts_per_tok"])
-    experts = replace(experts, swiglu_limit=keys.take("swiglu_limit", Positive, 7.0))
+    activation = Activation(slope=SWIGLU_ALPHA, limit=keys.take("swiglu_limit", Positive, 7.0))
     window = keys.take("sliding_window", Count | None, 128)
     config = read_layer_types(keys, config, window, default=range(0, config.layers, 2))
-    return replace(read_attention_bias(keys, config), sinks=True, experts=experts)
+    config = read_attention_bias(keys, config)
+    return replace(config, sinks=True, activation=activation, experts=experts)
 
 
 GPT_OSS = Family(
@@ -42,4 +46,5 @@ GPT_OSS = Family(
         "truncate": False,
         "original_max_position_embeddings": 4096,
     },
+    neutral={"swiglu_alpha": SWIGLU_ALPHA},
 )

@@ -122,10 +122,10 @@ class CpuOps(Ops):
     def embed(self, table: PackedMatrix, token_ids: Tensor) -> Tensor:
         return table.rows(token_ids.tolist())
 
-    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, kept: float = 0.0) -> None:
         rows, columns = x.shape
         eps = self._config.norm_eps
-        job = NormJob(x.data_ptr(), weight.data_ptr(), out.data_ptr(), rows, columns, eps)
+        job = NormJob(x.data_ptr(), weight.data_ptr(), out.data_ptr(), rows, columns, eps, kept)
         self._run(KernelJob(norm_task, job, -(-rows // ROWS_PER_ITEM)))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
@@ -134,7 +134,7 @@ class CpuOps(Ops):
             return
         rows = x.shape[0]
         inputs = self._round(x, matrix.depth) if matrix.takes_integers else (x.data_ptr(), 0)
-        job = matrix.job(*inputs, out.data_ptr(), rows, add)
+        job = matrix.job(*inputs, out.data_ptr(), rows, add, self._config.activation)
         self._run(KernelJob(matrix.task, job, matrix.groups * -(-rows // TILE_ROWS)))
 
     def rotate_and_store(
@@ -149,6 +149,10 @@ class CpuOps(Ops):
             rows,
             metadata.slots.data_ptr(),
             metadata.rotations.data_ptr(),
+            self._rotations.angles,
+            bool(self._rotations.growth),
+            *self._rotations.of_layer[layer],
+            self._config.value_norm,
             metadata.overflowed.data_ptr(),
             self._config.norm_eps,
             self._config.heads,

@@ -7,7 +7,7 @@ import numpy as np
 
 from engine_core.ops.cpu.jit import job_layout
 
-TASK, ITEMS, FIELDS, JOB_WORDS = 0, 1, 2, 24  # A job fills whole cache lines.
+TASK, ITEMS, FIELDS, JOB_WORDS = 0, 1, 2, 32  # A job fills whole cache lines.
 _HEADER = struct.Struct("Pq")
 
 

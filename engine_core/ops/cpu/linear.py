@@ -23,6 +23,7 @@ from engine_core.ops.cpu.simd import (
     exp2,
     load,
     maximum,
+    minimum,
     scratch,
     splat,
     store,
@@ -42,6 +43,9 @@ class LinearJob(NamedTuple):
     bias: Floats
     has_bias: bool
     gated: bool
+    slope: float  # These three are the `Activation` of a gated layer.
+    cubic: float
+    limit: float
     depth: int  # A panel has this many rows.
     outputs: int
     x_scales: Floats  # This and the next are for integer weights only.
@@ -57,8 +61,12 @@ tile_of_sums = scratch(TILE_ROWS * GROUP_COLUMNS)
 
 
 @inline
-def _silu(x: Vector) -> Vector:
-    return x / (splat(1.0) + exp2(maximum(x, splat(-80.0)) * splat(-LOG2_E)))
+def _activate(job: LinearJob, gate: Vector, up: Vector) -> Vector:
+    if job.limit:
+        gate = minimum(splat(job.limit), gate)
+        up = minimum(splat(job.limit), maximum(splat(-job.limit), up)) + splat(1.0)
+    logit = gate * (splat(job.slope) + splat(job.cubic) * gate * gate)
+    return gate / (splat(1.0) + exp2(maximum(logit, splat(-80.0)) * splat(-LOG2_E))) * up
 
 
 @inline
@@ -74,7 +82,7 @@ def finish_row(job: LinearJob, sums: Floats, row: int, group: int) -> None:
     if job.gated:
         width = GROUP_COLUMNS // 2
         for i in range(0, GROUP_COLUMNS // 2, LANES):
-            store(sums + i, _silu(load(sums + 2 * i)) * load(sums + (2 * i + LANES)))
+            store(sums + i, _activate(job, load(sums + 2 * i), load(sums + (2 * i + LANES))))
 
     out = job.out + (row * job.outputs + group * width)
     count = min(width, job.outputs - group * width)

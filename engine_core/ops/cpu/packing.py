@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine_core.config.activation import Activation
 from engine_core.ops.cpu.linear import FP16, INT8, INT16, QUANTIZED, LinearJob, linear_task
 from engine_core.ops.cpu.products import BLOCK_INPUTS, GROUP_COLUMNS, GROUP_PANELS
 from engine_core.ops.cpu.quantized import GAINS, quantized_task
@@ -47,7 +48,9 @@ class PackedMatrix:
     def takes_integers(self) -> bool:
         return self.kind != FP16 and not (self.method and self.method.codes == "e4m3")
 
-    def job(self, x: int, x_scales: int, out: int, rows: int, add: bool) -> LinearJob:
+    def job(
+        self, x: int, x_scales: int, out: int, rows: int, add: bool, activation: Activation
+    ) -> LinearJob:
         """Takes addresses. The inputs must be rounded if the matrix `takes_integers`."""
         return LinearJob(
             x=x,
@@ -59,6 +62,9 @@ class PackedMatrix:
             bias=address(self.bias),
             has_bias=self.bias is not None,
             gated=self.gated,
+            slope=activation.slope,
+            cubic=activation.cubic,
+            limit=activation.limit,
             depth=self.depth,
             outputs=self.outputs,
             x_scales=x_scales,

@@ -167,6 +167,11 @@ def maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+@instruction(VECTOR(VECTOR, VECTOR))
+def minimum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
 @instruction(VECTOR(VECTOR))
 def magnitude(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fabs.v{LANES}f32", FLOAT_VECTOR, vector)

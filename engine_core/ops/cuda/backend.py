@@ -15,7 +15,7 @@ from engine_core.ops.cuda.linear import CudaMatrix
 from engine_core.ops.cuda.metadata import CudaMetadata, MetadataBuilder, rewind
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
-from engine_core.ops.interface import Expert, Matrix, Segment
+from engine_core.ops.interface import Expert, Matrix, Routing, Segment
 from engine_core.ops.reference.backend import Ops, PlainMatrix
 from engine_core.quantization.base import FLOATS, Projection, shared_method
 from engine_core.quantization.grouped import MXFP4, WHOLE_ROW, GroupedMethod
@@ -55,18 +55,29 @@ class CudaOps(Ops):
         biases = [part.bias for part in parts if part.bias is not None]
         bias = self._joined(biases) if biases else None
         method, weights = shared_method(parts), [part.weight for part in parts]
+        activation = self._config.activation
         if method is FLOATS:
-            return CudaMatrix(self._joined(weights), None, bias, gated)
+            return CudaMatrix(self._joined(weights), None, bias, gated, activation)
         if method is FP8:
-            return CudaMatrix(*fp8.round_weight(parts, self._device), bias, gated)
+            return CudaMatrix(*fp8.round_weight(parts, self._device), bias, gated, activation)
         if isinstance(method, GroupedMethod):
-            return self._quantized(parts, method)._replace(bias=bias, gated=gated)
+            return self._quantized(parts, method)._replace(
+                bias=bias, gated=gated, activation=activation
+            )
         return super().matrix(*parts, gated=gated)
 
-    def experts(self, experts: list[Expert], own: range) -> StackedExperts:
+    def router(self, part: Projection) -> Matrix:
+        """Models with sigmoid scores are trained to route in fp32, as close calls are common."""
+        assert self._config.experts
+        return self.floats(part.weight) if self._config.experts.sigmoid else super().router(part)
+
+    def scores(self, x: Tensor, router: Matrix) -> Tensor:
+        return x.float() @ router.T if isinstance(router, Tensor) else super().scores(x, router)
+
+    def experts(self, experts: list[Expert], own: range, routing: Routing) -> StackedExperts:
         gate_ups = (part for each in experts for part in (each.gate, each.up))
         downs = (each.down for each in experts)
-        return StackedExperts(self.matrix(*gate_ups, gated=True), self.matrix(*downs), own)
+        return StackedExperts(self.matrix(*gate_ups, gated=True), self.matrix(*downs), own, routing)
 
     def mark(self) -> Callable[[], None]:
         return self._gpu.mark()
@@ -84,8 +95,8 @@ class CudaOps(Ops):
     def embed(self, table: CudaMatrix, token_ids: Tensor) -> Tensor:
         return table.values.index_select(0, token_ids)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        rowwise.rms_norm(x, weight, out, self._config.norm_eps, self._tuning)
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, kept: float = 0.0) -> None:
+        rowwise.rms_norm(x, weight, out, self._config.norm_eps, kept, self._tuning)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
         if isinstance(matrix, PlainMatrix):
@@ -93,19 +104,20 @@ class CudaOps(Ops):
             return
         if linear.multiply(x, matrix, out, add, self._tuning):
             return
-        weight, scales, bias, gated = matrix[:4]
+        weight, scales, bias, gated, activation = matrix[:5]
         if scales is not None:
             product = fp8.product(x, weight, scales, out.shape[1] * (1 + gated))
             if bias is not None:
                 product += bias
             if gated:
-                rowwise.silu_gate(product, out, self._tuning)
+                rowwise.activate(product, out, activation, self._tuning)
             elif add:
                 out += product
             else:
                 out.copy_(product)
         elif gated:
-            rowwise.silu_gate(torch.nn.functional.linear(x, weight, bias), out, self._tuning)
+            product = torch.nn.functional.linear(x, weight, bias)
+            rowwise.activate(product, out, activation, self._tuning)
         elif add:
             out.addmm_(x, weight.T)
             if bias is not None:
@@ -131,9 +143,12 @@ class CudaOps(Ops):
             metadata.slots,
             group,
             metadata.rotations,
+            self._rotations,
+            layer,
             pages,
             stored,
             head_norms,
+            self._config.value_norm,
             eps,
             self._tuning,
         )

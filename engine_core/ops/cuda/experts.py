@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_core.config.decoder import ExpertConfig
+from engine_core.config.decoder import LEAST_TOTAL, ExpertConfig
 from engine_core.ops.cuda.linear import (
     CudaMatrix,
     ProductTiling,
@@ -21,16 +21,19 @@ from engine_core.ops.cuda.linear import (
     tile_product,
 )
 from engine_core.ops.cuda.tuning import Tuning, await_previous
+from engine_core.ops.interface import Routing
 
 # A tiling is chosen by the mean number of pairs for each expert, rounded up to one of these.
 LOADS = (0.25, 8, 24, 96, 512)
 SUMMED_COLUMNS = 512
+LEAST = tl.constexpr(LEAST_TOTAL)
 
 
 class StackedExperts(NamedTuple):
     gate_up: CudaMatrix
     down: CudaMatrix
     own: range  # These are their indices among all the layer's experts.
+    routing: Routing = Routing()
 
 
 def tiling_name(form: str, gated: bool, load: float) -> str:
@@ -62,6 +65,7 @@ class ExpertMixer:
         self._counts_are_clear = False
         _route[(rows,)](
             scores,
+            *experts.routing,
             counts,
             lists,
             weights,
@@ -69,7 +73,9 @@ class ExpertMixer:
             OWN=own,
             EXPERTS=config.count,
             EXPERTS_BLOCK=block,
+            SIGMOID=config.sigmoid,
             NORMALIZED=config.normalized,
+            SCALE=config.scale,
             num_warps=1,
             **choices,
             **launch,
@@ -89,7 +95,6 @@ class ExpertMixer:
                 CHOICES=config.chosen,
                 OWN=own,
                 EXPERTS_BLOCK=block,
-                LIMIT=config.swiglu_limit,
                 **arguments,
                 **launch,
             )
@@ -112,6 +117,8 @@ class ExpertMixer:
 @triton.jit(do_not_specialize=["first_own"])
 def _route(
     scores,
+    choice_bias,
+    scales,
     counts,
     lists,
     weights,
@@ -119,7 +126,9 @@ def _route(
     OWN: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr,
+    SIGMOID: tl.constexpr,
     NORMALIZED: tl.constexpr,
+    SCALE: tl.constexpr,
     CHOICES: tl.constexpr,
     CHOICES_BLOCK: tl.constexpr,
 ):
@@ -129,6 +138,9 @@ def _route(
     left = tl.load(scores + row * EXPERTS + every, every < EXPERTS, 0.0).to(tl.float32)
     # A row that is not finite must still name distinct experts.
     left = tl.where(every < EXPERTS, tl.where(tl.abs(left) < 1e30, left, 0.0), -float("inf"))
+    if SIGMOID:
+        sigmoids = tl.sigmoid(left)
+        left = sigmoids + tl.load(choice_bias + every, every < EXPERTS, -float("inf"))
     peak = tl.max(left, 0)
     total = tl.sum(tl.exp(left - peak), 0)
     chosen = tl.full([CHOICES_BLOCK], -1, tl.int32)
@@ -138,8 +150,16 @@ def _route(
         chosen = tl.where(choice == turn, expert, chosen)
         logits = tl.where(choice == turn, best, logits)
         left = tl.where(every == expert, -float("inf"), left)
-    shares = tl.exp(logits - peak)
-    shares /= tl.sum(shares, 0) if NORMALIZED else total
+    if SIGMOID:
+        shares = tl.sum(tl.where(chosen[:, None] == every[None, :], sigmoids[None, :], 0.0), 1)
+        if NORMALIZED:
+            shares /= tl.sum(shares, 0) + LEAST
+    else:
+        shares = tl.exp(logits - peak)
+        shares /= tl.sum(shares, 0) if NORMALIZED else total
+    shares *= SCALE
+    if scales is not None:
+        shares *= tl.load(scales + chosen, chosen >= 0, 0.0)
 
     chosen -= first_own
     is_own, pair = (chosen >= 0) & (chosen < OWN), row * CHOICES + choice
@@ -166,7 +186,7 @@ def _grouped_product(
     CHOICES: tl.constexpr,
     OWN: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr,
-    LIMIT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ):
     ROWS: tl.constexpr = TILING[0]
     if GATED:  # The second product can read the lists while the first still runs.
@@ -188,7 +208,7 @@ def _grouped_product(
         await_previous()
     row, matrix = pair // CHOICES if GATED else pair, (values, scales, bias, zeros, factors)
     tile_product(
-        source, row, target, pair, real, matrix, outputs, SHAPE, TILING, GATED, LIMIT, False
+        source, row, target, pair, real, matrix, outputs, SHAPE, TILING, GATED, ACTIVATION, False
     )
 
 
@@ -211,7 +231,7 @@ def _weighted_sum(
     inside, pair = columns < HIDDEN, row * CHOICES + choice
     shares = tl.load(weights + pair, choice < CHOICES, 0.0)
     await_previous()
-    products = tl.load(outputs + pair * HIDDEN + columns[None, :], (shares > 0) & inside, 0.0)
+    products = tl.load(outputs + pair * HIDDEN + columns[None, :], (shares != 0) & inside, 0.0)
     mixed = tl.sum(products.to(tl.float32) * shares, 0)
     if ADD:
         mixed += tl.load(out + row * HIDDEN + columns, inside).to(tl.float32)

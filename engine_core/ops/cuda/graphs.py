@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
+from engine_core.config.model import ModelConfig
 from engine_core.ops.cuda.attention import NARROW_TOKENS
 from engine_core.ops.cuda.backend import CudaOps
 from engine_core.ops.cuda.metadata import CudaMetadata, rewind
@@ -22,12 +23,13 @@ class StepGraphs:
     """
 
     def __init__(
-        self, ops: CudaOps, hidden_size: int, forward: Callable[[Tensor, CudaMetadata], Tensor]
+        self, ops: CudaOps, config: ModelConfig, forward: Callable[[Tensor, CudaMetadata], Tensor]
     ) -> None:
         self.max_rows = SIZES[-1]
         self._builder = builder = ops.builder
         self._forward = forward
-        self._x = ops.empty(self.max_rows, hidden_size).zero_()
+        self._x = ops.empty(self.max_rows, config.input_width).zero_()
+        self._hidden = ops.empty(self.max_rows, config.hidden_size)
         self._packed = builder.pack(builder.arrays([]), builder.graph_lengths(self.max_rows, True))
         self._replays = {}
         for size in reversed(SIZES):  # The smaller graphs reuse the largest one's memory.
@@ -50,7 +52,7 @@ class StepGraphs:
         if len(x) < size:
             self._x[len(x) : size].zero_()
         self._replays[size, wide]()
-        return self._x[: len(x)]
+        return self._hidden[: len(x)]
 
     def _stage(self, segments: list[Segment], size: int, wide: bool) -> None:
         builder = self._builder
@@ -59,4 +61,4 @@ class StepGraphs:
 
     def _run(self, size: int, wide: bool) -> None:
         metadata = self._builder.unpack(self._packed, self._builder.graph_lengths(size, wide))
-        self._x[:size] = self._forward(self._x[:size], metadata)
+        self._hidden[:size] = self._forward(self._x[:size], metadata)

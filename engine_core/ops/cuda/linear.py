@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine_core.config.activation import SILU, Activation
 from engine_core.config.quantization import MX_GROUP
 from engine_core.ops.cuda import mxfp4, quantized
 from engine_core.ops.cuda.rowwise import gated_activation
@@ -31,6 +32,7 @@ class CudaMatrix(NamedTuple):
     scales: Tensor | None  # fp8 has one for each output, and the rest one for each group
     bias: Tensor | None
     gated: bool = False
+    activation: Activation = SILU
     # These are for a checkpoint's codes, unless they are held as fp8 or MXFP4.
     method: GroupedMethod | None = None
     zeros: Tensor | None = None
@@ -79,7 +81,7 @@ def product_arguments(
     x: Tensor, matrix: CudaMatrix, out: Tensor, tiling: ProductTiling
 ) -> tuple[int, dict[str, object]]:
     """Returns how many tiles cover the outputs, and what a kernel passes on to `tile_product`."""
-    values, scales, bias, gated, method, zeros, factors = matrix
+    values, scales, bias, gated, activation, method, zeros, factors = matrix
     return triton.cdiv(out.shape[1] * (1 + gated), tiling.columns), {
         "values": values,
         "scales": scales,
@@ -96,6 +98,7 @@ def product_arguments(
         ),
         "TILING": tuple(tiling),
         "GATED": gated,
+        "ACTIVATION": tuple(activation),
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
     }
@@ -114,13 +117,16 @@ def _linear(
     SHAPE: tl.constexpr,
     TILING: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
 ):
     outputs = tile_outputs(values, 0, SHAPE, TILING, GATED)
     await_previous()
     row = tl.program_id(1) * TILING[0] + tl.arange(0, TILING[0])
     matrix = values, scales, bias, zeros, factors
-    tile_product(x, row, out, row, row < rows, matrix, outputs, SHAPE, TILING, GATED, None, ADD)
+    tile_product(
+        x, row, out, row, row < rows, matrix, outputs, SHAPE, TILING, GATED, ACTIVATION, ADD
+    )
 
 
 @triton.jit
@@ -154,7 +160,7 @@ def tile_product(
     SHAPE: tl.constexpr,
     TILING: tl.constexpr,
     GATED: tl.constexpr,
-    LIMIT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
 ):
     INPUTS: tl.constexpr = SHAPE[0]
@@ -217,7 +223,7 @@ def tile_product(
         product += tl.load(bias + outputs).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(product, [ROWS, COLUMNS // 2, 2]))
-        product = gated_activation(gate, up, LIMIT)
+        product = gated_activation(gate, up, ACTIVATION)
     WIDTH: tl.constexpr = product.shape[1]
     columns = (tl.program_id(0) * WIDTH + tl.arange(0, WIDTH))[None, :]
     places = out + out_rows.to(tl.int64)[:, None] * OUTPUTS + columns

@@ -46,7 +46,7 @@ class MetadataBuilder:
     ) -> None:
         self._attention = attention
         self._gpu = gpu = pool.gpu
-        self._rope = rope.frequencies, rope.magnitude
+        self._rope = rope
         width, groups = -(-config.max_positions // PAGE_TOKENS), len(pool.groups)
         self.page_tables = torch.zeros(tables, width, groups, dtype=torch.int32, device=gpu.device)
 
@@ -94,7 +94,7 @@ class MetadataBuilder:
         work_lists = {
             spec: [next(lists).view(-1, width) for width in LIST_WIDTHS] for spec in self._attention
         }
-        slots, rotations = rowwise.locate(positions, tables, self.page_tables, *self._rope)
+        slots, rotations = rowwise.locate(positions, tables, self.page_tables, self._rope)
         return CudaMetadata(positions, slots, rotations, work_lists)
 
     def _places(self, lengths: list[int]) -> list[slice]:

@@ -11,11 +11,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.config.decoder import SWIGLU_ALPHA
+from engine_core.config.activation import SILU, Activation
+from engine_core.config.decoder import LEAST_TOTAL
 from engine_core.config.model import ModelConfig
 from engine_core.kv_cache.kv_pool import KvPool
 from engine_core.kv_cache.page_tables import TableWrite
-from engine_core.ops.interface import Expert, Experts, ForwardBatch, Matrix, Metadata, Segment
+from engine_core.ops.interface import (
+    Expert,
+    Experts,
+    ForwardBatch,
+    Matrix,
+    Metadata,
+    Routing,
+    Segment,
+)
 from engine_core.ops.reference.metadata import locate_rows
 from engine_core.ops.rope import Rotations
 from engine_core.quantization.base import LinearMethod, Projection, shared_method
@@ -42,6 +51,11 @@ class PlainMatrix(NamedTuple):
     gated: bool
 
 
+class PlainExperts(NamedTuple):
+    matrices: dict[int, tuple[Matrix, Matrix]]  # Each own expert has its gated one, and `down`.
+    routing: Routing
+
+
 class Ops:
     """A tuned backend is a subclass, and whatever it does not override runs as it is here."""
 
@@ -52,13 +66,13 @@ class Ops:
         """`config` has the widths of this shard."""
         self._config, self._pool, self._device = config, pool, pool.tensor.device
         self._dtype = torch.float32 if self._device.type == "cpu" else pool.tensor.dtype
-        self._rotations = Rotations(config.rope, config.head_dim, self._device)
+        self._rotations = Rotations(config, self._device)
         self._page_tables: dict[int, list[int]] = defaultdict(list)
 
     def matrix(self, *parts: Projection, gated: bool = False, exact: bool = False) -> Matrix:
         """Packs a layer with the outputs of `parts` side by side, which share one linear method.
 
-        A `gated` layer has two parts, and its output is `silu(gate(x)) * up(x)`. With `exact`,
+        A `gated` layer has two parts, which the model's activation joins. With `exact`,
         unquantized weights must be multiplied as floats.
         """
         pieces = [
@@ -70,21 +84,24 @@ class Ops:
         bias = torch.cat([self.activations(each) for each in biases])
         return PlainMatrix(shared_method(parts), pieces, bias, gated)
 
-    def experts(self, experts: list[Expert], own: range) -> Experts:
+    def router(self, part: Projection) -> Matrix:
+        """Packs the matrix that `scores` takes."""
+        return self.matrix(part, exact=True)
+
+    def experts(self, experts: list[Expert], own: range, routing: Routing) -> Experts:
         """Packs this shard's experts. `own` has their indices among all of the layer's."""
-        assert self._config.experts
-        is_silu = self._config.experts.swiglu_limit is None  # A gated matrix applies only SiLU.
-        return {
-            index: (
-                [self.matrix(gate, up, gated=True)] if is_silu else [*map(self.matrix, (gate, up))],
-                self.matrix(down),
-            )
-            for index, (gate, up, down) in zip(own, experts, strict=True)
-        }
+        pairs = (
+            (self.matrix(gate, up, gated=True), self.matrix(down)) for gate, up, down in experts
+        )
+        return PlainExperts(dict(zip(own, pairs, strict=True)), routing)
 
     def activations(self, values: Tensor) -> Tensor:
         """Returns a copy of `values` on the device, in the type of activations."""
         return self.empty(*values.shape).copy_(values)
+
+    def floats(self, values: Tensor) -> Tensor:
+        """Returns a copy of `values` on the device, in fp32."""
+        return values.to(self._device, torch.float32, copy=True)
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self._dtype, device=self._device)
@@ -133,8 +150,10 @@ class Ops:
         return out
 
     @operation
-    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        out.copy_(functional.rms_norm(x, weight.shape, weight, self._config.norm_eps))
+    def rms_norm(self, x: Tensor, weight: Tensor, out: Tensor, kept: float = 0.0) -> None:
+        """Writes the normed `x`, plus `kept` times what `out` held. `x` may be `out`."""
+        normed = self._normed(x, weight)
+        out.copy_(normed.add_(out, alpha=kept) if kept else normed)
 
     @operation
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False) -> None:
@@ -142,9 +161,15 @@ class Ops:
         weights = (matrix.method.dequantize(piece).to(x.dtype) for piece in matrix.pieces)
         product = torch.cat([x @ weight.T for weight in weights], 1) + matrix.bias
         if matrix.gated:
-            gate, up = product.chunk(2, 1)
-            product = functional.silu(gate) * up
+            product = activate(self._config.activation, *product.chunk(2, 1))
         (out.add_ if add else out.copy_)(product)
+
+    def scores(self, x: Tensor, router: Matrix) -> Tensor:
+        """Returns each row's logit for each expert, which the next call may overwrite."""
+        assert self._config.experts
+        scores = self.scratch("scores", len(x), self._config.experts.count)
+        self.linear(x, router, scores)
+        return scores
 
     @operation
     def mix(self, x: Tensor, scores: Tensor, experts: Experts, out: Tensor, add: bool) -> None:
@@ -154,20 +179,19 @@ class Ops:
         """
         config = self._config.experts
         assert config
-        weights, chosen = scores.softmax(1).topk(config.chosen)
+        bias, scales = experts.routing
+        shares = scores.float().sigmoid() if config.sigmoid else scores.float().softmax(1)
+        chosen = (shares if bias is None else shares + bias).topk(config.chosen).indices
+        weights = shares.gather(1, chosen)
         if config.normalized:
-            weights /= weights.sum(1, keepdim=True)
-        mixed = torch.zeros_like(x)
-        for index in sorted(set(chosen.flatten().tolist()).intersection(experts)):
-            gate_up, down = experts[index]
+            weights /= weights.sum(1, keepdim=True) + LEAST_TOTAL
+        weights *= config.scale if scales is None else config.scale * scales[chosen]
+        mixed = torch.zeros_like(x, dtype=torch.float32)
+        for index in sorted(set(chosen.flatten().tolist()).intersection(experts.matrices)):
+            gate_up, down = experts.matrices[index]
             rows, choices = (chosen == index).nonzero(as_tuple=True)
-            inputs, products = x[rows], x.new_empty(len(gate_up), len(rows), config.inner_size)
-            for matrix, product in zip(gate_up, products, strict=True):
-                self.linear(inputs, matrix, product)
-            gated = products[0]
-            if limit := config.swiglu_limit:
-                gate, up = products[0].clamp(max=limit), products[1].clamp(-limit, limit)
-                gated = gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
+            inputs, gated = x[rows], x.new_empty(len(rows), config.inner_size)
+            self.linear(inputs, gate_up, gated)
             outputs = torch.empty_like(inputs)
             self.linear(gated, down, outputs)
             mixed.index_add_(0, rows, outputs * weights[rows, choices, None])
@@ -180,17 +204,23 @@ class Ops:
         """Applies RoPE to Q in place and to K, and writes K and V to the pool.
 
         `head_norms` is [2, head_dim]: the weights of an RMS norm of each head of Q and of K.
+        Q also takes whatever the model's softmax scales it by, beyond `head_dim ** -0.5`.
         """
         queries, keys, values = self._split_heads(qkv, layer)
-        cos, sin = metadata.rotations[:, None].chunk(2, -1)
+        first, pairs, query_scale = self._rotations.of_layer[layer]
+        rotations = metadata.rotations[:, None]
+        cos, sin = (rotations.narrow(-1, first + i * self._rotations.angles, pairs) for i in (0, 1))
         for index, heads in enumerate((queries, keys)):
             if head_norms is not None:
-                norm = head_norms[index]
-                heads.copy_(functional.rms_norm(heads, norm.shape, norm, self._config.norm_eps))
-            low, high = heads.chunk(2, -1)
-            heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+                heads.copy_(self._normed(heads, head_norms[index]))
+            turning = heads[..., : 2 * pairs]
+            low, high = turning[..., :pairs], turning[..., pairs:]
+            turning.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+        queries *= query_scale * rotations[..., -1:] if self._rotations.growth else query_scale
         if self._config.cache_specs[layer].source is not None:
             return
+        if self._config.value_norm:
+            values = self._normed(values, None)
         slots = metadata.slots[self._pool.group_of[layer] :: len(self._pool.groups)]
         places = slots // PAGE_TOKENS, slots % PAGE_TOKENS
         caches, scales = self._pool.keys_and_values(layer), self._pool.scales(layer).tolist()
@@ -231,8 +261,21 @@ class Ops:
         """Returns the segments that stored a key or value which the pool's type cannot hold."""
         return {metadata.owners[row] for (row,) in metadata.overflowed.nonzero().tolist()}
 
+    def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        weight = None if weight is None else weight.float()
+        return functional.rms_norm(x.float(), x.shape[-1:], weight, self._config.norm_eps)
+
     def _split_heads(self, qkv: Tensor, layer: int) -> tuple[Tensor, ...]:
         """Returns views of Q, K and V, each of [rows, heads, head_dim]."""
         spec = self._config.cache_specs[layer]
         heads = [self._config.heads, spec.stored_heads, spec.stored_heads]
         return qkv.view(len(qkv), -1, spec.head_dim).split_with_sizes(heads, 1)
+
+
+def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if activation == SILU:
+        return functional.silu(gate) * up
+    slope, cubic, limit = activation
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    return gate * (gate * (slope + cubic * gate * gate)).sigmoid() * up

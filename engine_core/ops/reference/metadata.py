@@ -15,7 +15,7 @@ class AttentionMetadata:
     sequences: list[tuple[list[int], int, int]]  # Each is a segment, with its pages for its table.
     owners: list[int]  # Each row has the index of its segment.
     slots: Tensor  # For each row and cache group, this has page * PAGE_TOKENS + its place there.
-    rotations: Tensor  # Each row has the cosines and then the sines of its RoPE angles.
+    rotations: Tensor  # Each row has what `Rotations.at` gives for its position.
     overflowed: Tensor  # A row has 1 once it has stored a value that the pool cannot hold.
 
 

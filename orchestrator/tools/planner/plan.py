@@ -5,9 +5,11 @@ import multiprocessing
 import os
 import shlex
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -93,16 +95,18 @@ def make_plan(question: Question, trace: list[Item]) -> PlanReport:
 
 def load_config(model: str, options: ModelOptions = _AS_PUBLISHED) -> ModelConfig:
     path = Path(model).expanduser()
+    # A plan may use the model's longest context, even where `serve` must be asked for it.
+    load = partial(ModelConfig.load, overrides=options.hf_overrides, max_model_len=sys.maxsize)
     if not path.is_file():
         found = fetch_model(model, weights=False, revision=options.revision)
-        return ModelConfig.load(found, overrides=options.hf_overrides)
+        return load(found)
     if options.revision:
         raise StartupError(
             f"The model {model} is a file, so it has no revision {options.revision}."
         )
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(read_json(path)))
-        return ModelConfig.load(Path(folder), overrides=options.hf_overrides)
+        return load(Path(folder))
 
 
 def fitting(items: list[Item], context: int) -> list[Item]:

@@ -49,15 +49,18 @@ def estimate(config: ModelConfig, name: str, tp_size: int = 1) -> Profile:
     # Unquantized, a weight is two bytes. In any format, it is two operations for each row.
     plain = replace(config, quantization=None, checkpoint_quantization=None)
     head = 2 * config.hidden_size * config.vocab_size
-    embeddings = 0 if config.tied_embeddings else head
     # A batch reads every expert, but a row is multiplied only by those that it chose.
-    step = LAUNCH_SECONDS + (config.weight_bytes - embeddings) / bandwidth
-    token = (plain.weight_bytes - embeddings - head - _unchosen_bytes(plain)) / (flops * MATMUL)
+    step = LAUNCH_SECONDS + (config.weight_bytes - config.lookup_bytes) / bandwidth
+    multiplied = plain.weight_bytes - plain.lookup_bytes - head - _unchosen_bytes(plain)
+    token = multiplied / (flops * MATMUL)
     costs = Costs(
         step=step,
         token=token,
         draw=head / (flops * MATMUL),
-        pair=4 * config.layers * config.heads * config.head_dim / (flops * ATTENTION),
+        pair=4
+        * config.heads
+        * sum(spec.head_dim for spec in config.cache_specs)
+        / (flops * ATTENTION),
         context=kv_bytes / bandwidth,
         copy=kv_bytes / (gpu.network_bytes_per_second * NETWORK * tp_size),
         chunk_tokens=GPU_CHUNK_TOKENS,

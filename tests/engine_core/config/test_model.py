@@ -108,7 +108,7 @@ def test_the_tokenizers_eos_counts_if_the_model_can_draw_it(load, tmp_path, file
 
 def test_attn_factor_multiplies_yarns_scale(load):
     config = load(QWEN2 | {"rope_scaling": {"type": "yarn", "factor": 4.0, "attn_factor": 0.5}})
-    assert Rotations(config.rope, 128).magnitude == pytest.approx(0.5 * 1.138629)
+    assert Rotations(config).magnitudes[0] == pytest.approx(0.5 * 1.138629)
 
 
 def test_keys_that_restate_the_family_are_accepted(load):

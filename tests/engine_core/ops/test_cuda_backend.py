@@ -24,7 +24,19 @@ def assert_near_oracle(gpu, folder, sequence, tokens):
 
 
 @pytest.mark.parametrize(
-    "variant", ["llama-biases", "qwen2-yarn", "qwen2-window", "qwen3-moe", "gpt-oss"]
+    "variant",
+    [
+        "llama-biases",
+        "qwen2-yarn",
+        "qwen2-window",
+        "qwen3-moe",
+        "gpt-oss",
+        "gemma3",
+        "glm4",
+        "granite-hybrid-no-rope",
+        "minimax-m2",
+        "ministral3",
+    ],
 )
 def test_each_family_matches_transformers(gpu, variant, tmp_path):
     family, overrides = VARIANTS[variant]

@@ -16,7 +16,7 @@ from engine_core.ops.cuda import linear, sampling
 from engine_core.ops.cuda.backend import CudaOps
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
-from engine_core.ops.interface import Expert
+from engine_core.ops.interface import Expert, Routing
 from engine_core.ops.reference.backend import Ops
 from engine_core.quantization.base import FLOATS, Projection
 from engine_core.quantization.grouped import MXFP4
@@ -185,13 +185,15 @@ def test_routing_and_the_grouped_products_skip_other_shards_experts(make_ops, fa
     ops, reference, _ = make_ops(family, num_experts_per_tok=3, **widths)
     shapes = [(96, 160), (96, 160), (160, 96)]
     experts = [Expert(*(random_projection(ops, *s, form) for s in shapes)) for _ in range(3)]
-    stacked = ops.experts(experts, range(2, 5))
+    stacked = ops.experts(experts, range(2, 5), Routing())
     x, out = noise(ops, rows + 1, 160), noise(ops, rows + 1, 160)
     scores = ops.activations(torch.rand(rows + 1, 6).argsort(1) / 2.0)
     scores[:, 2] += 5  # every row chooses this one
     x[-1] = scores[-1] = math.nan  # which must harm no other row
     expected = plain(out).clone()
-    reference.mix(plain(x), plain(scores), reference.experts(experts, range(2, 5)), expected, True)
+    reference.mix(
+        plain(x), plain(scores), reference.experts(experts, range(2, 5), Routing()), expected, True
+    )
     ops.mix(x, scores, stacked, out.clone(), False)  # which must leave nothing for the next call
     ops.mix(x, scores, stacked, out, True)
     tolerance = 0.06 if form == "mxfp4" or out.dtype == torch.bfloat16 else 0.01
