@@ -14,7 +14,7 @@ EVERY_PAGE = 1 << 40
 
 
 class CacheGroups(msgspec.Struct, array_like=True, frozen=True, dict=True):
-    """Groups with full attention come first."""
+    """A rank's cache groups, of which those with full attention come first."""
 
     # In each group, a query sees this many pages before its own.
     behind: tuple[int, ...] = (EVERY_PAGE,)

@@ -50,8 +50,8 @@ def test_a_seed_replays_exactly():
 
 BUGS = {
     "an abort frees pages under a copy": [
-        (Receiver._advance, "self._pages.hold(targets)", "pass"),
-        (Receiver.on_copied, "self._pages.release(copy.targets)", "pass"),
+        (Receiver._advance, "self.pages.hold(targets)", "pass"),
+        (Receiver.on_copied, "self.pages.release(copy.targets)", "pass"),
     ],
     "an abort frees pages under a step": [
         (Rank._drop, "self._steps[-1].held += sequence.pages", "self.pages.release(sequence.pages)")
@@ -66,7 +66,7 @@ BUGS = {
         (
             Receiver.pull,
             "self._advance(room, now)",
-            "self._pages.advance(sequence, len(sequence.tokens)); self._advance(room, now)",
+            "self.pages.advance(sequence, len(sequence.tokens)); self._advance(room, now)",
         )
     ],
     "forks write to a shared page": [(PagePool._is_private, "return self", "return True or self")],
@@ -119,5 +119,5 @@ def plant(monkeypatch, method, right, wrong):
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     for edit in BUGS[bug]:
         plant(monkeypatch, *edit)
-    with pytest.raises((AssertionError, IndexError)):  # a wrong count may run off its pages first
+    with pytest.raises((AssertionError, LookupError, ValueError)):  # it may run off its pages first
         simulate_many(FIRST_SEEDS.get(bug, 0), SEEDS)

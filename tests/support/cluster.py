@@ -72,6 +72,7 @@ async def cluster(
     *,
     disaggregate="always",
     kv_cache_tokens=2048,
+    context_length=None,
     pools=None,
     tenant_count=1,
     stops=None,
@@ -85,7 +86,7 @@ async def cluster(
         MailboxChannel("127.0.0.1", SECRET),
         disaggregate=disaggregate,
         targets=Targets(),
-        context_length=kv_cache_tokens,
+        context_length=context_length or kv_cache_tokens,
         expected_ranks=sum(pool.get("dp_size", 1) for pool in pools.values()),
         tenant_count=tenant_count,
     )

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,10 +19,13 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.models import MODELS, write_config
 from engine_core.batch import Batch, Span
+from engine_core.config.cache_spec import CacheSpec
 from engine_core.config.model import ModelConfig
 from engine_core.config.quantization import WeightFormat
 from engine_core.loading.weights import Checkpoint
 from engine_core.ops.cuda import device, graphs, linear, sampling, thresholds
+from engine_core.ops.cuda.backend import CudaOps
+from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.transfers import upload
 from engine_core.quantization.base import Projection
@@ -112,6 +116,18 @@ def launch_the_rest(model):
     model.pool.pull([0], [0], model.pool.page_bytes)
 
 
+def launch_unlike_layers(folder):
+    """Gemma 4's two shapes of attention, and a layer that only reads KV."""
+    config = ModelConfig.load(write_config(MODELS["Llama-3.1-8B"], folder, toy=False))
+    specs = CacheSpec(8, 256, 1024), CacheSpec(2, 512), CacheSpec(2, 512, source=1)
+    config = replace(config, heads=16, cache_specs=specs)
+    ops = CudaOps(config, GpuKvPool(specs, 8, MetaGpu(0)), 2)
+    metadata = ops.plan([(0, 0, 600), (1, 4999, 5000)])
+    for layer, spec in enumerate(specs):
+        qkv = ops.empty(601, (16 + 2 * spec.stored_heads) * spec.head_dim)
+        ops.attend(qkv, metadata, layer, ops.empty(601, 16 * spec.head_dim), None)
+
+
 def launch_quantized(ops):
     """The kinds of codes and scales that AWQ lacks, for few rows and for many."""
     for form in (
@@ -132,6 +148,7 @@ def main(capability, folder):
     for keys in MODELS.values():
         model = launch_model(keys, folder)
     launch_the_rest(model)
+    launch_unlike_layers(folder)
     launch_quantized(model.ops)
     awq = {"num_experts": 16, "quantization_config": {"quant_method": "awq"}}
     launch_model(MODELS["Qwen3-30B-A3B"] | awq, folder)

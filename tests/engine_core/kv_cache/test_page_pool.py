@@ -4,7 +4,9 @@ import pytest
 
 from engine_core.kv_cache.page_keys import extend_keys
 from engine_core.kv_cache.page_pool import PagePool
+from orchestrator.router.policy.prefix_index import PrefixIndex
 from tests.support.sequences import make_sequence
+from wire_protocol.cache_groups import CacheGroups
 
 
 def compute(table, tokens, **fields):
@@ -71,3 +73,65 @@ def test_counts_follow_any_history(seed):
         if rng.random() < 0.05:
             table.flush()
         assert table.counts().held == len({page for held in live for page in held.pages})
+
+
+def windowed(total, *windows):
+    return PagePool(total, "", groups=CacheGroups.of(windows, 16, step_tokens=16))
+
+
+def prefill(table, sequence):
+    assert table.admit(sequence, len(sequence.tokens) - 1, spare=0)
+    reused = sequence.computed
+    while sequence.computed < len(sequence.tokens):
+        assert table.reserved_tokens(sequence) > sequence.computed
+        table.advance(sequence, table.reserved_tokens(sequence))
+    return reused
+
+
+@pytest.mark.parametrize(
+    ("windows", "held"), [((33,), 3), ((None, 33), 43), ((None, 33, 33, 17), 48)]
+)
+def test_a_sequence_keeps_only_its_windows(windows, held):
+    table, sequence = windowed(64, *windows), make_sequence(range(630))
+    assert table.longest_tokens >= 630
+    prefill(table, sequence)
+    assert table.counts().held == held
+
+
+def test_a_prompt_finishes_though_a_follower_takes_its_prefix_and_every_other_page():
+    table, leader, follower = windowed(12, 33), make_sequence(range(999)), make_sequence(range(999))
+    assert table.admit(leader, 0, spare=0)
+    table.advance(leader, table.reserved_tokens(leader))
+    assert table.admit(follower, 998, spare=0) and follower.computed and not table.available
+    while leader.computed < 999:
+        assert table.reserved_tokens(leader) - leader.computed >= min(48, 999 - leader.computed)
+        table.advance(leader, table.reserved_tokens(leader))
+
+
+def test_a_handoff_reuses_a_prefix_whose_window_was_never_here():
+    table, first = windowed(99, None, 33), make_sequence(range(200))
+    assert table.admit_handoff(first, spare=0)
+    assert len(table.targets(first, 200)) == 13 + 3
+    table.arrive(first, 200)
+    second = make_sequence([*range(96), *range(104)])
+    assert table.lookup(second, 200) == []
+    assert table.admit_handoff(second, spare=0)
+    assert len(table.targets(second, 200)) == 7 + 3
+
+
+@pytest.mark.parametrize("windows", [(40,), (None, 40, 40), (None, 70, 17)])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_router_predicts_each_hit(windows, seed):
+    rng, table, index = random.Random(seed), windowed(30 * len(windows), *windows), PrefixIndex()
+    index.groups, hits = table.groups, 0
+    for _ in range(60):
+        opening = [rng.randrange(3)] * rng.choice([100, 160])
+        sequence = make_sequence(opening + rng.choices(range(9), k=rng.randrange(1, 150)))
+        usable = table.keys(sequence)[: (len(sequence.tokens) - 1) // 16]
+        predicted = index.depth("rank", usable, len(usable))
+        assert index.deepest(usable) == (predicted, {"rank": None} if predicted else {})
+        assert prefill(table, sequence) == 16 * predicted
+        table.release(sequence.pages)
+        index.update("rank", table.take_cache_changes())
+        hits += predicted > 0
+    assert 0 < hits < 55
