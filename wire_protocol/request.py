@@ -180,6 +180,7 @@ class TokenizedGenerateReqInput(WireRequest, tag=False, kw_only=True):
     tenant: str = ""  # the name of the key that sent it
     batch: int = 0  # shared by the prompts of one client request, and 0 for a lone prompt
     received_time: float = 0.0  # by the server's clock, as a client may set `created_time`
+    has_own_seed: bool = False  # the client gave `seed`, and the server did not just draw one
 
 
 BOOTSTRAP_FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
@@ -191,4 +192,5 @@ ROUTER_FIELDS = (
     "tenant",
     "batch",
     "received_time",
+    "has_own_seed",
 )

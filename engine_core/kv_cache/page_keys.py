@@ -20,7 +20,7 @@ def extend_keys(
     Each key is chained to the one before, so it covers the model, the salt and all earlier input.
     """
     for index in range(len(keys), len(tokens) // page_tokens):
-        parent = keys[-1] if keys else _root(request, fingerprint)
+        parent = keys[-1] if keys else root_key(request, fingerprint)
         start = index * page_tokens
         keys.append(page_key(parent, tokens[start : start + page_tokens], start, request))
     return keys
@@ -51,5 +51,5 @@ def scored_from(request: TokenizedGenerateReqInput, generated: int) -> int | Non
     return request.logprob_start_len if wanted else None
 
 
-def _root(request: TokenizedGenerateReqInput, fingerprint: str) -> bytes:
+def root_key(request: TokenizedGenerateReqInput, fingerprint: str) -> bytes:
     return blake2b(f"{fingerprint}{request.tenant}\0{request.cache_salt or ''}".encode()).digest()

@@ -63,6 +63,10 @@ class FittedCostModel(CostModel):
             borrowing = MEMORY * self.costs.borrowing + (1 - MEMORY) * gain
             self.costs = replace(self.costs, borrowing=borrowing)
             return
+        self.observe(work, seconds)
+
+    def observe(self, work: Work, seconds: float) -> None:
+        predicted = self.costs.of(work)
         moments = self._live[int(work.tokens > work.draws)]
         moments *= MEMORY
         moments += _moments(work, min(seconds, SURPRISE * predicted), predicted)

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import aiohttp
 import msgspec
-from aiohttp import web
 
 from orchestrator.router.channel import RankChannel
 from orchestrator.router.router import Router
@@ -33,6 +32,10 @@ class ListedWorker:
     role: Role
     url: str
     host: str
+    # These are known only to whoever started the worker.
+    pid: int | None = None
+    dp_size: int | None = None
+    max_streams: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Connection:
     channel: RankChannel
     model_name: str
     context_length: int
-    # The model whose config and tokenizer the dialects use. With None, requests only pass through.
+    # Twinpool's workers name their model. For another engine's, see `HttpBackend.take_tokens`.
     model: tuple[str, ModelOptions] | None = None
 
 
@@ -56,9 +59,12 @@ class Backend(ABC, Generic[Info]):
 
     name: ClassVar[str]  # As users see it.
 
-    def __init__(self, settings: RouteSettings, session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, settings: RouteSettings, session: aiohttp.ClientSession, roles: set[Role]
+    ) -> None:
         self.settings = settings
         self.session = session
+        self.roles = roles  # These are the pools that the router is to have.
 
     @abstractmethod
     async def identify(self, worker: ListedWorker) -> Info | None:
@@ -85,12 +91,12 @@ class Backend(ABC, Generic[Info]):
         `info` has passed `check`, or is None for a worker that is down or unfit.
         """
 
-    async def watch(self, worker: ListedWorker) -> None:
+    async def watch(self, router: Router, worker: ListedWorker) -> None:
         """Returns when the worker should be identified again. It may raise `UnfitWorker`."""
         await asyncio.sleep(POLL_SECONDS)
 
-    def add_routes(self, app: web.Application, router: Router) -> None:
-        """Adds the HTTP routes whose requests pass through to the workers, if there are any."""
+    def forget(self, worker: ListedWorker) -> None:
+        """Lets go of a worker that is no longer listed, after its last `update`."""
 
     async def ask(
         self, worker: ListedWorker, path: str, seconds: float = ASK_SECONDS

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
 import aiohttp
@@ -28,51 +28,97 @@ _Found = tuple[Backend[Any], Any]  # A worker's backend, and what the worker say
 
 
 class Discovery:
+    """Workers may be added and removed at any time, before `connect` or after it."""
+
     backend: Backend[Any]  # `connect` chooses it.
 
-    def __init__(self, settings: RouteSettings, session: aiohttp.ClientSession) -> None:
-        self._workers = listed_workers(settings)
-        self._roles = {worker.role for worker in self._workers}
-        self._backends = [backend(settings, session) for backend in BACKENDS]
+    def __init__(
+        self,
+        settings: RouteSettings,
+        session: aiohttp.ClientSession,
+        roles: set[Role],
+        backends: Sequence[type[Backend[Any]]] = BACKENDS,
+        least_workers: int = 0,
+    ) -> None:
+        """A start waits for a worker in each of `roles`, and for `least_workers` in all."""
+        self.roles = roles
+        self._least_workers = least_workers
+        self._backends = [backend(settings, session, roles) for backend in backends]
+        self._workers: dict[str, ListedWorker] = {}
         self._first_infos: dict[ListedWorker, Any] = {}
         self._ranks: dict[ListedWorker, int] = {}  # How many of each worker's take new requests.
+        self._supervising: tuple[Router, asyncio.TaskGroup] | None = None
+        self._tasks: dict[str, asyncio.Task[None]] = {}
 
     @property
     def missing(self) -> str:
         """The URLs of the workers that were not ready when `connect` last asked."""
-        return ", ".join(w.url for w in self._workers if w not in self._first_infos)
+        return ", ".join(w.url for w in self._workers.values() if w not in self._first_infos)
 
     @property
     def has_each_pool(self) -> bool:
-        return {worker.role for worker, ranks in self._ranks.items() if ranks} == self._roles
+        return self._suffice([worker for worker, ranks in self._ranks.items() if ranks])
 
-    async def connect(self, show: Callable[[str], None]) -> Connection:
-        """Waits until each listed pool has a ready worker. The others may follow at any time."""
+    def add(self, worker: ListedWorker) -> None:
+        """Replaces any worker with the same id."""
+        self.remove(worker.id)
+        self._workers[worker.id] = worker
+        self._start_supervising(worker)
+
+    def remove(self, name: str) -> None:
+        """Takes the worker for dead, if it is listed. Its requests continue elsewhere."""
+        if not (worker := self._workers.pop(name, None)):
+            return
+        self._first_infos.pop(worker, None)
+        if self._supervising:
+            self._tasks.pop(name).cancel()
+            self._update(self._supervising[0], worker, None)
+            self.backend.forget(worker)
+            del self._ranks[worker]
+
+    async def connect(self, show: Callable[[str], Awaitable[None]]) -> Connection:
+        """Waits until each pool has a ready worker. The others may follow at any time."""
         while True:
-            answers = await asyncio.gather(*map(self._identify, self._workers))
-            up = {w: found for w, found in zip(self._workers, answers, strict=True) if found}
+            workers = list(self._workers.values())
+            answers = zip(workers, await asyncio.gather(*map(self._identify, workers)), strict=True)
+            up = {w: found for w, found in answers if found and self._workers.get(w.id) is w}
             if up:
                 self.backend = next(iter(up.values()))[0]
             self._first_infos = {w: found[1] for w, found in up.items() if self._check(w, found)}
-            if {worker.role for worker in self._first_infos} == self._roles:
+            if self._suffice(self._first_infos):
                 break
-            show(f"Waiting for {self.missing}")
+            await show(f"Waiting for {self.missing or 'workers'}")
             await asyncio.sleep(SEARCH_SECONDS)
-        connection = self.backend.connect(self._workers, self._first_infos)
+        connection = self.backend.connect(list(self._workers.values()), self._first_infos)
         for worker, info in self._first_infos.items():
             self.backend.check(worker, info)
         return connection
 
     async def supervise(self, router: Router) -> None:
         """Runs until it is cancelled. Any worker may go down, restart or change meanwhile."""
-        await asyncio.gather(*(self._supervise(router, worker) for worker in self._workers))
+        async with asyncio.TaskGroup() as tasks:
+            self._supervising = router, tasks
+            try:
+                for worker in self._workers.values():
+                    self._start_supervising(worker)
+                await asyncio.Future()
+            finally:
+                self._supervising = None
+
+    def _suffice(self, workers: Collection[ListedWorker]) -> bool:
+        return {w.role for w in workers} >= self.roles and len(workers) >= self._least_workers
+
+    def _start_supervising(self, worker: ListedWorker) -> None:
+        if self._supervising:
+            router, tasks = self._supervising
+            self._update(router, worker, self._first_infos.get(worker))
+            self._tasks[worker.id] = tasks.create_task(self._supervise(router, worker))
 
     async def _supervise(self, router: Router, worker: ListedWorker) -> None:
         problem = None
-        self._update(router, worker, self._first_infos.get(worker))
         while True:
             try:
-                await self.backend.watch(worker)
+                await self.backend.watch(router, worker)
                 if found := await self._identify(worker):
                     self._check(worker, found)
                 self._update(router, worker, found and found[1])
@@ -82,6 +128,9 @@ class Discovery:
                 if str(unfit) != problem:
                     log.warning("%s", unfit)
                 problem = str(unfit)
+            except Exception:  # One worker's odd answer must not end the watch over the others.
+                log.exception("could not check %s", worker.url)
+                self._update(router, worker, None)
 
     def _update(self, router: Router, worker: ListedWorker, info: Any) -> None:
         self._ranks[worker] = self.backend.update(router, worker, info)
@@ -97,8 +146,9 @@ class Discovery:
             return None
         except msgspec.ValidationError:
             pass
-        *names, last = (backend.name for backend in BACKENDS)
-        raise UnfitWorker(f"{worker.url} is not a {', '.join(names)} or {last} worker.")
+        *names, last = (backend.name for backend in self._backends)
+        kinds = f"{', '.join(names)} or {last}" if names else last
+        raise UnfitWorker(f"{worker.url} is not a {kinds} worker.")
 
     def _check(self, worker: ListedWorker, found: _Found) -> bool:
         backend, info = found

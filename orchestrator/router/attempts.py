@@ -54,8 +54,9 @@ class Attempts:
             leg = dispatch.leg = Leg(
                 Phase.PREFILL, self._mint_room(prefill), prefill.group.bootstrap
             )
-            route.bootstrap_host, route.bootstrap_port = leg.bootstrap.host, leg.bootstrap.port
-            route.bootstrap_room = str(leg.room)
+            if self._fleet.traits.pulls_any_kv:  # Another engine's legs meet by its own means.
+                route.bootstrap_host, route.bootstrap_port = leg.bootstrap.host, leg.bootstrap.port
+                route.bootstrap_room = str(leg.room)
         for choice in choices:
             choice.attempt, past = attempt, choice.route
             choice.route = replace(route, attempts=past.attempts, preemptions=past.preemptions)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.router.fleet import RankView
-from wire_protocol.request import Address, Message
+from orchestrator.router.traits import OWN_ENGINE
+from wire_protocol.request import Address, Message, TokenizedGenerateReqInput
 
 Receive = Callable[[Message], None]
 OnHangup = Callable[[Address], None]
@@ -19,8 +20,8 @@ class RankChannel(ABC):
     """
 
     address: Address  # Ranks in other processes send their messages here, once it is open.
-    # If true, a rank runs only the phase of its role, so both pools must be up.
-    roles_are_fixed = False
+    traits = OWN_ENGINE
+    problem: str | None = None  # This says why a worker cannot serve, which stops a start.
 
     @abstractmethod
     def open(self, receive: Receive, on_hangup: OnHangup) -> None:
@@ -36,6 +37,10 @@ class RankChannel(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    def check(self, request: TokenizedGenerateReqInput) -> None:
+        """Raises a `RequestError` that names any field which these ranks would not honour."""
+        return
 
     def describe(self, rank: RankView) -> dict[str, Any]:
         """Returns the rank's entry in `/workers`."""

@@ -35,7 +35,7 @@ class Listener(Protocol):
     """
 
     def on_prompt(self, report: PromptReport) -> None:
-        """Takes the prompt's report, once and before any token."""
+        """Takes the prompt's report before any token, and again if its cached tokens change."""
 
     def on_token(self, choice: int, token: Token | None, finish: Finish | None) -> None:
         """Takes each position of a choice once, in order. `token` is None if none was asked for."""

@@ -12,6 +12,7 @@ import msgspec
 from orchestrator.router.policy.load import Load
 from orchestrator.router.policy.prefix_index import PrefixIndex
 from orchestrator.router.policy.targets import Targets
+from orchestrator.router.traits import OWN_ENGINE, EngineTraits
 from wire_protocol.costs import Costs
 from wire_protocol.outputs import StepOutput
 from wire_protocol.ranks import SILENCE_SECONDS, Heartbeat, PageCounts, PeerList, Role
@@ -138,8 +139,9 @@ class RankView:
 
 
 class Fleet:
-    def __init__(self, targets: Targets) -> None:
+    def __init__(self, targets: Targets, traits: EngineTraits = OWN_ENGINE) -> None:
         self.targets = targets
+        self.traits = traits
         self.groups: dict[str, Group] = {}
         self.prefixes: PrefixIndex[RankView] = PrefixIndex()
         self.serial = 0  # This numbers the latest peer lists.
@@ -274,7 +276,7 @@ class Fleet:
                 and rank.beat.peer_list >= rank.cache_asked
             ):
                 peer_list.wants_whole_cache, rank.cache_asked = True, self.serial
-            if rank not in self._linked:
+            if rank not in self._linked and self.traits.pulls_any_kv:
                 others = (other for other in alive.values() if other is not rank)
                 peer_list.probe = [other.peer for other in others if not rank.can_pull(other)]
                 peer_list.gone = [known for known in rank.beat.links if known not in alive]

@@ -38,7 +38,7 @@ class Job:
     round: int = 0  # This is its round in the fair queue.
     deadline: float = 0.0  # Its first tokens are due at this time.
     page_keys: list[bytes] = field(default_factory=list)  # These hash the pages of its prompt.
-    prompt_reported: bool = False
+    reported_by: str | None = None  # The listener has had the prompt report of this attempt.
     attempts_started: int = 0
     paired_leg: Leg | None = None  # It is set if another router sent the two legs apart.
 

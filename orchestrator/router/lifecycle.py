@@ -25,6 +25,7 @@ from orchestrator.router.policy.placement import Demand, Placement
 from orchestrator.router.policy.placer import Placer
 from orchestrator.router.policy.roles import RoleBalancer
 from orchestrator.router.policy.targets import Targets
+from orchestrator.router.traits import OWN_ENGINE, EngineTraits
 from wire_protocol.dispatch import Leg
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import (
@@ -70,8 +71,9 @@ class Lifecycle:
         send: Send,
         rng: random.Random,
         tenant_count: int = 1,
+        traits: EngineTraits = OWN_ENGINE,
     ) -> None:
-        self.fleet = Fleet(targets)
+        self.fleet = Fleet(targets, traits)
         self.placer = Placer(self.fleet, disaggregate, rng)
         self.roles = RoleBalancer(self.fleet)
         self.attempts = Attempts(self.fleet, send, rng)
@@ -181,11 +183,11 @@ class Lifecycle:
         self.placer.load_stats.take(now)
         self._start_deferred(now, thorough=True)
         self.roles.measure(now)
-        if self.placer.is_flexible:
+        if self.placer.is_flexible and self.fleet.traits.pulls_any_kv:
             self.roles.rebalance(now)
 
     def evacuate(self, group: Group, now: float) -> None:
-        """Moves each stream that decodes in `group` elsewhere, with its KV, if a rank can take it.
+        """Moves each stream that decodes in `group` elsewhere, if it can be continued there.
 
         Prompts under way are left to finish, and their streams move on a later call.
         """
@@ -225,8 +227,10 @@ class Lifecycle:
                 self.attempts.count_chunk(attempt, event.computed)
             case PromptReport():
                 self.attempts.count_prefilled(attempt)
-                if not job.prompt_reported:
-                    job.prompt_reported, job.record.cached_tokens = True, event.cached_tokens
+                # Another engine may give its count of cached tokens only at the end.
+                is_correction = event.cached_tokens != job.record.cached_tokens
+                if not job.reported_by or (is_correction and job.reported_by == attempt.rid):
+                    job.reported_by, job.record.cached_tokens = attempt.rid, event.cached_tokens
                     job.listener.on_prompt(event)
             case HandoffReport():
                 self.attempts.count_handed_off(attempt)
@@ -310,6 +314,9 @@ class Lifecycle:
     def _move(self, attempt: Attempt, choice: JobChoice, now: float) -> None:
         if len(choice.tokens) == len(attempt.request.output_ids):
             return
+        if not self.fleet.traits.pulls_any_kv:
+            self._move_without_kv(attempt.job, choice, now)
+            return
         # One choice goes ahead, so that the others find their shared prompt cached there.
         moves = [c.attempt for c in attempt.job.choices if c.attempt and c.attempt.dispatch.adopt]
         if moves and not any(move.handed_off for move in moves):
@@ -321,6 +328,14 @@ class Lifecycle:
             self.attempts.detach(choice, tell_ranks=False)
             placement = Placement(source, target, QueuedPrompt((attempt.request.priority, now)))
             self.attempts.launch(attempt.job, [choice], placement, now, adopt)
+
+    def _move_without_kv(self, job: Job, choice: JobChoice, now: float) -> None:
+        placement = self.fleet.traits.can_continue(job.request) and self.placer.place(
+            self._demand(job, [choice], job.deadline), now
+        )
+        if placement:
+            self.attempts.detach(choice, tell_ranks=True)
+            self.attempts.launch(job, [choice], placement, now)
 
     def _restart(
         self,

@@ -6,6 +6,7 @@ and matched by its bytes, and a rank is assumed to cache the latest prompts that
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 BYTES_PER_TOKEN, BLOCK_BYTES = 4, 256
 MATCHED_BYTES = 1 << 20
 REMEMBERED_BLOCKS = 16_384  # For each rank, this is about a million tokens.
+# An image takes some hundreds of tokens, however many bytes it has.
+_INLINE_FILE = re.compile(rb'(;base64,[^"]{2048})[^"]+')
 
 
 class Reservation(NamedTuple):
@@ -36,9 +39,9 @@ def reserve(
 ) -> Iterator[Reservation]:
     """Chooses ranks, and counts a request in their loads until the context ends.
 
-    A `whole` request runs both phases on a decode rank. Raises a 503 if a pool is down.
+    A `whole` request runs both phases on a decode rank. Raises a 503 if no ranks can take it.
     """
-    prompt = prompt[:MATCHED_BYTES]
+    prompt = _INLINE_FILE.sub(rb"\1", prompt)[:MATCHED_BYTES]
     tokens, keys = len(prompt) // BYTES_PER_TOKEN, _block_keys(prompt)
     request = TokenizedGenerateReqInput(
         sampling_params=SamplingParams(),
@@ -46,16 +49,19 @@ def reserve(
         data_parallel_rank=pins.decode,
     )
     demand = Demand(request, tokens, keys, 1, now, math.inf)
-    placement = None if whole else placer.place(demand, now)
-    chosen = placement.decode if placement else placer.place_decode(demand, now)
-    prefill = decode = _require(chosen, Role.DECODE)
+    placement = None if whole else placer.place_by_role(demand, now)
+    decode = placement.decode if placement else placer.place_decode(demand, now) if whole else None
+    if not decode:
+        down = [role for role in Role if not placer.fleet.pool(role, None)]
+        kind = f"{down[0]} worker" if len(down) == 1 else "worker"
+        raise RequestError(f"no {kind} is up to take this request", status=503)
+    prefill = placement.prefill if placement else decode
     with contextlib.ExitStack() as prefilling:
-        if not whole:
-            prefill = _require(placement.prefill if placement else None, Role.PREFILL)
-            assert placement
+        if placement:
+            _remember(placer.fleet, prefill, keys)
+        if placement and prefill is not decode:  # Only then does the router see a prefill end.
             prefill.load.add_prompt(placement.prompt)
             prefilling.callback(prefill.load.prompts.remove, placement.prompt)
-            _remember(placer.fleet, prefill, keys)
         placer.fleet.move_to_end(prefill, decode)
         decode.load.streams += 1
         decode.load.context += tokens
@@ -74,13 +80,6 @@ def _remember(fleet: Fleet, rank: RankView, keys: list[bytes]) -> None:
     while len(sent) > REMEMBERED_BLOCKS:
         changes[sent.popitem(last=False)[0]] = False
     fleet.prefixes.update(rank, changes)
-
-
-def _require(rank: RankView | None, role: Role) -> RankView:
-    """Refuses the placer's fallback to the other pool, whose workers cannot run this phase."""
-    if not rank or rank.group.role is not role:
-        raise RequestError(f"no {role} worker is up to take this request", status=503)
-    return rank
 
 
 def _block_keys(prompt: bytes) -> list[bytes]:

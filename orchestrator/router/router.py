@@ -58,8 +58,9 @@ class Router:
         self.context_length = context_length
         self.on_context_length: Callable[[int], None] | None = None
         self.closing = False
-        mode = "always" if channel.roles_are_fixed else disaggregate
-        self.lifecycle = Lifecycle(mode, targets, channel.send, random.Random(), tenant_count)
+        self.lifecycle = Lifecycle(
+            disaggregate, targets, channel.send, random.Random(), tenant_count, channel.traits
+        )
         self.fleet = self.lifecycle.fleet
         self._expected_ranks = expected_ranks
         self._started = False
@@ -82,7 +83,7 @@ class Router:
 
     @property
     def ready(self) -> bool:
-        roles = Role if self.channel.roles_are_fixed else [None]
+        roles = [None] if self.fleet.traits.does_both_phases else list(Role)
         return self._started and not self.closing and all(self.fleet.pool(r, None) for r in roles)
 
     @property
@@ -96,12 +97,12 @@ class Router:
 
     @property
     def problem(self) -> str | None:
-        """Names a pair of ranks between which no transport works."""
+        """Names a pair of ranks between which no transport works, or a worker that cannot serve."""
         for receiver, source in self._pairs():
             link = receiver.beat.links.get(source.peer.incarnation)
             if link and link.problem:
                 return f"{receiver.name} cannot read KV from {source.name}: {link.problem}"
-        return None
+        return self.channel.problem
 
     def expect_ranks(self, count: int) -> None:
         """Sets how many ranks must be up, and able to hand off, before the first request."""
@@ -116,6 +117,7 @@ class Router:
             self.lifecycle.fail(job, RequestError(reason, status=503))
 
     def check(self, request: TokenizedGenerateReqInput) -> None:
+        self.channel.check(request)
         self._check_limits(request)
         check_encodable(request)
 
@@ -206,7 +208,7 @@ class Router:
 
     def set_role(self, worker: str, role: Role) -> None:
         group = self._group(worker)
-        if self.channel.roles_are_fixed:
+        if not self.fleet.traits.pulls_any_kv:
             raise RequestError(f"{worker} is another engine's, and keeps its role", "role")
         group.role_is_fixed = True
         self.fleet.set_role(group, role)

@@ -12,6 +12,7 @@ import uvloop
 from aiohttp import web
 
 from engine_core.config.model import ModelConfig
+from orchestrator.api.core.other_model import OtherEngineModel
 from orchestrator.api.core.service import Service
 from orchestrator.api.engine_wire.link import engine_wire, handshake_address
 from orchestrator.api.http.access import Access
@@ -117,7 +118,7 @@ class Server(ABC, Generic[HttpSettings]):
         )
 
     def _service(
-        self, pools: Pools, folder: Path, config: ModelConfig, default_name: str
+        self, pools: Pools, folder: Path, config: ModelConfig | OtherEngineModel, default_name: str
     ) -> Service:
         name, *aliases = self._settings.served_model_name or [default_name]
         hosts, template = self._settings.image_hosts, self._chat_template
@@ -129,8 +130,12 @@ class Server(ABC, Generic[HttpSettings]):
     def _has_chat(self, folder: Path) -> bool:
         return "default" in load_chat_templates(folder, self._chat_template)
 
-    def _app(self, service: Service) -> web.Application:
+    def _app(
+        self, service: Service, extend: Callable[[web.Application], None] | None = None
+    ) -> web.Application:
         app = build_app(service, self._access)
+        if extend:
+            extend(app)
         observe(app, self._monitor, service.pools.workers)
         return app
 
@@ -170,7 +175,12 @@ class RouterServer(Server[RouterSettings]):
 
     @contextlib.asynccontextmanager
     async def _dialects(
-        self, router: Router, folder: Path, config: ModelConfig, default_name: str
+        self,
+        router: Router,
+        folder: Path,
+        config: ModelConfig | OtherEngineModel,
+        default_name: str,
+        extend: Callable[[web.Application], None] | None = None,
     ) -> AsyncIterator[None]:
         """Opens the router and every port. The body brings the ranks up, and its exit serves."""
         service = self._service(router, folder, config, default_name)
@@ -178,7 +188,7 @@ class RouterServer(Server[RouterSettings]):
         hub = None
         if self._settings.routers > 1:
             hub = Hub(router, service, folder, self._listener, self._settings, self._hf_overrides)
-        http = hub.open() if hub else self._http(self._app(service))
+        http = hub.open() if hub else self._http(self._app(service, extend))
         # The router closes first, so that clients are told why their requests ended.
         async with http, self._grpc(service), router:
             yield

@@ -58,6 +58,9 @@ class ChatFormat:
         for_tools = templates.get("tool_use", plain)
         native_tools = _native_format(for_tools)
         self.tool_format = native_tools or HERMES
+        self.has_unknown_tool_format = not native_tools and bool(
+            for_tools and "tools" in for_tools.variables
+        )
         self.is_harmony = self.tool_format is HARMONY
         self.thinking_tags = ThinkingTags.of_template(plain.source if plain else "")
         self.variables = plain.variables if plain else set()
@@ -72,6 +75,7 @@ class ChatFormat:
         self._image_marker = self._plain.traits.image_marker if self._plain and takes_images else ""
         added_ids = tokenizer.added_ids if tokenizer else {}
         self._has_thinking_tokens = all(tag in added_ids for tag in self.thinking_tags)
+        self.may_reason = self._has_thinking_tokens or self.is_harmony
 
     def render(self, conversation: Conversation) -> str:
         if not self._plain:

@@ -64,7 +64,8 @@ class MockWorker:
             found = self.describe().get(http.path)
             return web.Response(status=404) if found is None else web.json_response(found)
         body = await http.json()
-        self.bodies.append(body)
+        if not http.headers.get("X-Request-Id", "").startswith("probe-"):
+            self.bodies.append(body)
         if http.path in ("/flush_cache", "/abort_request"):
             return web.Response(text="Done")
         self.open += 1
@@ -176,16 +177,22 @@ class MockSglang(MockWorker):
 class MockVllm(MockWorker):
     owner = "vllm"
 
+    async def _generate(self, http, body, fault):
+        if body.get("max_tokens", 0) >= 2**31 - 1:  # This frees the KV that the body names.
+            return web.json_response({"error": {"message": "too long"}}, status=400)
+        return await super()._generate(http, body, fault)
+
     async def hand_off(self, http, body):
         assert http.path != "/generate" and not _is_batch(body), "one prompt, in OpenAI's shape"
         params, name = body.get("kv_transfer_params"), http.headers["X-Request-Id"]
-        if self.role == "decode":
+        if self.role == "decode" or params is None:
             assert params is None or params == self.shared.pop(name, None), "not what was offered"
             return {"from_worker": body.get("from_client"), "pulled": params is not None}
         assert params["do_remote_decode"] and not params["do_remote_prefill"], "nothing is held"
         assert params["remote_host"] is None, "the client chose a host"
         assert body["max_tokens"] == body.get("max_completion_tokens", 1) == 1, "too long"
-        assert not body["stream"] and not {"stream_options", "min_tokens"} & set(body), "streamed"
+        assert not body["stream"] and "stream_options" not in body, "streamed"
+        assert body.get("min_tokens", 0) <= 1, "min_tokens is too large"
         assert name not in self.shared, "an id was reused"
         self.shared[name] = {"do_remote_prefill": True, "remote_block_ids": [[1]], "newer": 2**63}
         return {"kv_transfer_params": self.shared[name]}
@@ -224,3 +231,8 @@ async def _send(http, body, answers, fault=None):
             return response
     await response.write_eof(b"data: [DONE]\n\n")
     return response
+
+
+def toy_token(sequence, noise=0):
+    """The token that follows `sequence` in the mocks' model, which is never a special one."""
+    return 40 + hash((*sequence, noise)) % 50

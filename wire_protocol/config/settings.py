@@ -346,6 +346,10 @@ class RouteSettings(ClusterOptions, RouterOptions, ModelOptions):
     model: Annotated[
         Text | None, _doc("Where this host finds the tokenizer. By default, the workers' MODEL.")
     ] = None
+    pass_through: Annotated[
+        bool,
+        _doc("Never tokenize for SGLang or vLLM workers: pass every request through."),
+    ] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

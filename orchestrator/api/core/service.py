@@ -16,6 +16,7 @@ from orchestrator import tenants
 from orchestrator.api.core import validation
 from orchestrator.api.core.context_shift import ShiftingHandle, normalize_shift, refuse_unshiftable
 from orchestrator.api.core.generation import Generation, Sink
+from orchestrator.api.core.other_model import OtherEngineModel
 from orchestrator.api.core.output_budget import OutputBudget
 from orchestrator.api.core.sessions import Sessions
 from orchestrator.api.errors import check_size, check_token_ids, invalid
@@ -37,7 +38,7 @@ class Service:
         self,
         pools: Pools,
         folder: Path,
-        config: ModelConfig,
+        config: ModelConfig | OtherEngineModel,
         model_name: str,
         image_hosts: Sequence[str] = (),
         aliases: Sequence[str] = (),
@@ -218,4 +219,5 @@ def _without_router_fields(raw: TokenizedGenerateReqInput) -> TokenizedGenerateR
         **{name: getattr(blank, name) for name in ROUTER_FIELDS},
     )
     request.tenant, request.received_time = tenants.current().name, time.time()
+    request.has_own_seed = raw.sampling_params.seed is not None
     return request

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from engine_core.config.model import ModelConfig
 from engine_core.sampling.grammar_text import bounded_schema
 from orchestrator.api.core.chat.prepare import PreparedChat, prepare_chat
 from orchestrator.api.core.chat.request import ChatRequest, ToolChoice
@@ -90,6 +91,8 @@ async def read_turn(
         raise invalid("OutputFormat", f"cannot be {output_format} on this server")
 
     params = _read_sampling(send)
+    if not isinstance(service.config, ModelConfig):
+        _leave_defaults_to_engine(params)
     params.json_schema = _JSON if output_format == "Json" else None
     tools = _choose_tools(send, inference, level, toolbox)
     thinks = level == "ChainOfThought"
@@ -138,6 +141,18 @@ def _read_sampling(send: Any) -> SamplingParams:
     if params.seed is not None:
         params.seed %= 2**32
     return params
+
+
+def _leave_defaults_to_engine(params: SamplingParams) -> None:
+    """No other engine has Daisi's order of steps or its window, so their defaults give way.
+
+    Daisi's clients send the defaults as values, so only a window of another size is refused.
+    """
+    params.temperature_last, params.penalize_newline = False, True
+    if params.penalty_window == 0:
+        params.repetition_penalty, params.frequency_penalty, params.presence_penalty = 1.0, 0.0, 0.0
+    if params.penalty_window in (0, _SAMPLING["PenaltyCount"][1]):
+        params.penalty_window = None
 
 
 def _choose_tools(send: Any, inference: Inference, level: str, toolbox: Toolbox) -> list[Tool]:

@@ -23,9 +23,7 @@ def add_fleet_routes(app: web.Application, pools: Pools) -> None:
     tables = {Audience.PUBLIC: probes, Audience.TENANTS: routes, Audience.ADMIN: admin_routes}
     for audience, table in tables.items():
         defined = cast(list[web.RouteDef], table)
-        add_routes(
-            app, audience, (r for r in defined if r.handler not in (rooms, profile, flush_cache))
-        )
+        add_routes(app, audience, (r for r in defined if r.handler not in (rooms, profile)))
 
 
 @probes.get("/health")

@@ -3,12 +3,11 @@
 import asyncio
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
-from engine_core.config.inputs import NEEDS_VISION_EXTRA
-from engine_core.config.model import ModelConfig
+from engine_core.config.inputs import NEEDS_VISION_EXTRA, HookConfig, VisionConfig
 from engine_core.inputs.tiles import tiles_in
 from orchestrator.api.errors import check_free_form, check_size, invalid
 from orchestrator.api.multimodal.payload import normalize_images
@@ -28,10 +27,21 @@ def text_only(field: str) -> RequestError:
     return invalid(field, "has an image, but this model takes only text")
 
 
+class InputsConfig(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+    @property
+    def vision(self) -> VisionConfig | None: ...
+    @property
+    def input_hook(self) -> HookConfig | None: ...
+
+
 class ModelInputs:
     def __init__(
         self,
-        config: ModelConfig,
+        config: InputsConfig,
         tokenizer: Tokenizer,
         image_hosts: Sequence[str],
         running: Callable[[], Iterable[TokenizedGenerateReqInput]],

@@ -9,7 +9,7 @@ from orchestrator.backends.proxy.shapes import numbered
 from orchestrator.backends.proxy.upstream import Json
 from wire_protocol.config import limits
 
-GENERATE, COMPLETIONS = "/generate", "/v1/completions"
+GENERATE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
 # A lone prompt nests lists this deep. One level more makes it a batch.
 _PROMPT_DEPTHS = {"text": 0, "input_ids": 1, "input_embeds": 2}
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,11 +17,12 @@ from orchestrator.api.http.audiences import Audience, add_routes
 from orchestrator.api.http.body import read_body, read_object
 from orchestrator.api.http.responses import encode, json_response
 from orchestrator.api.http.routing_fields import take_rank
-from orchestrator.backends.proxy.channel import HttpWorker
-from orchestrator.backends.proxy.fan_out import COMPLETIONS, Part, batch_size, split
-from orchestrator.backends.proxy.handoff import HandoffProtocol, HttpHandoff
+from orchestrator.backends.proxy.channel import HttpChannel
+from orchestrator.backends.proxy.fan_out import Part, batch_size, split
+from orchestrator.backends.proxy.handoff import HandoffProtocol, HttpHandoff, prefixed
 from orchestrator.backends.proxy.reply import ClientLeft, JoinedReply
 from orchestrator.backends.proxy.upstream import Json, Refused, Unreachable, Upstream, together
+from orchestrator.backends.proxy.worker import HttpWorker
 from orchestrator.observability.record import Outcome
 from orchestrator.router.contract import Route
 from orchestrator.router.pass_through import Reservation, reserve
@@ -45,21 +46,26 @@ _PROMPT_KEYS = ("model", "cache_salt", "tools", "messages", "prompt", "text", "i
 class Gateway:
     protocol: HandoffProtocol
     router: Router
-    workers: Mapping[str, HttpWorker]
+    channel: HttpChannel
     session: aiohttp.ClientSession
+    paths: Sequence[str]  # The engine generates on these routes.
+    models: list[Json]
     open_parts: dict[Part, str] = field(default_factory=dict)  # Each maps to its tenant's name.
 
-    def add_routes(self, app: web.Application, models: list[Json]) -> None:
-        async def list_models(_: web.Request) -> web.Response:
-            return json_response({"object": "list", "data": models})
+    @property
+    def workers(self) -> Mapping[str, HttpWorker]:
+        return self.channel.workers
 
-        app.middlewares.append(_relay_refusals)
-        routes = [
-            web.get("/v1/models", list_models),
-            *(web.post(path, self.generate) for path in (COMPLETIONS, "/v1/chat/completions")),
-            *(web.post(path, self._ask_any_worker) for path in ("/tokenize", "/detokenize")),
-        ]
-        add_routes(app, Audience.TENANTS, routes)
+    def post_handlers(self) -> dict[str, Handler]:
+        tokenizing = dict.fromkeys(("/tokenize", "/detokenize"), self._ask_any_worker)
+        return {**dict.fromkeys(self.paths, self.generate), **tokenizing}
+
+    def add_routes(self, app: web.Application) -> None:
+        posts = (web.post(path, handler) for path, handler in self.post_handlers().items())
+        add_routes(app, Audience.TENANTS, [web.get("/v1/models", self.list_models), *posts])
+
+    async def list_models(self, _: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": self.models})
 
     async def generate(self, http: web.Request) -> web.StreamResponse:
         given, protocol, tenant = await read_object(http), self.protocol, tenants.current()
@@ -69,6 +75,8 @@ class Gateway:
         if tenant.among > 1:
             body.pop("priority", None)  # The engine would obey it across keys.
             body |= protocol.tenant_fields(Fields(dict(body)), tenant.name)
+        if epoch := self.channel.salts.epoch:
+            body["cache_salt"] = prefixed(epoch, Fields(body).take("cache_salt", str | list[str]))
         size = len(await read_body(http))
         parts = split(http.path, body, size, by_prompt=not protocol.hands_off_batches)
         choices = parts[0].samples * (batch_size(http.path, body) or 1)
@@ -96,7 +104,7 @@ class Gateway:
         """Posts `body` to the request's own path, on every worker that is up."""
         async with together() as calls:
             for worker in self.workers.values():
-                if worker.beats:
+                if worker.is_healthy:
                     calls.create_task(Upstream.of(self.session, http).send(worker, body))
 
     async def _ask_any_worker(self, http: web.Request) -> web.Response:
@@ -176,7 +184,7 @@ class Gateway:
 
 
 @web.middleware
-async def _relay_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def relay_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except Refused as refused:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from orchestrator.api.core.fields import Fields
-from orchestrator.backends.proxy.channel import HttpWorker
 from orchestrator.backends.proxy.upstream import Json, Receive, Upstream
+from orchestrator.backends.proxy.worker import HttpWorker
 from orchestrator.router.contract import Route
 from orchestrator.router.policy.pins import Pins
 
@@ -28,7 +28,7 @@ class HttpHandoff:
 
 class HandoffProtocol(ABC):
     # If true, the router chooses the DP ranks. Otherwise it passes on the client's pins unchecked.
-    reports_dp_size: ClassVar[bool]
+    reports_dp_size: bool
     # If true, one handoff can serve a batch of prompts. It never serves more than one sample.
     hands_off_batches: ClassVar[bool]
 
@@ -42,6 +42,10 @@ class HandoffProtocol(ABC):
 
         The engine sees only the router's key, so nothing else keeps tenants apart there.
         """
+
+    async def confirm_handoff(self, handoff: HttpHandoff, prefilled: Any) -> None:
+        """Raises a `RequestError` if a trial handoff was answered, although no KV moved."""
+        return
 
     def runs_whole(self, body: Json) -> bool:
         """Whether the request cannot be handed off, so that a decode worker runs both phases."""

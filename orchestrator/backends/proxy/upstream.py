@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from orchestrator.api.http.responses import encode
-from orchestrator.backends.proxy.channel import HttpWorker
+from orchestrator.backends.proxy.worker import HttpWorker
 from orchestrator.observability import request_ids
 from wire_protocol.errors import RequestError
 
@@ -28,6 +28,15 @@ class Refused(RequestError):
         # This message is logged, so it leaves out the worker's, which may quote the prompt.
         super().__init__(f"{worker.listed.id} answered with an error", status=status)
         self.body = body
+
+    @property
+    def reason(self) -> tuple[str, str | None]:
+        """The worker's message, and the field that it blames."""
+        error = self.body.get("error", self.body) if isinstance(self.body, dict) else self.body
+        if not isinstance(error, dict):
+            return str(error), None
+        field = error.get("param")
+        return str(error.get("message") or self.message), field if isinstance(field, str) else None
 
 
 class Unreachable(RequestError):
@@ -62,6 +71,13 @@ class Upstream:
         headers = {name: value for name, value in given.items() if value and value.isascii()}
         return cls(session, http.path, headers | {request_ids.HEADER: request_ids.log_name()})
 
+    @property
+    def request_id(self) -> str:
+        return self._headers[request_ids.HEADER]
+
+    def at(self, path: str) -> "Upstream":
+        return Upstream(self._session, path, self._headers)
+
     def with_headers(self, headers: Mapping[str, str]) -> "Upstream":
         return Upstream(self._session, self.path, {**self._headers, **headers})
 
@@ -83,6 +99,7 @@ class Upstream:
                 *lines, partial = partial.split(b"\n")
                 for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
                     if data == b"[DONE]":
+                        await response.content.read()  # This lets the connection be used again.
                         return None
                     await receive(_checked(worker, data))
         raise RequestError(f"{worker.listed.id} cut its stream short", status=502)

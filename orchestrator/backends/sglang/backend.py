@@ -13,15 +13,17 @@ from orchestrator.api.http.body import read_fields, read_object
 from orchestrator.api.http.responses import json_response
 from orchestrator.backends.base import ListedWorker, UnfitWorker
 from orchestrator.backends.proxy.backend import HttpBackend
-from orchestrator.backends.proxy.channel import HttpWorkerInfo
 from orchestrator.backends.proxy.fan_out import GENERATE, batch_size
 from orchestrator.backends.proxy.handoff import HttpHandoff, prefixed, scores_echo, unstreamed
 from orchestrator.backends.proxy.shapes import details, numbered, results
 from orchestrator.backends.proxy.upstream import Json, Refused, together
+from orchestrator.backends.proxy.worker import HttpWorkerInfo
+from orchestrator.backends.tokens.protocol import TokenCall, unsupported
 from orchestrator.observability import request_ids
 from orchestrator.router.attempts import mint_room
 from orchestrator.router.router import Router
 from wire_protocol.config.settings import Count, Port
+from wire_protocol.request import TokenizedGenerateReqInput
 from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 
 _PROMPT_SCORES = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
@@ -40,6 +42,8 @@ class ServerInfo(msgspec.Struct, frozen=True):
 
 class SglangBackend(HttpBackend):
     name, owners = "SGLang", ("sglang",)
+    flush_path = "/flush_cache"
+    passed_paths = (*HttpBackend.passed_paths, GENERATE)
     reports_dp_size = hands_off_batches = True
 
     async def identify(self, worker: ListedWorker) -> HttpWorkerInfo | None:
@@ -48,7 +52,7 @@ class SglangBackend(HttpBackend):
         given = await self.ask_object(worker, "/server_info")
         given = given or await self.ask_object(worker, "/get_server_info")
         own = msgspec.convert(given, ServerInfo)
-        return HttpWorkerInfo(info.models, (own.dp_size or 1) * (own.attn_dp_size or 1), own)
+        return info._replace(dp_size=(own.dp_size or 1) * (own.attn_dp_size or 1), server_info=own)
 
     def check(self, worker: ListedWorker, info: HttpWorkerInfo) -> bool:
         if info.server_info.disaggregation_mode not in (None, worker.role):
@@ -59,9 +63,16 @@ class SglangBackend(HttpBackend):
 
     def add_routes(self, app: web.Application, router: Router) -> None:
         super().add_routes(app, router)
-        routes = web.post(GENERATE, self.gateway.generate), web.post("/abort_request", self._abort)
-        add_routes(app, Audience.TENANTS, routes)
-        add_routes(app, Audience.ADMIN, [web.post("/flush_cache", self._flush_cache)])
+        add_routes(app, Audience.TENANTS, [web.post("/abort_request", self._abort)])
+
+    def check_request(self, request: TokenizedGenerateReqInput) -> None:
+        raise unsupported("input_ids")
+
+    async def generate(self, call: TokenCall) -> None:
+        raise unsupported("input_ids")
+
+    async def take_tokens(self, template: str | None) -> str | None:
+        return "SGLang's workers are not sent token ids."
 
     async def hand_off(self, handoff: HttpHandoff) -> None:
         upstream, prefill, decode = handoff.upstream, handoff.prefill, handoff.decode
@@ -114,12 +125,6 @@ class SglangBackend(HttpBackend):
         for rid in rids:
             await self.gateway.broadcast(http, {"rid": rid})
         return json_response({"status": "sent"})
-
-    async def _flush_cache(self, http: web.Request) -> web.Response:
-        fleet = self.gateway.router.fleet
-        for rank in fleet:
-            fleet.prefixes.forget(rank)
-        return await self._tell_every_worker(http)
 
     async def _tell_every_worker(self, http: web.Request) -> web.Response:
         await self.gateway.broadcast(http, await read_object(http) if http.body_exists else {})

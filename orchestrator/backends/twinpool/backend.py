@@ -20,9 +20,9 @@ from orchestrator.backends.twinpool.membership import (
 from orchestrator.router.fleet import State
 from orchestrator.router.router import Router
 from wire_protocol.config.settings import ModelOptions, RouteSettings
-from wire_protocol.errors import RequestError
+from wire_protocol.errors import RequestError, StartupError
 from wire_protocol.loopback import is_loopback
-from wire_protocol.ranks import PROTOCOL_VERSION, Claim
+from wire_protocol.ranks import PROTOCOL_VERSION, Claim, Role
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,10 @@ IGNORED_CLAIMS = 2  # This many in a row may just be on their way.
 class TwinpoolBackend(Backend[WorkerInfo]):
     name = "Twinpool"
 
-    def __init__(self, settings: RouteSettings, session: aiohttp.ClientSession) -> None:
-        super().__init__(settings, session)
+    def __init__(
+        self, settings: RouteSettings, session: aiohttp.ClientSession, roles: set[Role]
+    ) -> None:
+        super().__init__(settings, session, roles)
         self._incarnation = secrets.token_hex(8)
         self._fingerprint: str | None = None
         self._leaving: set[ListedWorker] = set()
@@ -68,6 +70,8 @@ class TwinpoolBackend(Backend[WorkerInfo]):
         self, listed: list[ListedWorker], ready: dict[ListedWorker, WorkerInfo]
     ) -> Connection:
         settings, infos = self.settings, list(ready.values())
+        if settings.pass_through:
+            raise StartupError("--pass-through is for SGLang or vLLM workers, not Twinpool's.")
         first, model = infos[0], settings.model or infos[0].model
         self._fingerprint = first.fingerprint
         options = ModelOptions(

@@ -137,7 +137,8 @@ class Candidates:
         """Returns the prompt's seconds, its cached tokens, and any rank to fetch those from."""
         costs, tokens, cached = rank.beat.costs, self.demand.tokens, self.cached_tokens(rank)
         seconds = costs.prompt(cached, tokens)
-        if cached < (remote := self._prefix_pages * rank.beat.page_tokens):
+        remote = self._prefix_pages * rank.beat.page_tokens
+        if cached < remote and self.fleet.traits.pulls_any_kv:
             # A fetch is a few messages as well as its bytes, so it must save more than a step.
             fetching = (
                 costs.step + rank.copy_seconds(remote - cached) + costs.prompt(remote, tokens)

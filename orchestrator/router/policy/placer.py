@@ -15,19 +15,39 @@ from wire_protocol.ranks import Role
 
 class Placer:
     def __init__(self, fleet: Fleet, disaggregate: str, rng: random.Random) -> None:
+        if not fleet.traits.does_both_phases:
+            disaggregate = "always"
         self.fleet = fleet
         self.hands_off = disaggregate != "never"
         self.is_flexible = disaggregate == "auto"
         self.load_stats = LoadStats(fleet, roles_are_kept=disaggregate == "always")
         self._candidates = partial(Candidates, fleet, self.load_stats, rng, disaggregate)
+        self._by_role = partial(Candidates, fleet, self.load_stats, rng, "always")
 
     def place(self, demand: Demand, now: float, colocate: bool = False) -> Placement | None:
         """Returns the best placement, or None if no rank that may take the request is up."""
-        candidates = self._candidates(demand, now, colocate)
-        return self._strategy(candidates)(candidates)
+        candidates = self._candidates(demand, now, colocate and self.fleet.traits.does_both_phases)
+        return self._fit_to_engine(candidates, self._strategy(candidates)(candidates))
+
+    def place_by_role(self, demand: Demand, now: float) -> Placement | None:
+        """Gives each phase to its own pool, or with that pool down to the other, if it is able."""
+        if not self.hands_off:
+            return self.place(demand, now)
+        candidates = self._by_role(demand, now)
+        return self._fit_to_engine(candidates, disaggregated.place(candidates))
 
     def place_decode(self, demand: Demand, now: float) -> RankView | None:
         return self._candidates(demand, now).decode_rank
+
+    def _fit_to_engine(
+        self, candidates: Candidates, placement: Placement | None
+    ) -> Placement | None:
+        traits = self.fleet.traits
+        if not traits.does_both_phases:
+            return placement if placement and placement.prefill is not placement.decode else None
+        if placement or traits.pulls_any_kv or candidates.pins.need_handoff:
+            return placement
+        return colocated.place(candidates)  # A pool is down, and the other cannot share its KV.
 
     def _strategy(self, candidates: Candidates) -> Strategy:
         if not self.is_flexible:

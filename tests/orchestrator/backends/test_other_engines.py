@@ -10,8 +10,8 @@ import pytest
 
 from orchestrator.backends.base import ListedWorker
 from orchestrator.backends.proxy import backend as http_backend
-from orchestrator.backends.proxy.channel import HttpWorkerInfo
 from orchestrator.backends.proxy.upstream import Unreachable, Upstream
+from orchestrator.backends.proxy.worker import HttpWorkerInfo
 from orchestrator.backends.vllm.backend import VllmBackend
 from orchestrator.router.policy.targets import Targets
 from orchestrator.router.router import Router
@@ -228,12 +228,21 @@ def test_workers_may_drain_die_and_return(vllm):
     vllm.decode[1].stop()
     assert {route_of(router)["decode_worker"] for _ in range(3)} == {"decode-0"}
     vllm.decode[0].stop()
-    wait_until(lambda: router.request("/ready")[0] == 503)
-    assert router.request(COMPLETIONS, {"prompt": "a"})[0] == 503
+    assert route_of(router)["decode_worker"].startswith("prefill")
     for each in vllm.decode:
         each.start()
     wait_until(lambda: all(rank["state"] == "ready" for rank in router.workers()))
     assert len({route_of(router)["decode_worker"] for _ in range(2)}) == 2
+
+
+def test_sglang_needs_both_pools(sglang):
+    router = sglang.router
+    sglang.prefill[0].stop()
+    wait_until(lambda: router.request("/ready")[0] == 503)
+    status, answer = router.request(COMPLETIONS, {"prompt": "a"})
+    assert status == 503 and "no prefill worker is up" in answer["error"]["message"]
+    sglang.prefill[0].start()
+    wait_until(lambda: router.request(COMPLETIONS, {"prompt": "a"})[0] == 200)
 
 
 def test_a_late_worker_is_listed_and_its_ranks_follow_its_size(loop, sglang):
@@ -266,12 +275,12 @@ def test_a_frozen_worker_loses_its_requests(monkeypatch):
         url, info = f"http://127.0.0.1:{port}", HttpWorkerInfo([{"id": "mock"}])
         listed = ListedWorker("decode-0", Role.DECODE, url, "127.0.0.1")
         async with aiohttp.ClientSession() as session:
-            backend = VllmBackend(RouteSettings(prefill=[url], decode=[url]), session)
+            backend = VllmBackend(RouteSettings(prefill=[url], decode=[url]), session, set(Role))
             channel = backend.connect([listed], {listed: info}).channel
             sizes = {"context_length": 1, "expected_ranks": 1}
             async with Router(channel, disaggregate="auto", targets=Targets(), **sizes) as router:
                 backend.update(router, listed, info)
-                watching = asyncio.create_task(backend.watch(listed))
+                watching = asyncio.create_task(backend.watch(router, listed))
                 with pytest.raises(Unreachable):
                     await Upstream(session, COMPLETIONS, {}).fetch(channel.workers[listed.id], {})
                 await watching
@@ -297,7 +306,7 @@ def test_workers_that_cannot_pair_are_refused_in_one_line(sglang, vllm):
         (vllm.prefill, vllm.decode, (), "Check --worker-key"),
         (vllm.prefill, vllm.decode, (*KEYS, "--advertise-host", "::1"), "needs Twinpool workers"),
         (vllm.prefill, vllm.decode, (*KEYS, "--routers", 2), "--routers needs Twinpool workers"),
-        ([], vllm.decode, KEYS, "only Twinpool's do both phases"),
+        ([], sglang.decode, KEYS, "cannot do both phases"),
         (vllm.prefill, vllm.prefill, KEYS, "is listed twice"),
     ):
         assert message in refusal("route", *pool_flags(prefill, decode), *options)
