@@ -14,6 +14,7 @@ from engine_core.ops.cpu.attention import AttentionJob, attention_task, merge_ta
 from engine_core.ops.cpu.jobs import JobTable, KernelJob, Recording
 from engine_core.ops.cpu.linear import FP16, INT8, INT16, QUANTIZED
 from engine_core.ops.cpu.metadata import CpuMetadata, HeadShape, with_runs
+from engine_core.ops.cpu.mixer import ExpertMixer, GroupedMatrices, PackedExperts
 from engine_core.ops.cpu.packing import PackedMatrix, Packer, address, suits_int16
 from engine_core.ops.cpu.products import BLOCK_INPUTS
 from engine_core.ops.cpu.rounding import RoundingJob, rounding_task
@@ -21,8 +22,8 @@ from engine_core.ops.cpu.rowwise import ROWS_PER_ITEM, NormJob, StoreJob, norm_t
 from engine_core.ops.cpu.target import HAS_FAST_INTEGERS
 from engine_core.ops.cpu.team import Team
 from engine_core.ops.cpu.tile import TILE_ROWS
-from engine_core.ops.interface import ForwardBatch, Matrix, Segment
-from engine_core.ops.reference.backend import Ops, PlainMatrix
+from engine_core.ops.interface import Expert, Experts, ForwardBatch, Matrix, Routing, Segment
+from engine_core.ops.reference.backend import Ops, PlainExperts, PlainMatrix
 from engine_core.quantization import rounded
 from engine_core.quantization.base import FLOATS, Projection, shared_method
 from engine_core.quantization.grouped import GroupedMethod
@@ -68,6 +69,8 @@ class CpuOps(Ops):
         self._layers = [_LayerCache.of(pool, layer) for layer in range(config.layers)]
         # Each is twice the last or more. None is freed, since recorded jobs may point into it.
         self._rounded = [self.empty(0)]
+        experts = config.experts
+        self._mixer = experts and ExpertMixer(experts, self.scratch, self._round, self._run)
 
     def matrix(self, *parts: Projection, gated: bool = False, exact: bool = False) -> Matrix:
         method = shared_method(parts)
@@ -81,6 +84,16 @@ class CpuOps(Ops):
         else:
             return super().matrix(*parts, gated=gated)
         return self._packer.pack(parts, kind, gated)
+
+    def experts(self, experts: list[Expert], own: range, routing: Routing) -> Experts:
+        plain = super().experts(experts, own, routing)
+        if any(isinstance(each, PlainMatrix) for each in plain.gate_ups + plain.downs):
+            return plain
+        activation = self._config.activation
+        gate_up, down = (
+            GroupedMatrices(each, activation) for each in (plain.gate_ups, plain.downs)
+        )
+        return PackedExperts(gate_up, down, own, routing)
 
     def scratch(self, name: str, rows: int, width: int) -> Tensor:
         """The same memory serves every pass, so that recordings can point into it."""
@@ -136,6 +149,11 @@ class CpuOps(Ops):
         inputs = self._round(x, matrix.depth) if matrix.takes_integers else (x.data_ptr(), 0)
         job = matrix.job(*inputs, out.data_ptr(), rows, add, self._config.activation)
         self._run(KernelJob(matrix.task, job, matrix.groups * -(-rows // TILE_ROWS)))
+
+    def mix(self, x: Tensor, scores: Tensor, experts: Experts, out: Tensor, add: bool) -> None:
+        assert self._mixer
+        mix = super().mix if isinstance(experts, PlainExperts) else self._mixer
+        mix(x, scores, experts, out, add)
 
     def rotate_and_store(
         self, qkv: Tensor, metadata: CpuMetadata, layer: int, head_norms: Tensor | None

@@ -78,7 +78,7 @@ def _fetch_and_add(builder: ir.IRBuilder, word: ir.Value, amount: ir.Value) -> i
 
 
 @instruction(types.void(INT, INTS, INT))
-def _call(builder: ir.IRBuilder, address: ir.Value, job: ir.Value, item: ir.Value) -> None:
+def call_task(builder: ir.IRBuilder, address: ir.Value, job: ir.Value, item: ir.Value) -> None:
     signature = ir.FunctionType(ir.VoidType(), [job.type, item.type])
     builder.call(builder.inttoptr(address, signature.as_pointer()), [job, item])
 
@@ -105,7 +105,7 @@ def _take_items(board: Any, own_seat: int) -> None:
             if left <= 0:
                 break
             job = _pointer(board[JOB])  # The job cannot change until we report `finished`.
-            _call(job[TASK], job + FIELDS, _end_of_seat(job[ITEMS], seat, board[SEATS]) - left)
+            call_task(job[TASK], job + FIELDS, _end_of_seat(job[ITEMS], seat, board[SEATS]) - left)
             finished += 1
         if finished:
             _fetch_and_add(board + FINISHED, finished)
@@ -120,7 +120,7 @@ def _lead(address: int, jobs: int, count: int, seats: int) -> None:
         items = job[ITEMS]
         if items == 1 or seats == 1:
             for item in range(items):
-                _call(job[TASK], job + FIELDS, item)
+                call_task(job[TASK], job + FIELDS, item)
             continue
         board[JOB], board[FINISHED] = job_address, 0
         for seat in range(seats):
