@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine_core.config.decoder import Family
-from engine_core.config.families.gemma import GEMMA3
+from engine_core.config.families.gemma import GEMMA3, GEMMA4, GEMMA4_UNIFIED
 from engine_core.config.families.glm import GLM4_MOE
 from engine_core.config.families.gpt_oss import GPT_OSS
 from engine_core.config.families.granite import GRANITES
@@ -17,7 +17,7 @@ from wire_protocol.errors import StartupError
 FAMILIES = {
     family.model_type: family
     for family in (
-        *(GEMMA3, GLM4_MOE, GPT_OSS, *GRANITES, LLAMA, MINIMAX_M2),
+        *(GEMMA3, GEMMA4, GEMMA4_UNIFIED, GLM4_MOE, GPT_OSS, *GRANITES, LLAMA, MINIMAX_M2),
         *(MINISTRAL3, MISTRAL, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, SMOLLM3),
     )
 }

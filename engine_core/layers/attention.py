@@ -23,6 +23,7 @@ class Attention:
         else:
             value = "k" if config.keys_as_values and not spec.window else "v"
             heads = [("q", config.heads), ("k", spec.kv_heads), (value, spec.kv_heads)]
+            heads = heads if spec.stored_heads else heads[:1]
             parts = [
                 column_parallel(scope / f"{x}_proj", n, dim, config.qkv_bias) for x, n in heads
             ]
@@ -32,7 +33,8 @@ class Attention:
         self._joint_norm = JointQkNorm(scope) if config.joint_qk_norm else None
         self._head_norms = self._sinks = None
         if config.qk_norm:
-            self._head_norms = torch.stack([(scope / f"{x}_norm").norm_weight(dim) for x in "qk"])
+            names = "q_norm", "k_norm" if spec.stored_heads else "q_norm"
+            self._head_norms = torch.stack([(scope / name).norm_weight(dim) for name in names])
         if config.sinks:
             sinks = scope.take("sinks", config.heads)
             self._sinks = ops.activations(sinks[scope.own_slice(config.heads)])

@@ -13,6 +13,7 @@ from engine_core.config.registry import FAMILIES
 from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.layers.block import Block, Norm
 from engine_core.layers.experts import MixtureOfExperts
+from engine_core.layers.layer_inputs import LayerInputEmbedding
 from engine_core.layers.linear import LINEAR_METHODS, load_projection
 from engine_core.layers.scope import Scope
 from engine_core.loading.weights import Checkpoint
@@ -51,6 +52,7 @@ class Decoder:
         if not process_groups.shard.leads:
             return
 
+        self._layer_inputs = LayerInputEmbedding(model) if config.layer_input_size else None
         shape = (config.vocab_size, config.hidden_size)
         name = "model.embed_tokens.weight"
         if config.tied_embeddings and name not in checkpoint and "lm_head.weight" in checkpoint:
@@ -72,7 +74,9 @@ class Decoder:
         if on_device:
             ids.index_copy_(0, *on_device)
         x = self._ops.embed(self._embeddings, ids)
-        return x if self._config.embedding_scale == 1 else x.mul_(self._config.embedding_scale)
+        if self._config.embedding_scale != 1:
+            x *= self._config.embedding_scale
+        return self._layer_inputs(ids, x) if self._layer_inputs else x
 
     def last_rows(self, segments: list[Segment], counts: list[int]) -> Tensor:
         """Returns the indices of the last `counts[i]` rows of each segment i."""
@@ -102,9 +106,7 @@ class Decoder:
 
         Returns the final hidden states of the `wanted` rows, or else of all.
         """
-        if self._config.input_scale != 1:
-            x = x * self._config.input_scale
-        batch = ForwardBatch(x, metadata, dp_rows, self._ops.scratch)
+        batch = self._batch(x, metadata, dp_rows)
         if wanted and len(dp_rows) == 1:  # No other rank counts on our rows, so we may drop some.
             self._ops.repeat(self._run_earlier, batch)
             batch.logits_indices = wanted
@@ -121,10 +123,10 @@ class Decoder:
 
     def serve_experts(self, nothing: Tensor, dp_rows: list[int]) -> None:
         """Runs only the experts, for the other ranks of a step in which this rank has no rows."""
-        batch = ForwardBatch(nothing, None, dp_rows, self._ops.scratch)
+        batch = self._batch(nothing, None, dp_rows)
         for block in self._blocks:
             if isinstance(block.sublayer, MixtureOfExperts):
-                block.sublayer(nothing, batch)
+                block.sublayer(batch.residual, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = hidden.new_empty(len(hidden), self._config.vocab_size)
@@ -133,6 +135,14 @@ class Decoder:
         if (scale := self._config.logit_scale / (cap or 1)) != 1:
             logits *= scale
         return logits.tanh_().mul_(cap) if cap else logits
+
+    def _batch(self, x: Tensor, metadata: Metadata, dp_rows: list[int]) -> ForwardBatch:
+        config, layer_inputs = self._config, None
+        if config.layer_input_size:
+            x, layer_inputs = x[:, : config.hidden_size].contiguous(), x[:, config.hidden_size :]
+        if config.input_scale != 1:
+            x = x * config.input_scale
+        return ForwardBatch(x, metadata, dp_rows, self._ops.scratch, layer_inputs)
 
 
 def _run_blocks(blocks: list[Block], batch: ForwardBatch) -> None:

@@ -45,6 +45,7 @@ class ForwardBatch:
     metadata: Metadata
     dp_rows: list[int]  # Each rank that shares our experts has this many rows.
     scratch: Callable[[str, int, int], Tensor]
+    layer_inputs: Tensor | None = None  # Each row has its per-layer embeddings, side by side.
     logits_indices: LogitsIndices | None = None
     _buffers: dict[tuple[str, int], Tensor] = field(default_factory=dict)
 
@@ -69,5 +70,7 @@ class ForwardBatch:
         assert self.logits_indices
         (rows, self.metadata), self.logits_indices = self.logits_indices, None
         self.residual = self.residual[rows]
+        if self.layer_inputs is not None:
+            self.layer_inputs = self.layer_inputs[rows]
         self._buffers = {key: buffer[: self.rows] for key, buffer in self._buffers.items()}
         return rows

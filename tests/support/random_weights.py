@@ -17,10 +17,15 @@ def random_weights(config, seed):
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
         weights.norm(f"{layer}.input_layernorm")
-        weights.attention(f"{layer}.self_attn")
+        weights.attention(f"{layer}.self_attn", index)
         weights.norm(f"{layer}.post_attention_layernorm")
         weights.feed_forward(layer, index)
     weights.norm("model.norm")
+    if size := config.get("hidden_size_per_layer_input"):
+        width = config["num_hidden_layers"] * size
+        weights.linear("model.embed_tokens_per_layer", config["vocab_size"], width, gain=2.0)
+        weights.linear("model.per_layer_model_projection", width, hidden)
+        weights.norm("model.per_layer_projection_norm", size)
     if not config["tie_word_embeddings"]:
         weights.linear("lm_head", config["vocab_size"], hidden, gain=2.0)
     dtype = getattr(torch, config["dtype"])
@@ -47,10 +52,14 @@ class _Weights(dict):
     def fuse(self, name, fused, *parts):
         self[f"{name}.{fused}.weight"] = torch.cat([self.pop(f"{name}.{x}.weight") for x in parts])
 
-    def attention(self, name):
+    def attention(self, name, index):
         config, family, hidden = self.config, self.family, self.hidden
         dim = config.get("head_dim") or hidden // config["num_attention_heads"]
-        queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
+        is_global = family.startswith("gemma4") and config["layer_types"][index] == "full_attention"
+        has_no_values = is_global and config["attention_k_eq_v"]
+        dim = config["global_head_dim"] if is_global else dim
+        kv_heads = config["num_global_key_value_heads" if has_no_values else "num_key_value_heads"]
+        queries, keys = config["num_attention_heads"] * dim, kv_heads * dim
         bias = config.get("attention_bias")
         self.linear(f"{name}.q_proj", queries, hidden, bias or family == "qwen2", gain=2.0)
         self.linear(f"{name}.k_proj", keys, hidden, bias or family == "qwen2")
@@ -64,6 +73,10 @@ class _Weights(dict):
         elif family.startswith(("qwen3", "gemma")) or config.get("use_qk_norm"):
             self.norm(f"{name}.q_norm", dim)
             self.norm(f"{name}.k_norm", dim)
+        if family.startswith("gemma4"):
+            self[f"{name}.q_norm.weight"] *= 2 / dim**0.5  # Its softmax has no scale of its own.
+        if has_no_values:
+            del self[f"{name}.v_proj.weight"]
 
     def feed_forward(self, layer, index):
         config, family, inner = self.config, self.family, self.config["intermediate_size"]
@@ -94,12 +107,32 @@ class _Weights(dict):
                 self.mlp(f"{layer}.shared_mlp", size, ["gate", "up", "output_linear"])
                 self.fuse(f"{layer}.shared_mlp", "input_linear", "gate", "up")
         else:
-            self.mlp(mlp, inner)
+            is_last = index >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
+            self.mlp(mlp, inner * (2 if is_last and config["use_double_wide_mlp"] else 1))
         if family == "phi3":
             self.fuse(mlp, "gate_up_proj", "gate_proj", "up_proj")
         elif family.startswith("gemma"):
             self.norm(f"{layer}.pre_feedforward_layernorm")
             self.norm(f"{layer}.post_feedforward_layernorm")
+        if family.startswith("gemma4"):
+            self.gemma4_additions(layer)
+
+    def gemma4_additions(self, layer):
+        config, hidden = self.config, self.hidden
+        self[f"{layer}.layer_scalar"] = 0.7 + 0.1 * self.noise(1)
+        if size := config.get("hidden_size_per_layer_input"):
+            self.linear(f"{layer}.per_layer_input_gate", size, hidden)
+            self.linear(f"{layer}.per_layer_projection", hidden, size)
+            self.norm(f"{layer}.post_per_layer_input_norm")
+        if config.get("enable_moe_block"):
+            count, size = config["num_experts"], config["moe_intermediate_size"]
+            self.stack(f"{layer}.experts.gate_up_proj", f"{layer}.experts.down_proj", count, size)
+            self.linear(f"{layer}.router.proj", count, hidden, gain=ROUTER_GAIN * hidden**0.5)
+            self[f"{layer}.router.scale"] = 1 + 0.2 * self.noise(hidden)
+            self[f"{layer}.router.per_expert_scale"] = 1 + 0.3 * self.noise(count)
+            for name in ("post_feedforward_layernorm_1", "post_feedforward_layernorm_2"):
+                self.norm(f"{layer}.{name}")
+            self.norm(f"{layer}.pre_feedforward_layernorm_2")
 
     def mlp(self, name, size, parts=None):
         gate, up, down = parts or ("gate_proj", "up_proj", "down_proj")

@@ -31,6 +31,21 @@ LONG_ROPE = {
 }
 VARIANTS = {
     "gemma3": ("gemma3_text", {"final_logit_softcapping": 4.0}),
+    "gemma4-dense": ("gemma4_unified_text", {}),
+    "gemma4-moe": ("gemma4_text", {}),
+    "gemma4-small": (
+        "gemma4_text",
+        {
+            "attention_k_eq_v": False,
+            "enable_moe_block": False,
+            "hidden_size_per_layer_input": 32,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+        },
+    ),
     "glm4": ("glm4_moe", {}),
     "gpt-oss": ("gpt_oss", {}),
     "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),

@@ -45,6 +45,24 @@ _GRANITE = {
     "rms_norm_eps": 0.05,  # large enough to matter
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_GEMMA4 = {
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 6.0,
+    "global_head_dim": 32,
+    "head_dim": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_global_key_value_heads": 1,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 50.0,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    },
+    "sliding_window": 12,
+}
 FAMILY_CONFIG = {
     "gemma3_text": {
         "head_dim": 32,
@@ -55,6 +73,15 @@ FAMILY_CONFIG = {
         "sliding_window": 12,
         "sliding_window_pattern": 2,
     },
+    "gemma4_text": {
+        **_GEMMA4,
+        "enable_moe_block": True,
+        "hidden_size_per_layer_input": 0,
+        "moe_intermediate_size": 40,
+        "num_experts": 5,
+        "top_k_experts": 3,
+    },
+    "gemma4_unified_text": _GEMMA4,
     "glm4_moe": {
         "attention_bias": True,
         "first_k_dense_replace": 1,

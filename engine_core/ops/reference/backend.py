@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine_core.batch import PAGE_TOKENS
-from engine_core.config.activation import SILU, Activation
+from engine_core.config.activation import GELU_TANH, SILU, Activation
 from engine_core.config.decoder import LEAST_TOTAL
 from engine_core.config.model import ModelConfig
 from engine_core.kv_cache.kv_pool import KvPool
@@ -52,7 +52,9 @@ class PlainMatrix(NamedTuple):
 
 
 class PlainExperts(NamedTuple):
-    matrices: dict[int, tuple[Matrix, Matrix]]  # Each own expert has its gated one, and `down`.
+    gate_ups: list[Matrix]
+    downs: list[Matrix]
+    own: range
     routing: Routing
 
 
@@ -90,10 +92,8 @@ class Ops:
 
     def experts(self, experts: list[Expert], own: range, routing: Routing) -> Experts:
         """Packs this shard's experts. `own` has their indices among all of the layer's."""
-        pairs = (
-            (self.matrix(gate, up, gated=True), self.matrix(down)) for gate, up, down in experts
-        )
-        return PlainExperts(dict(zip(own, pairs, strict=True)), routing)
+        gate_ups = [self.matrix(gate, up, gated=True) for gate, up, _ in experts]
+        return PlainExperts(gate_ups, [self.matrix(each.down) for each in experts], own, routing)
 
     def activations(self, values: Tensor) -> Tensor:
         """Returns a copy of `values` on the device, in the type of activations."""
@@ -142,7 +142,7 @@ class Ops:
         function(*arguments)
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
-        out = self.empty(len(token_ids), self._config.hidden_size)
+        out = self.empty(len(token_ids), table.method.inputs(table.pieces[0]))
         for index in set((token_ids // PIECE_OUTPUTS).tolist()):
             rows = token_ids // PIECE_OUTPUTS == index
             weights = table.method.dequantize(table.pieces[index])
@@ -187,8 +187,8 @@ class Ops:
             weights /= weights.sum(1, keepdim=True) + LEAST_TOTAL
         weights *= config.scale if scales is None else config.scale * scales[chosen]
         mixed = torch.zeros_like(x, dtype=torch.float32)
-        for index in sorted(set(chosen.flatten().tolist()).intersection(experts.matrices)):
-            gate_up, down = experts.matrices[index]
+        for index in sorted(set(chosen.flatten().tolist()).intersection(experts.own)):
+            gate_up, down = (each[index - experts.own.start] for each in experts[:2])
             rows, choices = (chosen == index).nonzero(as_tuple=True)
             inputs, gated = x[rows], x.new_empty(len(rows), config.inner_size)
             self.linear(inputs, gate_up, gated)
@@ -275,6 +275,8 @@ class Ops:
 def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
     if activation == SILU:
         return functional.silu(gate) * up
+    if activation == GELU_TANH:
+        return functional.gelu(gate, approximate="tanh") * up
     slope, cubic, limit = activation
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1

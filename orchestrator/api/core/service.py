@@ -190,6 +190,8 @@ class Service:
     ) -> None:
         text, request.input_text = request.input_text, None
         if request.input_embeds is not None:
+            if self.config.layer_input_size:
+                raise invalid("input_embeds", "cannot stand for this model's per-layer embeddings")
             if request.logprob_start_len != -1:
                 raise invalid("logprob_start_len", "cannot score input_embeds, which have no ids")
             digest = await asyncio.to_thread(
