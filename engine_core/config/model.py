@@ -130,7 +130,7 @@ class ModelConfig(DecoderConfig):
     def weight_bytes(self) -> int:
         """The size of the matrices in the formats in which they are held, and of a vision tower."""
         layers = sum(map(self._layer_bytes, range(self.layers)))
-        head = self.vocab_size * BYTES_PER_WEIGHT[self.vocabulary_format]
+        head: float = self.vocab_size * BYTES_PER_WEIGHT[self.vocabulary_format]
         if not self.tied_embeddings:
             head = self.vocab_size * self._bytes_per_weight("lm_head", self.vocabulary_format)
         tower = self.vision.weight_bytes if self.vision else 0
