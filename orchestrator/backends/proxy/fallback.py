@@ -13,6 +13,8 @@ from orchestrator.backends.proxy.gateway import Gateway
 from orchestrator.backends.proxy.tokenizer import WorkersModel
 from wire_protocol.errors import RequestError
 
+# With 502, a reply that the client has seen none of could not be continued, so it starts afresh.
+_ENGINE_MAY_ANSWER = (400, 404, 502)
 # The engine would refuse these too, but only once a prefill worker had read the prompt.
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "min_tokens")
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs")
@@ -32,7 +34,7 @@ def fall_back(gateway: Gateway, model: WorkersModel, foreign: Mapping[str, Any])
             try:
                 return await handler(request)
             except RequestError as error:
-                is_final = error.status not in (400, 404) or error.field in _LENGTH_FIELDS
+                is_final = error.status not in _ENGINE_MAY_ANSWER or error.field in _LENGTH_FIELDS
                 # A session's history is in the router, so the engine would answer without it.
                 if is_final or (await read_object(request)).get("session_params") is not None:
                     raise

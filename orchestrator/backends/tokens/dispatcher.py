@@ -60,6 +60,8 @@ class Dispatcher:
             tasks[choice].add_done_callback(partial(self._forget, attempt, choice))
 
     def abort(self, abort: Abort) -> None:
+        if unpaired := self._prefill_legs.pop(abort.rid, None):  # Its decode rank had just gone.
+            unpaired.rids.discard(abort.rid)
         for choice, task in self._running.get(abort.rid, {}).items():
             if abort.choice in (None, choice) and not task.cancelling():
                 task.cancel()

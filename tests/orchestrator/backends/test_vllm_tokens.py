@@ -202,6 +202,18 @@ def test_a_stream_that_cannot_be_continued_rightly_ends_in_an_error(pools, tempe
     assert len(tokens) == 4 and "regex keeps this request from" in last["error"]["message"]
 
 
+def test_an_unstreamed_reply_that_cannot_be_continued_starts_afresh(pools):
+    def has_tokens():
+        return pools.router.get("/overview")["requests"][0]["output_tokens"] == 4
+
+    pools.decode[0].pause_at = 5
+    with restarting(pools) as stop, ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(complete, pools.router, presence_penalty=1, temperature=1)
+        wait_until(lambda: pools.decode[0].calls and has_tokens())
+        stop()
+        assert len(answer.result()["token_ids"]) == 12
+
+
 def test_a_drain_waits_for_a_stream_with_state(pools):
     def begin_drain():
         thread.submit(pools.router.post, "/workers/decode-0/drain", {})
