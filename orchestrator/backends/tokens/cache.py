@@ -5,7 +5,7 @@ events, if it has any, add what other routers sent it, and remove what it has re
 """
 
 import base64
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -61,6 +61,8 @@ class CacheMirror:
         self._block_tokens = block_tokens
         self._pages: OrderedDict[bytes, None] = OrderedDict()  # The oldest comes first.
         self._blocks: dict[BlockHash, _Block] = {}
+        # Blocks that are longer than a page may differ only after it, and so both hold it.
+        self._holders = Counter[bytes]()
         self._group: int | None = None  # This group's layers attend to the whole prefix.
         self._changes: dict[bytes, bool] = {}
 
@@ -82,6 +84,7 @@ class CacheMirror:
     def apply(self, events: list[KvEvent], follows_gap: bool) -> None:
         if follows_gap:  # Their removal may have been missed. Their pages age like assumed ones.
             self._blocks.clear()
+            self._holders.clear()
         for event in events:
             if event.type == "AllBlocksCleared":
                 self.clear()
@@ -96,6 +99,7 @@ class CacheMirror:
         self._changes |= dict.fromkeys(self._pages, False)
         self._pages.clear()
         self._blocks.clear()
+        self._holders.clear()
 
     def _store(self, event: KvEvent) -> None:
         is_partial = event.kv_cache_spec_sliding_window or event.kv_cache_spec_kind == "mamba"
@@ -123,6 +127,7 @@ class CacheMirror:
                 known.copies += 1
             else:
                 self._blocks[block_hash] = _Block(key, tokens, start, end, tuple(added[count:]))
+                self._holders.update(added[count:])
         self._add(added)
 
     def _remove(self, hashes: list[BlockHash]) -> None:
@@ -133,8 +138,11 @@ class CacheMirror:
             if not block.copies:
                 del self._blocks[block_hash]
                 for key in block.pages:
-                    self._pages.pop(key, None)
-                    self._changes[key] = False
+                    self._holders[key] -= 1
+                    if not self._holders[key]:
+                        del self._holders[key]
+                        self._pages.pop(key, None)
+                        self._changes[key] = False
 
     def _add(self, keys: list[bytes]) -> None:
         for key in reversed(keys):  # In this order, a prefix outlives its continuations.

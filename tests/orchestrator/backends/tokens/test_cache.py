@@ -59,7 +59,9 @@ def test_the_mirror_follows_an_engines_cache_whatever_its_block_size(size):
         for tenant, tokens in prompts:
             hashes = blocks_of(tokens, salts.of(request_of(tenant)), size)
             cached = size * len(list(takewhile(engine.__contains__, hashes)))
-            assert mirror.cached_tokens(keys_of(tokens, tenant)) == cached - cached % PAGE_TOKENS
+            # It may count a page of a block that differs from the prompt's only after that page.
+            mirrored = mirror.cached_tokens(keys_of(tokens, tenant))
+            assert cached - cached % PAGE_TOKENS <= mirrored < cached + size
 
 
 def test_without_events_a_rank_is_taken_to_hold_the_latest_full_blocks():
