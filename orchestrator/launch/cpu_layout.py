@@ -1,6 +1,7 @@
 """Decides the groups on CPUs, each rank's cores, and the size of the KV pools. It does no I/O."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from engine_core.batch import PAGE_TOKENS
 from engine_core.config.model import ModelConfig
@@ -19,6 +20,7 @@ from orchestrator.launch.shapes import (
     asked_cpus,
     group_counts,
     group_shapes,
+    over_nodes,
     pool_roles,
     pool_shapes,
     total_shards,
@@ -33,31 +35,31 @@ RANK_OVERHEAD_BYTES = GIB // 4  # This holds Python, torch and one step's activa
 DEFAULT_POOL_BYTES = 4 * GIB
 DEFAULT_POOL_TOKENS = 65_536
 SMALLEST_POOL_TOKENS = 512
+# The size of another engine's weights is unknown, so its pool takes only this share of the memory.
+ENGINE_POOL_SHARE = 0.25
 
 
 def on_own_cpus(
     settings: ServeSettings,
-    config: ModelConfig,
+    config: ModelConfig | None,
     draft: ModelConfig | None,
     roles: Sequence[Role],
     machine: Machine,
 ) -> Layout:
     by_cores = int(min(len(machine.cores), machine.cpu_quota)) // CORES_PER_RANK
-    by_memory = machine.free_memory // (
-        config.weight_bytes + RANK_OVERHEAD_BYTES + DEFAULT_POOL_BYTES
-    )
+    rank_bytes = config and config.weight_bytes + RANK_OVERHEAD_BYTES + DEFAULT_POOL_BYTES
+    by_memory = machine.free_memory // rank_bytes if rank_bytes else 1
     pools = pool_shapes(settings, config, draft, roles)
     default = max(1, min(by_cores, by_memory) // total_shards(pools))
     shapes = group_shapes(group_counts(settings, pools, default))
     shards = total_shards(shapes)
     memory = dict.fromkeys(roles, machine.free_memory // shards)
-    tokens = _pool_tokens(settings, shapes, memory)
-    return build_layout(settings, config, shapes, _share_cpus(machine, shards), tokens)
+    return _on_cpus(settings, config, shapes, _share_cpus(machine, shards), memory)
 
 
 def on_cluster_cpus(
     settings: ServeSettings,
-    config: ModelConfig,
+    config: ModelConfig | None,
     draft: ModelConfig | None,
     nodes: Sequence[RayNode],
 ) -> Layout:
@@ -69,8 +71,26 @@ def on_cluster_cpus(
     }
     memory = {role: _shard_memory(settings, role, threads[role], nodes) for role in roles}
     shares = [CpuShare(threads[shape.role]) for shape in shapes for _ in range(shape.shards)]
-    tokens = _pool_tokens(settings, shapes, memory)
-    return build_layout(settings, config, shapes, shares, tokens)
+    if not config:
+        widest = {r: max((n.cpus for n in nodes if r in n.roles), default=0) for r in roles}
+        shapes = [over_nodes(s, widest[s.role] // threads[s.role]) for s in shapes]
+    return _on_cpus(settings, config, shapes, shares, memory)
+
+
+def _on_cpus(
+    settings: ServeSettings,
+    config: ModelConfig | None,
+    shapes: list[Shape],
+    shares: list[CpuShare],
+    memory: Mapping[Role, int | None],
+) -> Layout:
+    if config:
+        return build_layout(
+            settings, config, shapes, shares, _pool_tokens(settings, shapes, memory)
+        )
+    limits = [int(each * ENGINE_POOL_SHARE) for each in memory.values() if each]
+    layout = build_layout(settings, None, shapes, shares, None)
+    return replace(layout, kv_cache_bytes=min([DEFAULT_POOL_BYTES, *limits]))
 
 
 def _shard_memory(

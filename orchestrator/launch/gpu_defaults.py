@@ -12,6 +12,7 @@ from orchestrator.launch.shapes import (
     asked_tp_size,
     group_counts,
     group_shapes,
+    over_nodes,
     pool_shapes,
 )
 from wire_protocol.config.settings import ServeSettings
@@ -40,7 +41,7 @@ class _FreeGpus:
 
     def take(self, shape: Shape) -> bool:
         """Takes the GPUs for one group, or none if it does not fit."""
-        free, wanted, together = list(self._free), shape.shards, shape.shard.count
+        free, wanted, together = list(self._free), shape.shards, shape.together
         for index, host in enumerate(self._hosts):
             if shape.role in host.roles:
                 taken = min(wanted, free[index] // together * together)
@@ -51,13 +52,13 @@ class _FreeGpus:
         return not wanted
 
     def take_all(self, counts: dict[Shape, int]) -> bool:
-        widest_first = sorted(group_shapes(counts), key=lambda shape: -shape.shard.count)
+        widest_first = sorted(group_shapes(counts), key=lambda shape: -shape.together)
         return all(map(self.take, widest_first))
 
 
 def choose_shapes(
     settings: ServeSettings,
-    config: ModelConfig,
+    config: ModelConfig | None,
     draft: ModelConfig | None,
     roles: Sequence[Role],
     hosts: Sequence[GpuHost],
@@ -69,6 +70,12 @@ def choose_shapes(
     GPU, and with that unknown, nothing is split.
     """
     options = [pool_shapes(settings, config, draft, roles)]
+    if not config:
+
+        def room(role: Role) -> int:
+            return max((host.gpus for host in hosts if role in host.roles), default=0)
+
+        return [over_nodes(pool, room(pool.role)) for pool in options[0]]
     if not gpu_bytes:
         return options[0]
     for tp_size in range(2, max(host.gpus for host in hosts) + 1):
@@ -117,6 +124,7 @@ def _fewest_groups(settings: ServeSettings, pools: Sequence[Shape]) -> dict[Shap
             settings.prefill_dp_size,
             settings.prefill_tp_size,
             settings.prefill_cpus,
+            settings.prefill_engine_args,
             settings.pool_label,
         )
     )

@@ -25,7 +25,7 @@ THREADS_PER_GPU = 2  # One schedules, and one launches kernels.
 
 def on_own_gpus(
     settings: ServeSettings,
-    config: ModelConfig,
+    config: ModelConfig | None,
     draft: ModelConfig | None,
     roles: Sequence[Role],
     machine: Machine,
@@ -50,7 +50,7 @@ def on_own_gpus(
             f"has {len(cards)}. Lower --prefill, --decode, --dp-size or --tp-size.{hint}"
         )
     taken = cards[:needed]
-    weights = max(shape.shard.weight_bytes(config) for shape in shapes)
+    weights = max(shape.shard.weight_bytes(config) for shape in shapes) if config else 0
     if weights > (free := layout.gpus_per_shard * min(usable[card] for card in taken)):
         limited = f" under --gpu-memory-utilization {limit:g}" if limit < 1 else ""
         raise StartupError(
@@ -69,7 +69,7 @@ def on_own_gpus(
 
 def on_cluster_gpus(
     settings: ServeSettings,
-    config: ModelConfig,
+    config: ModelConfig | None,
     draft: ModelConfig | None,
     nodes: Sequence[RayNode],
 ) -> Layout:
@@ -104,7 +104,7 @@ def on_cluster_gpus(
 
 
 def _on_gpus(
-    settings: ServeSettings, config: ModelConfig, shapes: list[Shape], may_share: bool
+    settings: ServeSettings, config: ModelConfig | None, shapes: list[Shape], may_share: bool
 ) -> Layout:
     """With `may_share`, there is only one GPU, and two groups of one shard take half of it each."""
     shares = [CpuShare(_gpu_threads(settings, s.role)) for s in shapes for _ in range(s.shards)]

@@ -43,19 +43,19 @@ class Machine:
     gpus: tuple[Card, ...] = ()
 
 
-def detect_machine(root: Path = Path("/")) -> Machine:
+def detect_machine(root: Path = Path("/"), *, own_torch: bool = True) -> Machine:
     cgroups = list(_cgroups(root))
     return Machine(
         cores=physical_cores(os.sched_getaffinity(0), root),
         free_memory=int(min([psutil.virtual_memory().available, *map(_memory_left, cgroups)])),
         cpu_quota=min(map(_cpu_quota, cgroups), default=math.inf),
-        gpus=detect_gpus(),
+        gpus=detect_gpus(own_torch=own_torch),
     )
 
 
-def detect_gpus() -> tuple[Card, ...]:
-    """Finds the GPUs that torch could use, without importing it."""
-    if not shutil.which("nvidia-smi") or metadata.version("torch").endswith("+cpu"):
+def detect_gpus(*, own_torch: bool = True) -> tuple[Card, ...]:
+    """Finds the GPUs that torch could use, without importing it. Another engine has its own."""
+    if not shutil.which("nvidia-smi") or (own_torch and metadata.version("torch").endswith("+cpu")):
         return ()
     query = ["--query-gpu=uuid,memory.total,memory.free", "--format=csv,noheader,nounits"]
     listing = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True)

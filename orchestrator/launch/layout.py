@@ -27,6 +27,7 @@ class GroupLayout:
     ranks: tuple[CpuShare, ...]  # Each share is for all the shards of one rank.
     tp_size: int = 1
     gpus: tuple[str, ...] = ()  # There is one for each shard, unless Ray chooses them.
+    node_count: int = 1  # Another engine's group is split evenly over this many nodes.
 
     @property
     def shards(self) -> int:
@@ -37,7 +38,8 @@ class GroupLayout:
 class Layout:
     groups: tuple[GroupLayout, ...]
     kv_cache_tokens: int | None  # With None, each rank measures what its GPUs have room for.
-    context_length: int  # A smaller KV pool lowers this.
+    context_length: int  # A smaller KV pool lowers this. It is 0 if another engine will say.
+    kv_cache_bytes: int | None = None  # Another engine on CPUs gets this for each shard.
     shares_experts: bool = False
     gpus_per_shard: float = 0.0
     memory_share: float = 1.0  # All the shards on a GPU may use this share of it together.
@@ -63,24 +65,12 @@ class RayNode:
 
 def build_layout(
     settings: ServeSettings,
-    config: ModelConfig,
+    config: ModelConfig | None,
     shapes: list[Shape],
     shares: list[CpuShare],
     tokens: int | None,
 ) -> Layout:
     """Names the groups and deals out `shares`, of which there is one for each shard."""
-    wanted = settings.max_model_len
-    if wanted and wanted > config.max_positions:
-        raise StartupError(
-            f"--max-model-len {wanted} is more than the model's {config.max_positions} positions."
-        )
-    # With sliding windows a pool holds longer sequences, and each rank says how long.
-    longest = None if any(config.sliding_windows) else tokens
-    if wanted and longest and wanted > longest:
-        raise StartupError(
-            f"--max-model-len {wanted} does not fit in a KV pool of {tokens} tokens. "
-            "Lower it, or raise --kv-cache-tokens."
-        )
     unclaimed = iter(shares)
 
     def claim(shards: int) -> CpuShare:
@@ -92,15 +82,33 @@ def build_layout(
     for shape, count in Counter(shapes).items():
         for index in range(count):
             ranks = tuple(claim(shape.shard.tp_size) for _ in range(shape.dp_size))
+            name, tp_size = f"{shape.role}-{index}", shape.shard.tp_size
             groups.append(
-                GroupLayout(f"{shape.role}-{index}", shape.role, ranks, shape.shard.tp_size)
+                GroupLayout(name, shape.role, ranks, tp_size, node_count=shape.node_count)
             )
+    if not config:
+        return Layout(tuple(groups), None, context_length=0)
     return Layout(
         tuple(groups),
         tokens,
-        context_length=wanted or min(config.max_positions, longest or config.max_positions),
+        context_length=_context_length(settings.max_model_len, config, tokens),
         shares_experts=config.experts is not None,
     )
+
+
+def _context_length(wanted: int | None, config: ModelConfig, tokens: int | None) -> int:
+    if wanted and wanted > config.max_positions:
+        raise StartupError(
+            f"--max-model-len {wanted} is more than the model's {config.max_positions} positions."
+        )
+    # With sliding windows a pool holds longer sequences, and each rank says how long.
+    longest = None if any(config.sliding_windows) else tokens
+    if wanted and longest and wanted > longest:
+        raise StartupError(
+            f"--max-model-len {wanted} does not fit in a KV pool of {tokens} tokens. "
+            "Lower it, or raise --kv-cache-tokens."
+        )
+    return wanted or min(config.max_positions, longest or config.max_positions)
 
 
 def asked_tokens(settings: ServeSettings) -> int | None:

@@ -1,4 +1,7 @@
-"""Chooses the device, and lays the deployment out on it. It does no I/O."""
+"""Chooses the device, and lays the deployment out on it. It does no I/O.
+
+Here and below, a `config` of None means that another engine will read the model.
+"""
 
 from collections.abc import Sequence
 
@@ -16,7 +19,7 @@ from wire_protocol.ranks import Role
 
 def plan_machine(
     settings: ServeSettings,
-    config: ModelConfig,
+    config: ModelConfig | None,
     machine: Machine,
     roles: Sequence[Role] | None = None,
     draft: ModelConfig | None = None,
@@ -30,7 +33,7 @@ def plan_machine(
 
 def plan_cluster(
     settings: ServeSettings,
-    config: ModelConfig,
+    config: ModelConfig | None,
     nodes: Sequence[RayNode],
     draft: ModelConfig | None = None,
 ) -> Layout:
@@ -43,14 +46,15 @@ def plan_cluster(
     return on_cluster_cpus(settings, config, draft, nodes)
 
 
-def _uses_gpus(settings: ServeSettings, config: ModelConfig, present: int) -> bool:
+def _uses_gpus(settings: ServeSettings, config: ModelConfig | None, present: int) -> bool:
     """Chooses the device, and refuses the options that need the other one."""
     on_gpus = settings.device == "cuda" or (settings.device == "auto" and present > 0)
-    check_quantization(settings.quantization, on_gpus)
+    if config:
+        check_quantization(settings.quantization, on_gpus)
     if settings.gpu_memory_utilization and not on_gpus:
         raise StartupError(
             "--gpu-memory-utilization applies only to GPUs, and the model would run on CPUs. "
-            "Size the KV pool with --kv-cache-tokens instead."
+            f"Size the KV pool with {'--kv-cache-tokens' if config else '--engine-args'} instead."
         )
     if on_gpus and (settings.prefill_memory_gib or settings.decode_memory_gib):
         raise StartupError(

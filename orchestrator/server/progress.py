@@ -48,10 +48,14 @@ class Progress:
             parts = [_counted(count, noun) for noun, count in counts.items()]
             if (tp_size := groups[0].tp_size) > 1:
                 parts.append(f"TP {tp_size}")
+            if (node_count := groups[0].node_count) > 1:
+                parts.append(f"{node_count} nodes a group")
             self.say(f"{role.capitalize()} pool: {', '.join(parts)}")
         if layout.idle_gpus:
             idle = _counted(layout.idle_gpus, "GPU")
             self.say(f"{idle} will be idle, with this number and size of groups", style="yellow")
+        if not layout.context_length:  # Another engine logs the size of its own pool.
+            return
         if layout.kv_cache_tokens is None:
             self.say("KV cache: the GPU memory that the model leaves")
             return

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import secrets
+import shlex
 import site
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from pathlib import Path
 from orchestrator.launch.ray.connection import OBJECT_STORE_BYTES, PRIVATE_ENVIRONMENT
 from tests.deploy.processes import ROOT, running
 from tests.support.ports import free_ports
-from tests.support.server import wait_until
+from tests.support.server import START_SECONDS, Server, wait_until
 
 # `ray start --address` refuses to join a cluster that is kept on loopback.
 JOIN = """
@@ -71,6 +73,11 @@ class RayCluster:
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
+    def submit_engine(self, model, *options):
+        """Submits `serve` as the manual does, but with no config file."""
+        submit = documented("submit")
+        self.run([*submit[: submit.index("--config")], str(model), "--port", "0", *options])
+
     def job_log(self):
         logs = self._folder.glob("ray/session_latest/logs/job-driver-*.log")
         return "".join(log.read_text() for log in logs)
@@ -82,6 +89,18 @@ class RayCluster:
         wait_until(lambda: when_up in log.read_text() or process.poll() is not None, 120)
         assert process.poll() is None, log.read_text()
         return process
+
+
+def documented(verb):
+    manual = (ROOT / "docs/deployment.md").read_text().replace("\\\n", "")
+    return shlex.split(re.search(rf"^    (ray job {verb} .*)", manual, re.MULTILINE)[1])
+
+
+def ready_router(cluster):
+    router, ended = Server(None, None), r"Ready at (\S+)|\ntwinpool: |\nTraceback"
+    router.url = wait_until(lambda: re.search(ended, cluster.job_log()), START_SECONDS)[1]
+    assert router.url, "the job has failed"
+    return router
 
 
 @contextlib.contextmanager

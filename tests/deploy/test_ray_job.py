@@ -2,33 +2,20 @@
 
 import contextlib
 import re
-import shlex
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.deploy.processes import ROOT, note_family
-from tests.deploy.ray_cluster import ray_cluster
-from tests.support.server import START_SECONDS, Server, wait_until
+from tests.deploy.processes import note_family
+from tests.deploy.ray_cluster import documented, ray_cluster, ready_router
+from tests.support.server import START_SECONDS, wait_until
 from tests.support.streams import Stream
 from tests.support.tiny_models import make_tiny_model
 
 POOL_TOKENS = 1024
 OPTIONS = f"""--port 0 --transport tcp --disaggregate always --kv-cache-tokens {POOL_TOKENS}
     --gap-target 10 --max-decode 2 --scale-down-delay 1 --routers 2"""
-
-
-def documented(verb):
-    manual = (ROOT / "docs/deployment.md").read_text().replace("\\\n", "")
-    return shlex.split(re.search(rf"^    (ray job {verb} .*)", manual, re.MULTILINE)[1])
-
-
-def ready_router(cluster):
-    router, ended = Server(None, None), r"Ready at (\S+)|\ntwinpool: |Traceback"
-    router.url = wait_until(lambda: re.search(ended, cluster.job_log()), START_SECONDS)[1]
-    assert router.url, "the job has failed"
-    return router
 
 
 def request(prompt_tokens, output_tokens):

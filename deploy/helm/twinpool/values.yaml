@@ -3,13 +3,16 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 # cpu or cuda. With cuda, each group gets dpSize x tpSize GPUs.
 device: cpu
 gpuResource: nvidia.com/gpu
+# twinpool, vllm or sglang. Each has an image of its own. Give vLLM's or SGLang's flags as
+# options.engine-args, options.prefill-engine-args and options.decode-engine-args.
+engine: twinpool
 # Any other option of `twinpool serve`, such as {max-model-len: 8192, max-num-seqs: 128}.
 # Helm refuses one that the command does not know.
 options: {}
 
 image:
   repository: twinpool
-  tag: ""  # by default, the chart's appVersion and the device, as in 0.2.0-cpu
+  tag: ""  # by default, the chart's appVersion and the device, as in 0.2.0-cpu, or the engine
   pullPolicy: IfNotPresent
   pullSecrets: []  # names
   rayVersion: 2.61.0  # of the Ray in the image

@@ -19,12 +19,17 @@ from wire_protocol.ranks import Role
 
 Flags = dict[str, object]  # True is a flag with no value, and None leaves the flag out.
 
+NEED_OWN_RANKS = {
+    "routers": "It needs Twinpool's own engine",
+    "image_hosts": "The engine fetches images itself, so limit that in --engine-args",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineStart:
     """What one node runs of one group's engine."""
 
-    options: EngineOptions  # Its model is a hub name at a commit, or an absolute folder.
+    options: EngineOptions  # Its model is a hub name at a commit, or a folder.
     group: str
     role: Role
     hands_off: bool  # Without it, no KV ever leaves or enters this engine.
@@ -41,6 +46,7 @@ class EngineStart:
     arguments: tuple[str, ...] = ()  # These are the user's own flags.
     key: str = field(repr=False)  # The router sends this bearer token.
     python: str | None = None
+    directory: str | None = None  # Relative paths start here, or else in the actor's own folder.
 
     def gives(self, name: str) -> bool:
         """Whether the user's own flags include this one."""
@@ -79,7 +85,7 @@ class EngineLauncher(ABC):
     def check(self, settings: ServeSettings) -> None:
         """Refuses what this engine would not honour, before anything is started."""
         options = options_of(ServeSettings)
-        for name, advice in self.unsupported.items():
+        for name, advice in {**NEED_OWN_RANKS, **self.unsupported}.items():
             if getattr(settings, name) != options[name].default:
                 raise StartupError(f"{flag(name)} does not apply to {self.name}. {advice}.")
         if settings.quantization == "int8":

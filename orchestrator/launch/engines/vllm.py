@@ -14,6 +14,7 @@ from orchestrator.launch.engines.contract import (
 from wire_protocol.config.limits import MAX_TOP_LOGPROBS
 from wire_protocol.config.settings import ServeSettings
 from wire_protocol.errors import StartupError
+from wire_protocol.loopback import is_loopback
 from wire_protocol.ranks import Role
 
 ENTRY_SCRIPT = Path(__file__).with_name("scripts") / "serve_vllm.py"
@@ -75,7 +76,7 @@ class VllmLauncher(EngineLauncher):
         # replace a whole object of the user's.
         defaults = {
             name: value
-            for name, value in (_model_flags(start) | _router_flags(start)).items()
+            for name, value in (_model_flags(start) | _router_flags(start, node)).items()
             if not start.gives(name) and not start.gives(name.partition(".")[0])
         }
         arguments = [str(ENTRY_SCRIPT), "serve", start.options.model, *flag_words(defaults)]
@@ -90,7 +91,9 @@ class VllmLauncher(EngineLauncher):
         # NIXL can move the state of a recurrent layer only in this layout.
         variables = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"} if start.hands_off else {}
         if start.device == "cpu":
-            variables["VLLM_CPU_OMP_THREADS_BIND"] = _thread_binding(start)
+            environment["VLLM_CPU_OMP_THREADS_BIND"] = _thread_binding(start)
+            if start.gives("--enforce-eager"):  # The first request would still compile a sampler.
+                variables["TORCH_COMPILE_DISABLE"] = "1"
         return Command(arguments, environment, variables)
 
 
@@ -117,14 +120,16 @@ def _model_flags(start: EngineStart) -> Flags:
     return flags
 
 
-def _router_flags(start: EngineStart) -> Flags:
+def _router_flags(start: EngineStart, node: Node) -> Flags:
+    # KV events hold prompts, so they avoid TCP where they can. DP ranks cannot number a path.
+    is_local = is_loopback(node.host) and start.dp_size == 1
     flags: Flags = {
         "--enable-prompt-tokens-details": True,
         "--disable-uvicorn-access-log": True,  # Health checks would fill the log.
         "--max-logprobs": MAX_TOP_LOGPROBS,
         "--structured-outputs-config.backend": "guidance",  # Our tool grammars are in its Lark.
         "--kv-events-config.enable_kv_cache_events": "true",
-        "--kv-events-config.endpoint": ANY_PORT,
+        "--kv-events-config.endpoint": f"ipc://{node.folder}/kv-events" if is_local else ANY_PORT,
     }
     if start.hands_off:
         flags["--kv-transfer-config.kv_connector"] = "NixlConnector"

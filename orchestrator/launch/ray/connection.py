@@ -8,7 +8,6 @@ import logging
 import os
 import secrets
 import site
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,17 +15,18 @@ from typing import Any
 import psutil
 
 from orchestrator.launch.layout import RayNode
-from orchestrator.launch.ray.janitor import end_processes, start_janitor
+from orchestrator.launch.ray.janitor import end_processes, private_folder, start_janitor
 from wire_protocol.errors import StartupError
 
 OBJECT_STORE_BYTES = 80 << 20  # This is near Ray's minimum, since no object is ever stored.
-LONGEST_TEMP_ROOT = 24  # Ray's socket paths below it must fit in 107 bytes.
 
 DRIVER_ENVIRONMENT = {
     # Under `uv run`, Ray would otherwise rebuild the environment for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Ray's handler would print a stack dump on SIGTERM, which is our ordinary way to stop.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    # Ray would show only one worker's line of those that differ in their numbers alone.
+    "RAY_DEDUP_LOGS": "0",
 }
 PRIVATE_ENVIRONMENT = {
     # Despite its name, this keeps a cluster on loopback and stops the search for an outward IP.
@@ -88,12 +88,7 @@ def private_cluster(cpus: int, gpus: Sequence[str] = ()) -> Iterator[None]:
 
     The kernel ends Ray's processes when the calling thread ends, so that thread must last.
     """
-    root = tempfile.gettempdir()
-    root = root if len(root) <= LONGEST_TEMP_ROOT else "/tmp"
-    with (
-        tempfile.TemporaryDirectory(prefix="twinpool-", dir=root) as folder,
-        start_janitor(folder) as janitor,
-    ):
+    with private_folder() as folder, start_janitor(folder) as janitor:
         for variable in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH"):
             os.environ.pop(variable, None)
         os.environ.update(DRIVER_ENVIRONMENT | PRIVATE_ENVIRONMENT)

@@ -14,8 +14,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from engine_core.config.model import ModelConfig
 from orchestrator.launch.autoscaler import Changes
 from orchestrator.launch.bounds import Bounds, at_maximum
+from orchestrator.launch.engines.contract import EngineLauncher
+from orchestrator.launch.engines.process import RunningEngine
+from orchestrator.launch.engines.starts import GroupStarts
 from orchestrator.launch.hardware import detect_machine
-from orchestrator.launch.layout import Layout
+from orchestrator.launch.layout import GroupLayout, Layout
 from orchestrator.launch.plan import plan_cluster, plan_machine
 from orchestrator.launch.ray.connection import (
     joined_cluster,
@@ -31,7 +34,8 @@ from wire_protocol.ranks import Heartbeat, Role
 from wire_protocol.request import Address
 
 if TYPE_CHECKING:
-    from orchestrator.launch.ray.actors import RankActors
+    from orchestrator.launch.ray.engine_actors import EngineActors
+    from orchestrator.launch.ray.placement import PlacedGroups, Site
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +55,7 @@ _abandoned: list[contextlib.ExitStack] = []
 
 
 class Deployment:
-    """Call `plan`, `start`, and then `check_start` until the router has heard from every rank.
+    """Call `plan`, one of the `start_` methods, and then `check_start` until every rank is up.
 
     Ray's calls block, so they all run on one thread. The clean-up queues behind them, and so
     undoes even a step that was interrupted halfway.
@@ -59,7 +63,8 @@ class Deployment:
 
     layout: Layout  # These groups run at the start.
     bounds: Bounds
-    _actors: "RankActors"
+    _actors: "PlacedGroups"
+    _engines: "EngineActors"  # Under `--engine`, these are the same as `_actors`.
 
     def __init__(self, settings: ServeSettings) -> None:
         self.host = LOOPBACK  # Ranks reach this process here.
@@ -92,11 +97,10 @@ class Deployment:
                 await asyncio.wait_for(asyncio.shield(closing), CLEAN_UP_SECONDS)
         self._thread.shutdown(wait=False)
 
-    async def plan(self, config: ModelConfig, draft: ModelConfig | None) -> None:
+    async def plan(self, config: ModelConfig | None, draft: ModelConfig | None = None) -> None:
         if self.private:
-            planned = plan_machine(
-                at_maximum(self._settings), config, detect_machine(), draft=draft
-            )
+            machine = detect_machine(own_torch=config is not None)
+            planned = plan_machine(at_maximum(self._settings), config, machine, draft=draft)
         else:
             self.host, nodes = await self._connect(joined_cluster())
             self._selectors, nodes = select_nodes(self._settings.pool_label, nodes)
@@ -104,13 +108,26 @@ class Deployment:
         self.bounds = Bounds(self._settings, planned)
         self.layout = self.bounds.first
 
-    async def start(self, options: EngineOptions, router: Address, secret: bytes) -> None:
-        if self.private:
-            fullest = self.bounds.fullest
-            gpus = dict.fromkeys(gpu for group in fullest.groups for gpu in group.gpus)
-            await self._connect(private_cluster(fullest.ranks, [*gpus]))
-        self._wanted = {group.id for group in self.layout.groups}
-        await self._call(lambda: self._start_ranks(options, router, secret))
+    async def start_ranks(self, options: EngineOptions, router: Address, secret: bytes) -> None:
+        def place(site: "Site") -> "PlacedGroups":
+            from orchestrator.launch.ray.actors import RankActors
+
+            return RankActors(self.layout, site, options, router, secret)
+
+        await self._start(place)
+
+    async def start_engines(self, launcher: EngineLauncher, starts: GroupStarts) -> None:
+        def place(site: "Site") -> "PlacedGroups":
+            from orchestrator.launch.ray.engine_actors import EngineActors
+
+            self._engines = EngineActors(self.layout, site, launcher, starts)
+            return self._engines
+
+        await self._start(place)
+
+    async def tend_engines(self) -> dict[GroupLayout, RunningEngine]:
+        """Restarts the engines that have failed, and returns those that are up."""
+        return await self._call(self._engines.tend)
 
     async def check_start(self) -> str | None:
         return await self._call(self._actors.check_start)
@@ -155,21 +172,25 @@ class Deployment:
         self._watcher = asyncio.create_task(watch())
         return entered
 
-    def _start_ranks(self, options: EngineOptions, router: Address, secret: bytes) -> None:
-        from orchestrator.launch.ray.actors import Launch, RankActors
+    async def _start(self, place: Callable[["Site"], "PlacedGroups"]) -> None:
+        if self.private:
+            fullest = self.bounds.fullest
+            gpus = dict.fromkeys(gpu for group in fullest.groups for gpu in group.gpus)
+            await self._connect(private_cluster(fullest.ranks, [*gpus]))
+        self._wanted = {group.id for group in self.layout.groups}
+        await self._call(partial(self._place, place))
 
-        launch = Launch(
-            options=options,
-            router=router,
-            secret=secret,
+    def _place(self, place: Callable[["Site"], "PlacedGroups"]) -> None:
+        from orchestrator.launch.ray.placement import Site
+
+        site = Site(
             # The private cluster runs under another home, but caches belong in the user's.
             environment={"HOME": str(Path.home())} if self.private else {},
             reserve_threads=not self.private,
             selectors=self._selectors,
+            placement_seconds=self._settings.resource_timeout or RESOURCE_SECONDS,
         )
-        self._actors = RankActors(
-            self.layout, launch, self._settings.resource_timeout or RESOURCE_SECONDS
-        )
+        self._actors = place(site)
         self._undo.callback(self._actors.close)
 
     async def _call(self, function: Callable[[], T]) -> T:

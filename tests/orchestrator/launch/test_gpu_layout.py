@@ -132,17 +132,15 @@ class Reporter:
 
 with private_cluster(4, ["GPU-a", "GPU-b", "GPU-c"]):
     import ray
-    from orchestrator.launch.ray import actors
+    from orchestrator.launch.ray import actors, placement
 
     actors._RemoteRank = ray.remote(Reporter)
-    launch = actors.Launch(
-        options=EngineOptions(model="m"), router=Address("127.0.0.1", 0), secret=b"",
-        environment={}, reserve_threads=False,
-    )
+    site = placement.Site(reserve_threads=False, placement_seconds=0)
+    given = site, EngineOptions(model="m"), Address("127.0.0.1", 0), b""
 
     def place(share, **tp_sizes):
         groups = [GroupLayout(id, Role.DECODE, (CpuShare(2),), tp) for id, tp in tp_sizes.items()]
-        return actors.RankActors(Layout(tuple(groups), None, 64, gpus_per_shard=share), launch, 0)
+        return actors.RankActors(Layout(tuple(groups), None, 64, gpus_per_shard=share), *given)
 
     placed = [place(1, wide=2)]
     seen = dict(ray.get(list(placed[0]._failures)))

@@ -207,6 +207,9 @@ env:
   - {name: HF_HOME, value: /cache/huggingface}
   - {name: NUMBA_CACHE_DIR, value: /cache/numba}
   - {name: TRITON_CACHE_DIR, value: /cache/triton}
+  {{- if include "twinpool.otherEngine" . }}
+  - {name: XDG_CACHE_HOME, value: /cache}  # for what the engine compiles
+  {{- end }}
   - name: HF_TOKEN
     valueFrom:
       secretKeyRef: {name: {{ include "twinpool.secretName" . | quote }}, key: hub-token, optional: true}

@@ -14,8 +14,14 @@
 {{ .Values.secrets.existingSecret | default (include "twinpool.name" .) }}
 {{- end }}
 
+{{/* Empty for Twinpool's own. Values that are reused from an older release name no engine. */}}
+{{- define "twinpool.otherEngine" -}}
+{{- if has .Values.engine (list "vllm" "sglang") }}{{ .Values.engine }}{{ end }}
+{{- end }}
+
 {{- define "twinpool.image" -}}
-{{- $tag := .Values.image.tag | default (print .Chart.AppVersion "-" .Values.device) -}}
+{{- $kind := include "twinpool.otherEngine" . | default .Values.device -}}
+{{- $tag := .Values.image.tag | default (print .Chart.AppVersion "-" $kind) -}}
 {{ print .Values.image.repository ":" $tag | quote }}
 {{- end }}
 

@@ -3,6 +3,10 @@
 {{- $own := dict "model" .Values.model "device" .Values.device "host" "0.0.0.0" "port" 8000 }}
 {{- /* The job is submitted before the worker pods have nodes or images. */}}
 {{- $_ := set $own "resource-timeout" (int .Values.startSeconds) }}
+{{- $engine := include "twinpool.otherEngine" . }}
+{{- if $engine }}
+  {{- $_ := set $own "engine" $engine }}
+{{- end }}
 {{- if not .Values.sharedPod.enabled }}
   {{- $_ := set $own "pool-label" "pool" }}
 {{- end }}
@@ -47,12 +51,26 @@
 {{- if and (hasKey $given "context-length") (hasKey $given "max-model-len") }}
   {{- fail "options.context-length is another name for options.max-model-len. Set only one." }}
 {{- end }}
+{{- range list "engine-python" "engine-args" "prefill-engine-args" "decode-engine-args" }}
+  {{- if and (get $given .) (not $engine) }}
+    {{- fail (print "options." . " needs engine: vllm or engine: sglang.") }}
+  {{- end }}
+{{- end }}
+{{- if and (get $given "prefill-engine-args") (not (or .Values.prefill.groups .Values.prefill.maxGroups)) }}
+  {{- fail "options.prefill-engine-args needs a prefill pool." }}
+{{- end }}
+{{- if and $engine (or (get $given "image-hosts") (gt (int (get $given "routers")) 1)) }}
+  {{- fail "options.routers and options.image-hosts need engine: twinpool." }}
+{{- end }}
+{{- if and (eq $engine "vllm") (get $given "kv-cache-tokens") }}
+  {{- fail "options.kv-cache-tokens does not apply to engine: vllm." }}
+{{- end }}
 {{- with get $given "quantization" }}
   {{- if ne . (ternary "fp8" "int8" (eq $.Values.device "cuda")) }}
     {{- fail (print "options.quantization cannot be " . " with device: " $.Values.device ".") }}
   {{- end }}
 {{- end }}
-{{- $elsewhere := list "dp-size" "tp-size" "pool-label" "max-prefill" "max-decode" }}
+{{- $elsewhere := list "dp-size" "tp-size" "pool-label" "max-prefill" "max-decode" "engine" }}
 {{- $elsewhere = concat $elsewhere (list "data-parallel-size" "tensor-parallel-size" "model-path") }}
 {{- $elsewhere = concat $elsewhere (list "prefill-dp-size" "prefill-tp-size" "prefill-cpus") }}
 {{- $elsewhere = concat $elsewhere (list "prefill-memory-gib" "decode-memory-gib") }}

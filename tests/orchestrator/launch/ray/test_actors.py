@@ -13,25 +13,21 @@ from wire_protocol.request import Address
 from wire_protocol.config.settings import EngineOptions
 
 with private_cluster(1):
-    from orchestrator.launch.ray.actors import Launch, RankActors
+    from orchestrator.launch.ray.actors import RankActors
+    from orchestrator.launch.ray.placement import Site
 
     layout = Layout((GroupLayout("decode-0", Role.DECODE, (CpuShare(4), CpuShare(4))),), 64, 64)
-    launch = Launch(
-        options=EngineOptions(model="m"),
-        router=Address("127.0.0.1", 0),
-        secret=b"",
-        environment={},
-        reserve_threads=True,
-    )
+    site = Site(reserve_threads=True, placement_seconds=0)
+    given = layout, site, EngineOptions(model="m"), Address("127.0.0.1", 0), b""
     try:
-        RankActors(layout, launch, placement_seconds=0).check_start()
+        RankActors(*given).check_start()
     except StartupError as error:
         print(error)
 
     import ray
 
     group = layout.groups[0]
-    actors = RankActors(layout, launch, placement_seconds=0)
+    actors = RankActors(*given)
     assert not actors.is_abandoned(group)
     ray.kill(actors._actors[group][0])
     while not actors.is_abandoned(group):
