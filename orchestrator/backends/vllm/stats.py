@@ -24,7 +24,7 @@ class VllmStats:
 
 def parse_stats(text: bytes | None) -> VllmStats:
     """Leaves out whatever the metrics do not give."""
-    stats, pools = VllmStats(), dict[int, int]()
+    stats, pools = VllmStats(), dict[int, dict[str, str]]()
     loads = defaultdict[int, dict[str, float]](dict)
     lines = _WANTED.findall("\n" + (text or b"").decode(errors="replace"))
     with contextlib.suppress(KeyError, ValueError):
@@ -34,16 +34,16 @@ def parse_stats(text: bytes | None) -> VllmStats:
                 if name == _CONFIG:
                     block = int(labels["block_size"])
                     stats.block_tokens = block * (labels["enable_prefix_caching"].lower() == "true")
-                    # The blocks of a model with several kinds of layers hold fewer tokens.
-                    size = labels.get("kv_cache_size_tokens", "")
-                    pools[engine] = int(size if size.isdigit() else 0) or (
-                        block * int(labels["num_gpu_blocks"])
-                    )
+                    pools[engine] = labels
                 elif name != _SOURCES:
                     loads[engine][name] = value
                 elif labels["source"] == "external_kv_transfer":
                     stats.pulled_tokens = (stats.pulled_tokens or 0) + value
-        for engine, tokens in sorted(pools.items()):
+        for engine, config in sorted(pools.items()):
+            if (size := config.get("kv_cache_size_tokens", "")).isdigit():
+                tokens = int(size)
+            else:  # This count of blocks is for all the DP ranks together.
+                tokens = int(config["block_size"]) * int(config["num_gpu_blocks"]) // len(pools)
             usage, running, waiting = (loads[engine].get(name, 0) for name in _LOAD)
             stats.ranks.append(RankStats(tokens, round(usage * tokens), int(running), int(waiting)))
     return stats
