@@ -32,6 +32,10 @@ from worker_host.heap import freeze_heap
 
 STEPS = 24  # This many steps are timed for each batch.
 LONGEST_PROMPT = 32768
+QUANTIZED = {
+    "AWQ": {"quant_method": "awq"},
+    "FP8 blocks": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 
 
 class Subject(NamedTuple):
@@ -39,9 +43,11 @@ class Subject(NamedTuple):
     quantization: str | None = None
     decode_target: float | None = None
     prefill_targets: tuple[float | None, float | None] = (None, None)
+    checkpoint: str | None = None  # This is a key of `QUANTIZED`.
 
     def __str__(self) -> str:
-        return f"{self.model} in {self.quantization}" if self.quantization else self.model
+        form = self.quantization or self.checkpoint
+        return f"{self.model} in {form}" if form else self.model
 
 
 SUBJECTS = (
@@ -50,6 +56,8 @@ SUBJECTS = (
     Subject("gpt-oss-20b", None, 0.7),
     Subject("Llama-3.1-8B", "fp8"),
     Subject("Qwen3-30B-A3B", "fp8"),
+    Subject("Llama-3.1-8B", checkpoint="AWQ"),
+    Subject("Qwen3-30B-A3B", checkpoint="FP8 blocks"),
 )
 
 
@@ -89,6 +97,8 @@ def _compile_then_measure(report: Report, subject: Subject, turn: Any) -> None:
 
 def _load(subject: Subject, toy: bool, layers: int | None = None) -> Engine:
     keys = MODELS[subject.model] | ({"num_hidden_layers": layers} if layers else {})
+    if subject.checkpoint:
+        keys["quantization_config"] = QUANTIZED[subject.checkpoint]
     with tempfile.TemporaryDirectory() as name:
         folder = write_config(keys, Path(name), toy)
         config = ModelConfig.load(folder, subject.quantization)

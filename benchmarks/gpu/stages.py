@@ -12,14 +12,14 @@ class Stage(NamedTuple):
 
 
 STAGES = (
-    Stage("sweep", "benchmarks.gpu.sweep:run", 240),  # first, so that the rest check its tilings
+    Stage("sweep", "benchmarks.gpu.sweep:run", 400),  # first, so that the rest check its tilings
     Stage("tests", "benchmarks.gpu.tests:run", 180, gib=12),
     Stage("parity", "benchmarks.gpu.parity.stage:run", 180, gib=52),
     Stage("nccl", "benchmarks.gpu.transfer:nccl", 90, gib=3),
     Stage("soak", "benchmarks.gpu.soak:run", 180, gib=10),
     Stage("pool", "benchmarks.gpu.parity.comparison:full_pool", 75),
     Stage("ipc", "benchmarks.gpu.transfer:ipc", 75),
-    Stage("speed", "benchmarks.gpu.speed:run", 240),
+    Stage("speed", "benchmarks.gpu.speed:run", 330),
     Stage("host", "benchmarks.gpu.host:run", 90),
     Stage("served", "benchmarks.gpu.served:run", 150),
 )

@@ -22,9 +22,16 @@ from engine_core.ops.cuda.experts import StackedExperts
 from engine_core.ops.cuda.linear import CudaMatrix
 from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
+from engine_core.quantization.grouped import GroupedMethod
 from engine_core.quantization.rounded import FP8
 
 Work = Callable[[], Tensor]
+
+# These are what AWQ and FP8 in blocks load as.
+GROUPED_METHODS = {
+    "int4": GroupedMethod("int4", 128, torch.float16, has_zeros=True),
+    "e4m3": GroupedMethod("e4m3", 128, torch.float32),
+}
 
 
 @dataclass
@@ -53,6 +60,13 @@ class Case(ABC):
             values = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=device)
             scales = values.new_full((outputs, inputs // MX_GROUP), 120)
             return CudaMatrix(*mxfp4.lay_out(values, scales), None, *gate)
+        if method := GROUPED_METHODS.get(form):
+            shape = outputs, inputs * method.bits // 8
+            codes = torch.randint(256, shape, dtype=torch.uint8, device=device) & 0xBF  # No NaN.
+            scales = self._noise(outputs, -(-inputs // method.group), scale=inputs**-0.5)
+            zeros = torch.ones_like(scales, dtype=torch.int8) if method.has_zeros else None
+            codes = codes.view(torch.int16) if method.bits == 4 else codes
+            return CudaMatrix(codes, scales.to(method.scale_type), None, gated, method, zeros)
         values = self._noise(outputs, inputs, scale=inputs**-0.5)
         if form == "fp8":
             return CudaMatrix(

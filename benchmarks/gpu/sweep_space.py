@@ -12,7 +12,7 @@ from engine_core.ops.cuda import attention, experts, linear
 from engine_core.ops.cuda.attention import AttentionTiling
 from engine_core.ops.cuda.linear import ProductTiling
 
-BITS = {"bf16": 16, "fp8": 8, "mxfp4": 4}
+BITS = {"bf16": 16, "fp8": 8, "mxfp4": 4, "int4": 4, "e4m3": 8}
 
 
 class Entry(NamedTuple):
@@ -36,6 +36,9 @@ def entries(dense: ModelConfig, mixture: ModelConfig, packed: ModelConfig) -> It
     yield from _expert_entries(mixture, "fp8")
     yield from _linear_entries([dense, mixture], "bf16")
     yield from _linear_entries([dense], "fp8")
+    for form in ("int4", "e4m3"):
+        yield from _expert_entries(mixture, form)
+        yield from _linear_entries([dense], form)
 
 
 def toy_entries(dense: ModelConfig, mixture: ModelConfig, _: ModelConfig) -> Iterator[Entry]:
@@ -47,6 +50,8 @@ def toy_entries(dense: ModelConfig, mixture: ModelConfig, _: ModelConfig) -> Ite
     yield Entry(name, [ExpertsCase("1 row", mixture, 1)], tilings, lines)
     name = linear.tiling_name("bf16", 1, 64)
     yield Entry(name, [LinearCase("1 row", dense, 1, shape=(64, 64))], tilings, lines)
+    case = LinearCase("1 row", dense, 1, shape=(64, 64), form="int4")
+    yield Entry(linear.tiling_name("int4", 1, 64), [case], [ProductTiling(16, 32, 64, 4, 2)], lines)
 
 
 def _attention_entries(config: ModelConfig) -> Iterator[Entry]:

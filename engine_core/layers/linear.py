@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor
 
-from engine_core.config.quantization import UNQUANTIZED, WeightFormat
+from engine_core.config.quantization import INPUT_ALIGNMENT, UNQUANTIZED, WeightFormat
 from engine_core.layers.scope import Scope
 from engine_core.ops.interface import ForwardBatch
 from engine_core.quantization.base import FLOATS, Projection
@@ -14,6 +14,7 @@ from wire_protocol.errors import StartupError
 
 # These hold a matrix that the checkpoint has as floats.
 LINEAR_METHODS = {UNQUANTIZED: FLOATS, "int8": INT8, "fp8": FP8}
+EVEN_RUNS = 16  # With this many runs for each shard, one more unbalances them little.
 
 
 def load_projection(
@@ -42,10 +43,25 @@ def _quantized_format(scope: Scope, by_config: bool) -> WeightFormat | None:
     return None
 
 
+def _share(scope: Scope, count: int, width: int) -> slice:
+    """A quantized MLP is divided in the longest runs that leave the shares nearly even.
+
+    Long runs keep groups whole, and a shard that splits a group holds its scale several times.
+    """
+    shards = scope.process_groups.shard.tp_size
+    if width == 1 and scope.config.checkpoint_quantization:
+        for run in (128, 64, 32, INPUT_ALIGNMENT):
+            runs, rest = divmod(count, run)
+            is_even = runs % shards == 0 or runs >= EVEN_RUNS * shards or run == INPUT_ALIGNMENT
+            if not rest and runs >= shards and is_even:
+                return scope.own_slice(runs, run)
+    return scope.own_slice(count, width)
+
+
 def column_parallel(scope: Scope, count: int, width: int, bias: bool) -> Projection:
     """Reads this shard's outputs of a matrix from the hidden size to `count` units of `width`."""
     whole = load_projection(scope, count * width, scope.config.hidden_size, bias)
-    return whole.select(scope.own_slice(count, width))
+    return whole.select(_share(scope, count, width))
 
 
 def fused_parallel(scope: Scope, counts: list[int], width: int) -> list[Projection]:
@@ -53,7 +69,7 @@ def fused_parallel(scope: Scope, counts: list[int], width: int) -> list[Projecti
     whole = load_projection(scope, sum(counts) * width, scope.config.hidden_size)
     starts = accumulate(counts, initial=0)
     parts = (whole.select(slice(a * width, b * width)) for a, b in pairwise(starts))
-    return [part.select(scope.own_slice(n, width)) for part, n in zip(parts, counts, strict=True)]
+    return [part.select(_share(scope, n, width)) for part, n in zip(parts, counts, strict=True)]
 
 
 class RowParallelLinear:
@@ -65,7 +81,7 @@ class RowParallelLinear:
         self._ops, self._process_groups = scope.ops, scope.process_groups
         self._leads = scope.process_groups.shard.leads
         whole = load_projection(scope, scope.config.hidden_size, count * width, bias)
-        own = whole.method.select_inputs(whole, scope.own_slice(count, width))
+        own = whole.method.select_inputs(whole, _share(scope, count, width))
         own = own if self._leads else own._replace(bias=None)
         self._matrix = scope.ops.matrix(own, exact=exact)
 

@@ -6,7 +6,6 @@ from typing import Self
 from torch import Tensor
 
 from engine_core.config.model import ModelConfig
-from engine_core.config.quantization import INPUT_ALIGNMENT
 from engine_core.distributed.process_groups import ProcessGroups
 from engine_core.loading.weights import Checkpoint
 from engine_core.ops.reference.backend import Ops
@@ -38,16 +37,5 @@ class Scope:
 
     def own_slice(self, count: int, width: int = 1) -> slice:
         """Returns this shard's share of `count` units, such as heads, of `width` values each."""
-        if width == 1 and count != self.config.heads and self.config.checkpoint_quantization:
-            count, width = _in_runs(count, self.process_groups.shard.tp_size)
         units = self.process_groups.shard.of_rank(count)
         return slice(units.start * width, units.stop * width)
-
-
-def _in_runs(count: int, shards: int) -> tuple[int, int]:
-    """Divides values into runs that keep quantized groups whole, where shares stay nearly even."""
-    for run in (128, 64, 32):
-        if count % run == 0 and (count % (run * shards) == 0 or count >= 16 * run * shards):
-            return count // run, run
-    is_aligned = count % INPUT_ALIGNMENT == 0 and count >= INPUT_ALIGNMENT * shards
-    return (count // INPUT_ALIGNMENT, INPUT_ALIGNMENT) if is_aligned else (count, 1)

@@ -21,7 +21,7 @@ from tests.support.quantizers import (
     make_quantized_model,
     quantize_matrix,
 )
-from tests.support.rig import EVERYTHING, Rig, assert_matches_oracle, prompt_of, tokens_of
+from tests.support.rig import EVERYTHING, VARIANTS, Rig, assert_matches_oracle, prompt_of, tokens_of
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.errors import StartupError
 
@@ -58,6 +58,12 @@ def test_a_dense_layer_and_experts_match_transformers(form, tmp_path):
 
 def test_every_kind_through_a_handoff_between_unequal_shards_and_a_recovery(tmp_path):
     assert_served_like(*make_mixed_model(tmp_path, KINDS), prefill_tp=2, decode_tp=1)
+
+
+@pytest.mark.parametrize("variant", ["gemma4-dense", "glm4", "granite-moe-shared", "phi3-window"])
+def test_fused_and_shared_matrices_of_other_families(variant, tmp_path):
+    family, overrides = VARIANTS[variant]
+    assert_matches(*make_quantized_model(family, tmp_path, "ct-nvfp4", **overrides))
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
