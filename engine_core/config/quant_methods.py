@@ -33,6 +33,8 @@ Group = Annotated[int, msgspec.Meta(gt=0, multiple_of=INPUT_ALIGNMENT)]
 
 def read_quantization(keys: ConfigKeys, folder: Path) -> CheckpointQuantization | None:
     key, content = "quantization_config", keys.take("quantization_config", dict | None)
+    if older := keys.take("compression_config", dict | None):  # compressed-tensors once wrote this.
+        key, content = (key, content) if content else ("compression_config", older)
     if not content and (folder / MODELOPT_CONFIG).exists():
         key, content = MODELOPT_CONFIG, read_json(folder / MODELOPT_CONFIG)
     if not content:

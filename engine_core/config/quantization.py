@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from engine_core.loading.model_files import DECODER_PREFIXES
 from wire_protocol.errors import StartupError
 
 UNQUANTIZED = "16-bit"
@@ -14,9 +15,6 @@ Codes = Literal["int4", "int8", "e2m1", "e4m3"]
 CODE_BITS = {"int4": 4, "int8": 8, "e2m1": 4, "e4m3": 8}
 INPUT_ALIGNMENT = 16  # Groups, rows and a shard's share of a row are multiples of this.
 MX_GROUP = 32
-
-# A model with a vision tower has one of the others before the names in its quantization config.
-_DECODER_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,11 @@ class CheckpointQuantization:
 
 @functools.lru_cache(1 << 14)
 def _matches(pattern: str, module: str) -> bool:
-    names = [module, f"language_model.{module}"]
-    if module.startswith("model."):
-        names = [prefix + module.removeprefix("model.") for prefix in _DECODER_PREFIXES]
+    """A config has the names that the checkpoint stores, which may have the decoder's prefix."""
+    prefixes = (
+        (stored, plain) for stored, plain in DECODER_PREFIXES.items() if module.startswith(plain)
+    )
+    names = [module, *(stored + module.removeprefix(plain) for stored, plain in prefixes)]
     return any(re.match(pattern, name) for name in names)
 
 

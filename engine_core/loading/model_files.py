@@ -26,6 +26,12 @@ SMALL_FILES = [
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 ]
+# A model with towers keeps its decoder one level down, and checkpoints differ on where.
+DECODER_PREFIXES = {
+    "model.text_model.": "model.",
+    "model.language_model.": "model.",
+    "language_model.": "",
+}
 DOWNLOADS_AT_ONCE = 8
 DEFAULT_REVISION = "main"
 _INSTEAD_OF_GGUF = (

@@ -9,6 +9,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from engine_core.loading.model_files import DECODER_PREFIXES
 from wire_protocol.errors import StartupError
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -21,12 +22,6 @@ _UNNEEDED = re.compile(
 
 Shape = tuple[int, ...]
 
-# A model with towers keeps its decoder one level down, and checkpoints differ on where.
-DECODER_PREFIXES = {
-    "model.text_model.": "model.",
-    "model.language_model.": "model.",
-    "language_model.": "",
-}
 # These models are served as text models.
 UNUSED_TOWERS = re.compile(
     r"(model\.)?(vision_tower|vision_embedder|embed_vision|multi_modal_projector"

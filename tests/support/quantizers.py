@@ -194,7 +194,7 @@ def make_mixed_model(root, forms):
 def _quantize(family, root, form_of, ignore, overrides):
     # Two shards divide 96 inputs inside a group.
     widths = {"intermediate_size": 96}
-    widths |= {"moe_intermediate_size": 32} if family == "qwen3_moe" else {}
+    widths |= {"moe_intermediate_size": 32} if family in ("qwen3_moe", "glm4_moe") else {}
     twin = make_tiny_model(family, root / "fp32", **widths | overrides)
     folder = shutil.copytree(twin, root / "quantized")
     packed, plain = {}, {x: y.clone() for x, y in load_file(twin / "model.safetensors").items()}

@@ -43,6 +43,12 @@ def test_each_method_lists_what_it_left_alone_in_its_own_way(quantization, left_
     assert [index for index, form in enumerate(formats) if form is None] == left_alone
 
 
+def test_the_older_key_of_compressed_tensors_is_read_too(tmp_path):
+    expected = load(tmp_path, compressed())
+    older = {"quantization_config": None, "compression_config": compressed()}
+    assert ModelConfig.load(tmp_path, None, older) == expected
+
+
 def test_a_module_has_the_format_of_its_most_specific_target(tmp_path):
     groups = {
         "a": {"targets": ["Linear"], "weights": INT4},
