@@ -66,7 +66,7 @@ class Case(ABC):
             scales = self._noise(outputs, -(-inputs // method.group), scale=inputs**-0.5)
             zeros = torch.ones_like(scales, dtype=torch.int8) if method.has_zeros else None
             codes = codes.view(torch.int16) if method.bits == 4 else codes
-            return CudaMatrix(codes, scales.to(method.scale_type), None, gated, method, zeros)
+            return CudaMatrix(codes, scales.to(method.scale_type), None, *gate, method, zeros)
         values = self._noise(outputs, inputs, scale=inputs**-0.5)
         if form == "fp8":
             return CudaMatrix(
