@@ -80,6 +80,8 @@ def _gptq(tensors, bits=4, ones=0x11111111):
     }
 
 
+# A served answer has no fixed length, so it could reach two experts that tie to within rounding.
+EVERY_EXPERT = {"num_experts": 4, "num_experts_per_tok": 4}
 _ROUTERS = ["gate", "router"]
 _FP8 = {"quant_method": "fp8", "modules_to_not_convert": _ROUTERS}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": {r"-:.*\.gate$": {}}}
@@ -167,6 +169,7 @@ def make_quantized_model(family, root, form, ignore=pack.LEFT_ALONE, **overrides
 def make_mixed_model(root, forms):
     """The same, with each of compressed-tensors' `forms` in a dense layer and in one of experts."""
     overrides = {"num_hidden_layers": 2 * len(forms), "mlp_only_layers": [*range(len(forms))]}
+    overrides |= EVERY_EXPERT
     folder, twin = _quantize(
         "qwen3_moe",
         root,
