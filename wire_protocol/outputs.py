@@ -6,6 +6,8 @@ import msgspec
 
 from wire_protocol.request import Message
 
+IMPOSSIBLE = -3.4028234663852886e38  # This lowest float32 stands for -inf, which JSON lacks.
+
 
 class Token(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """A token with whatever was asked about it. Logprobs are the model's own, before sampling."""

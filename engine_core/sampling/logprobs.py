@@ -9,10 +9,8 @@ from torch import Tensor
 
 from engine_core.ops.transfers import download, upload, upload_indices
 from engine_core.sampling.kernels import apply_bitmasks, largest
-from wire_protocol.outputs import Token
+from wire_protocol.outputs import IMPOSSIBLE, Token
 from wire_protocol.request import TokenizedGenerateReqInput
-
-_IMPOSSIBLE = float(np.finfo(np.float32).min)  # This stands for -inf, which JSON lacks.
 
 
 def wants_logprobs(request: TokenizedGenerateReqInput) -> bool:
@@ -63,7 +61,7 @@ def look_up_logprobs(
     def describe(tokens: list[list[Token]]) -> None:
         picked, tops = iter(values.tolist()), _pairs(*best) if best else [[]] * len(tokens)
         for request, row_tokens, top in zip(requests, tokens, tops, strict=True):
-            probed = [max(next(picked), _IMPOSSIBLE) for _ in request.token_ids_logprob or ()]
+            probed = [max(next(picked), IMPOSSIBLE) for _ in request.token_ids_logprob or ()]
             for token in row_tokens:
                 logprob = next(picked)
                 token.logprob = logprob if request.return_logprob else None
@@ -80,6 +78,6 @@ def _pairs(values: Tensor, ids: Tensor) -> list[list[tuple[int, float]]]:
         top = [(token, value) for token, value in zip(*row, strict=True) if value > -math.inf]
         if missing := count - len(top):
             unlisted = sorted(set(range(count)) - {token for token, _ in top})
-            top += [(token, _IMPOSSIBLE) for token in unlisted[:missing]]
+            top += [(token, IMPOSSIBLE) for token in unlisted[:missing]]
         tops.append(top)
     return tops

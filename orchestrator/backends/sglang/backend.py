@@ -1,10 +1,11 @@
-"""The SGLang backend. Both legs are sent at once, and meet in a room."""
+"""The SGLang backend. A worker's `--disaggregation-mode` fixes the one phase that it can run."""
 
-import secrets
+import contextlib
 from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from orchestrator import tenants
 from orchestrator.api.core.fields import Fields
@@ -13,93 +14,100 @@ from orchestrator.api.http.body import read_fields, read_object
 from orchestrator.api.http.responses import json_response
 from orchestrator.backends.base import ListedWorker, UnfitWorker
 from orchestrator.backends.proxy.backend import HttpBackend
-from orchestrator.backends.proxy.fan_out import GENERATE, batch_size
-from orchestrator.backends.proxy.handoff import HttpHandoff, prefixed, scores_echo, unstreamed
-from orchestrator.backends.proxy.shapes import details, numbered, results
-from orchestrator.backends.proxy.upstream import Json, Refused, together
-from orchestrator.backends.proxy.worker import HttpWorkerInfo
-from orchestrator.backends.tokens.protocol import TokenCall, unsupported
+from orchestrator.backends.proxy.fan_out import GENERATE
+from orchestrator.backends.proxy.handoff import HttpHandoff, prefixed
+from orchestrator.backends.proxy.upstream import Json
+from orchestrator.backends.proxy.worker import HttpWorkerInfo, RankStats
+from orchestrator.backends.sglang import generate
+from orchestrator.backends.sglang.legs import Legs
+from orchestrator.backends.sglang.prompt_scores import PromptScores
+from orchestrator.backends.sglang.server_info import NO_MODE, ServerInfo, parse_loads
+from orchestrator.backends.tokens.protocol import TokenCall, set_fields
 from orchestrator.observability import request_ids
-from orchestrator.router.attempts import mint_room
+from orchestrator.router.contract import Route
 from orchestrator.router.router import Router
-from wire_protocol.config.settings import Count, Port
+from wire_protocol.ranks import Role
 from wire_protocol.request import TokenizedGenerateReqInput
-from wire_protocol.rooms import DEFAULT_BOOTSTRAP_PORT
 
-_PROMPT_SCORES = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
-_RANDOM = secrets.SystemRandom()
+ABORT = "/abort_request"
 
 
-class ServerInfo(msgspec.Struct, frozen=True):
-    """The fields of SGLang's `/server_info` that the router reads."""
-
-    dp_size: Count | None = None
-    attn_dp_size: Count | None = None
-    disaggregation_mode: str | None = None
-    disaggregation_bootstrap_port: Port | None = None
-    incremental_streaming_output: bool | None = None
+class _Stopped(Exception):
+    """The sample has ended, at a token that SGLang would go on past."""
 
 
 class SglangBackend(HttpBackend):
     name, owners = "SGLang", ("sglang",)
     flush_path = "/flush_cache"
     passed_paths = (*HttpBackend.passed_paths, GENERATE)
+    foreign_fields = generate.FOREIGN_FIELDS
     reports_dp_size = hands_off_batches = True
+
+    @property
+    def does_both_phases(self) -> bool:
+        """Only a worker with no mode can, and it cannot hand off. So all do or none does."""
+        return Role.PREFILL not in self.roles or self.settings.disaggregate == "never"
 
     async def identify(self, worker: ListedWorker) -> HttpWorkerInfo | None:
         if not (info := await super().identify(worker)):
             return None
         given = await self.ask_object(worker, "/server_info")
         given = given or await self.ask_object(worker, "/get_server_info")
-        own = msgspec.convert(given, ServerInfo)
-        return info._replace(dp_size=(own.dp_size or 1) * (own.attn_dp_size or 1), server_info=own)
+        info = msgspec.convert(given, ServerInfo).added_to(info)
+        stats = await self.read_stats(worker)
+        return info._replace(stats=stats if len(stats) == info.dp_size else ())
+
+    async def read_stats(self, worker: ListedWorker) -> list[RankStats]:
+        return parse_loads(await self.ask(worker, "/v1/loads?include=core"))
 
     def check(self, worker: ListedWorker, info: HttpWorkerInfo) -> bool:
-        if info.server_info.disaggregation_mode not in (None, worker.role):
+        mode = info.server_info.disaggregation_mode
+        if self.does_both_phases and mode not in (None, NO_MODE):
+            raise UnfitWorker(
+                f"{worker.url} was started with --disaggregation-mode, so it cannot do both "
+                "phases. Give --prefill, and leave out --disaggregate never."
+            )
+        if not self.does_both_phases and mode not in (None, worker.role):
             raise UnfitWorker(
                 f"{worker.url} was not started with --disaggregation-mode {worker.role}."
             )
         return super().check(worker, info)
 
-    def add_routes(self, app: web.Application, router: Router) -> None:
-        super().add_routes(app, router)
-        add_routes(app, Audience.TENANTS, [web.post("/abort_request", self._abort)])
-
     def check_request(self, request: TokenizedGenerateReqInput) -> None:
-        raise unsupported("input_ids")
+        infos = (worker.info for worker in self.channel.workers.values())
+        generate.check_request(request, [info.server_info for info in infos if info])
+
+    def obstacle_to_continuing(self, request: TokenizedGenerateReqInput) -> str | None:
+        """SGLang's repetition penalty counts only the output."""
+        own = set_fields(request, ["repetition_penalty"])
+        return super().obstacle_to_continuing(request) or next(iter(own), None)
 
     async def generate(self, call: TokenCall) -> None:
-        raise unsupported("input_ids")
+        reader, body = generate.TokenReader(call), generate.generate_body(call.request)
 
-    async def take_tokens(self, template: str | None) -> str | None:
-        return "SGLang's workers are not sent token ids."
+        async def receive(event: Json) -> None:
+            reader.receive(event)
+            if reader.is_finished and not event["meta_info"].get("finish_reason"):
+                raise _Stopped
+
+        legs = Legs(call.upstream.at(GENERATE), call.prefill, call.decode, call.dp_ranks, Route())
+        with contextlib.suppress(_Stopped):
+            await legs.run(body, reader.on_prefilled, receive, in_order=reader.scores_prompt)
 
     async def hand_off(self, handoff: HttpHandoff) -> None:
-        upstream, prefill, decode = handoff.upstream, handoff.prefill, handoff.decode
-        body = handoff.body | _bootstrap_fields(handoff)
-        scores = _PromptScores(handoff)
+        scores = PromptScores(handoff)
 
-        async def run_prefill() -> Any:
-            leg = unstreamed(body) | {"routed_dp_rank": handoff.dp_ranks.prefill}
-            answer = await upstream.fetch(prefill, leg)
-            if reason := _abort_reason(answer):
-                raise Refused(prefill, {"error": reason}, reason.get("status_code"))
+        def on_prefilled(answer: Any) -> None:
+            scores.on_prefilled(answer)
             handoff.on_prefilled(answer)
-            return answer
 
         async def receive(answer: Any) -> None:
-            reason = _abort_reason(answer)
-            if reason and reason.get("status_code"):
-                raise Refused(decode, {"error": reason}, reason["status_code"])
-            if scores.wanted and not reason:
-                scores.merge(await prefilling, answer)
+            scores.merge_into(answer)
             await handoff.receive(answer)
 
-        async with together() as legs:
-            prefilling = legs.create_task(run_prefill())
-            leg = body | {"routed_dp_rank": handoff.dp_ranks.decode}
-            await upstream.relay(decode, leg, receive)
-            prefilling.cancel()
+        workers = handoff.prefill, handoff.decode
+        legs = Legs(handoff.upstream, *workers, handoff.dp_ranks, handoff.route)
+        await legs.run(handoff.body, on_prefilled, receive, in_order=scores.wanted)
 
     def tenant_fields(self, body: Fields, tenant: str) -> Json:
         fields = {
@@ -108,10 +116,28 @@ class SglangBackend(HttpBackend):
         fields["rid"] = fields["rid"] or request_ids.mint()
         return {key: prefixed(tenant, value) for key, value in fields.items()}
 
+    def add_routes(self, app: web.Application, router: Router) -> None:
+        super().add_routes(app, router)
+        add_routes(app, Audience.TENANTS, [web.post(ABORT, self._abort)])
+
+    def add_fallback(self, app: web.Application, router: Router) -> None:
+        super().add_fallback(app, router)
+
+        @web.middleware
+        async def abort_passed(request: web.Request, handler: Handler) -> web.StreamResponse:
+            """The router aborts its own first, or it would continue those that the engine ends."""
+            response = await handler(request)
+            if request.path == ABORT and response.status == 200 and self.gateway.open_parts:
+                await self._abort(request)
+            return response
+
+        app.middlewares.append(abort_passed)
+
     async def _abort(self, http: web.Request) -> web.Response:
         tenant = tenants.current()
         if tenant.among == 1 or tenant.is_admin:
-            return await self._tell_every_worker(http)
+            await self.gateway.broadcast(http, await read_object(http) if http.body_exists else {})
+            return json_response({"status": "sent"})
         body, rids = await read_fields(http), set()
         if body.take("abort_all", bool):
             for part, owner in self.gateway.open_parts.items():
@@ -125,64 +151,3 @@ class SglangBackend(HttpBackend):
         for rid in rids:
             await self.gateway.broadcast(http, {"rid": rid})
         return json_response({"status": "sent"})
-
-    async def _tell_every_worker(self, http: web.Request) -> web.Response:
-        await self.gateway.broadcast(http, await read_object(http) if http.body_exists else {})
-        return json_response({"status": "sent"})
-
-
-def _bootstrap_fields(handoff: HttpHandoff) -> Json:
-    """Names the prefill rank by a field and by the room, as a worker may go by either."""
-    info, dp_rank, route = handoff.prefill.info, handoff.dp_ranks.prefill, handoff.route
-    assert info and dp_rank is not None
-    host = handoff.prefill.listed.host
-    port = info.server_info.disaggregation_bootstrap_port or DEFAULT_BOOTSTRAP_PORT
-    size = batch_size(handoff.upstream.path, handoff.body)
-    rooms = [mint_room(_RANDOM, info.dp_size, dp_rank) for _ in range(size or 1)]
-    route.bootstrap_host, route.bootstrap_port, route.bootstrap_room = host, port, str(rooms[0])
-    return {
-        "bootstrap_host": [host] * size if size else host,
-        "bootstrap_port": [port] * size if size else port,
-        "bootstrap_room": rooms if size else rooms[0],
-        "disagg_prefill_dp_rank": dp_rank,
-    }
-
-
-def _abort_reason(answer: Any) -> Json | None:
-    """Finds an abort in an answer, as SGLang can abort a request and still answer 200."""
-    for result in results(answer):
-        reason = details(result).get("finish_reason")
-        if isinstance(reason, dict) and reason.get("type") == "abort":
-            return reason
-        if reason == "abort":
-            return {"type": "abort"}
-    return None
-
-
-class _PromptScores:
-    """Merges the prompt's logprobs, which only the prefill worker has, into decode's answers."""
-
-    def __init__(self, handoff: HttpHandoff) -> None:
-        body, info = handoff.body, handoff.decode.info
-        assert info
-        self._is_native = handoff.upstream.path == GENERATE
-        self.wanted = bool(body.get("return_logprob") if self._is_native else scores_echo(body))
-        self._is_cumulative = self._is_native and not info.server_info.incremental_streaming_output
-        self._generated = 0 if body.get("max_tokens") == 0 else 1  # These tokens come from prefill.
-        self._sent: set[int] = set()
-
-    def merge(self, prefilled: Any, answer: Any) -> None:
-        sources = dict(numbered(prefilled))
-        for index, result in numbered(answer):
-            if index in sources and (self._is_cumulative or index not in self._sent):
-                self._sent.add(index)
-                holder = "meta_info" if self._is_native else "logprobs"
-                target = result[holder] = result.get(holder) or {}
-                for key, scores in self._of_prompt(sources[index].get(holder) or {}).items():
-                    target[key] = scores + (target.get(key) or [])
-
-    def _of_prompt(self, source: Json) -> dict[str, list[Any]]:
-        lists = {key: value for key, value in source.items() if isinstance(value, list)}
-        if self._is_native:
-            return {key: lists[key] for key in _PROMPT_SCORES if key in lists}
-        return {key: value[: len(value) - self._generated] for key, value in lists.items()}

@@ -6,15 +6,32 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from engine_core.sampling.grammars import grammar_fields
+from engine_core.sampling.penalties import is_penalized
 from orchestrator.api.errors import invalid
 from orchestrator.backends.proxy.upstream import Upstream
 from orchestrator.backends.proxy.worker import HttpWorker
 from orchestrator.router.policy.pins import Pins
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, Token
-from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
+from wire_protocol.request import LogprobStage, SamplingParams, TokenizedGenerateReqInput
 
 _BLANK = TokenizedGenerateReqInput(sampling_params=SamplingParams())
+_NEVER_HONOURED = (
+    *("typical_p", "min_keep", "thinking_budget", "return_hidden_states", "token_ids_logprob"),
+    *("input_embeds", "input_multi_ids", "input_extra_infos"),
+)
+_PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+_ADJUSTMENTS = ("logit_bias", "custom_logit_processor", "min_new_tokens", "prevent_eos")
+
+# These are among the `foreign_fields` of both vLLM and SGLang.
+OWN_FIELDS: dict[str, Any] = {
+    "typical_p": 1,
+    "min_keep": 1,
+    "penalize_newline": True,
+    **dict.fromkeys(("prevent_eos", "temperature_last"), False),
+    **dict.fromkeys(("penalty_window", "tokens_keep", "thinking_budget", "structural_tag")),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice")),
+}
 
 
 class TokenSink(Protocol):
@@ -87,3 +104,29 @@ def set_fields(request: TokenizedGenerateReqInput, names: Iterable[str]) -> list
 def refuse_set(request: TokenizedGenerateReqInput, names: Iterable[str]) -> None:
     for name in set_fields(request, names):
         raise unsupported(name)
+
+
+def refuse_own_sampling(request: TokenizedGenerateReqInput) -> None:
+    """Refuses what only Twinpool's own engine does, where it could change the answer."""
+    params = request.sampling_params
+    refuse_set(request, _NEVER_HONOURED)
+    if set_fields(request, _PENALTIES):
+        refuse_set(request, ("penalty_window", "penalize_newline"))
+    if params.temperature not in (0, 1) and set_fields(request, ("top_p", "min_p")):
+        refuse_set(request, ["temperature_last"])
+    if params.prevent_eos and params.stop_token_ids:
+        raise unsupported("prevent_eos")  # It is sent as a least length, which bans those too.
+
+
+def refuse_logprobs_unlike(request: TokenizedGenerateReqInput, stage: LogprobStage) -> None:
+    """Refuses logprobs that would differ from those at `stage`, which are the engine's."""
+    params, stages = request.sampling_params, {stage, request.logprob_stage}
+    if not request.return_logprob or len(stages) == 1:
+        return
+    is_changed = LogprobStage.RAW in stages and bool(grammar_fields(params))
+    if LogprobStage.TEMPERED in stages:
+        is_changed |= params.temperature not in (0, 1) or is_penalized(params)
+        is_changed |= bool(set_fields(request, _ADJUSTMENTS))
+    if is_changed:
+        problem = "needs temperature 0 or 1, and no penalty, bias or grammar, on this engine"
+        raise invalid("return_logprob", problem)

@@ -6,59 +6,41 @@ Every vLLM server has that route. The one for tokens, `/inference/v1/generate`, 
 from typing import Any
 
 from engine_core.sampling.grammars import grammar_fields
-from engine_core.sampling.penalties import is_penalized
-from orchestrator.api.errors import invalid
 from orchestrator.backends.proxy.upstream import Json
-from orchestrator.backends.tokens.protocol import refuse_set, set_fields, unsupported
+from orchestrator.backends.tokens.protocol import (
+    OWN_FIELDS,
+    refuse_logprobs_unlike,
+    refuse_own_sampling,
+    refuse_set,
+    set_fields,
+    unsupported,
+)
 from wire_protocol.errors import RequestError
 from wire_protocol.outputs import Finish, Token
 from wire_protocol.request import LogprobStage, TokenizedGenerateReqInput
 
-_NOT_HONOURED = (
-    *("typical_p", "min_keep", "thinking_budget", "return_hidden_states", "token_ids_logprob"),
-    *("logprob_start_len", "input_embeds", "input_multi_ids", "input_extra_infos"),
-)
 _GRAMMARS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
 # Each of our logit processors maps to vLLM's field for it, and the parameter that fills it.
 _PROCESSORS = {
     "bad_words": ("bad_words", "words"),
     "allowed_tokens": ("allowed_token_ids", "token_ids"),
 }
-_FILTERS = ("top_p", "min_p")
-_ADJUSTMENTS = ("logit_bias", "custom_logit_processor", "min_new_tokens", "prevent_eos")
 _FINISHES = {None: None, "stop": Finish.STOP, "length": Finish.LENGTH}
 
 FOREIGN_FIELDS: dict[str, Any] = {
-    "typical_p": 1,
-    "min_keep": 1,
-    "penalize_newline": True,
-    **dict.fromkeys(("prevent_eos", "temperature_last", "return_hidden_states"), False),
-    **dict.fromkeys(("penalty_window", "tokens_keep", "thinking_budget", "custom_logit_processor")),
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag")),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice")),
+    **OWN_FIELDS,
+    "return_hidden_states": False,
+    "custom_logit_processor": None,
+    **dict.fromkeys(("json_schema", "regex", "ebnf")),
 }
 
 
 def check_request(request: TokenizedGenerateReqInput) -> None:
-    params = request.sampling_params
-    refuse_set(request, _NOT_HONOURED)
-    penalties = ("frequency_penalty", "presence_penalty", "repetition_penalty")
-    if set_fields(request, penalties):
-        refuse_set(request, ("penalty_window", "penalize_newline"))
-    if params.temperature not in (0, 1) and set_fields(request, _FILTERS):
-        refuse_set(request, ["temperature_last"])
-    if params.prevent_eos and params.stop_token_ids:
-        raise unsupported("prevent_eos")  # Its `min_tokens` would hold those back too.
+    refuse_own_sampling(request)
+    refuse_set(request, ["logprob_start_len"])
     if request.custom_logit_processor not in (None, *_PROCESSORS):
         raise unsupported("custom_logit_processor")
-    if request.return_logprob and request.logprob_stage is not LogprobStage.RAW:
-        is_changed = bool(grammar_fields(params))
-        if request.logprob_stage is LogprobStage.TEMPERED:
-            is_changed |= params.temperature not in (0, 1) or is_penalized(params)
-            is_changed |= bool(set_fields(request, _ADJUSTMENTS))
-        if is_changed:
-            problem = "needs temperature 0 or 1, and no penalty, bias or grammar, on this engine"
-            raise invalid("return_logprob", problem)
+    refuse_logprobs_unlike(request, LogprobStage.RAW)
 
 
 def completion_body(request: TokenizedGenerateReqInput) -> Json:

@@ -79,7 +79,8 @@ class SglangLauncher(EngineLauncher):
         arguments = [*flag_words(ours), *start.arguments, *flag_words(placement)]
         # Without its address, SGLang would look for a route to a public DNS server.
         environment = {"SGLANG_HOST_IP": node.host}
-        variables = {}
+        # Each health check would take a second. SGLang's own watchdog ends a step that hangs.
+        variables = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
         if start.device == "cpu":
             environment["SGLANG_USE_CPU_ENGINE"] = "1"
             if all(shard.cores for shard in start.shards):
@@ -126,6 +127,9 @@ def _router_flags(start: EngineStart) -> Flags:
         "--incremental-streaming-output": True,
         "--enable-cache-report": True,
         "--grammar-backend": "llguidance",  # Our tool grammars are in its Lark.
+        # These serve the chats that pass through.
+        "--tool-call-parser": "auto",
+        "--reasoning-parser": "auto",
         "--log-level-http": "warning",  # Health checks would fill the log.
         # An idle worker would spin on a core that its neighbours need.
         "--sleep-on-idle": start.device == "cpu" or None,

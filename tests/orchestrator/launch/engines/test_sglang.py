@@ -86,7 +86,7 @@ def test_the_users_flags_replace_our_defaults(launch):
 def test_a_worker_on_cpus_keeps_to_its_cores_and_a_bounded_pool(launch):
     shards = CpuShare(2, (0, 1)), CpuShare(2, (4, 5))
     flags, command, _ = launch(device="cpu", tp_size=2, shards=shards)
-    assert command.defaults == {"SGLANG_CPU_OMP_THREADS_BIND": "0,1|4,5"}
+    assert command.defaults["SGLANG_CPU_OMP_THREADS_BIND"] == "0,1|4,5"
     assert "--max-total-tokens" in flags and "--max-total-tokens" not in launch()[0]
 
 
