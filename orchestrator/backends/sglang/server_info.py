@@ -17,6 +17,10 @@ class _KvEvents(msgspec.Struct, frozen=True):
     endpoint_port_base: Port
 
 
+class _KvEventsConfig(msgspec.Struct):
+    endpoint: str = ""
+
+
 class ServerInfo(msgspec.Struct, frozen=True):
     """Older releases lack some of these."""
 
@@ -29,7 +33,8 @@ class ServerInfo(msgspec.Struct, frozen=True):
     max_req_input_len: Tokens | None = None
     page_size: Tokens | None = None
     disable_radix_cache: bool = False
-    kv_events: _KvEvents | None = None
+    kv_events: _KvEvents | None = None  # This describes only a TCP socket.
+    kv_events_config: str | None = None
     incremental_streaming_output: bool | None = None
     enable_priority_scheduling: bool = False
     grammar_backend: str | None = None
@@ -50,7 +55,10 @@ class ServerInfo(msgspec.Struct, frozen=True):
 
     def _kv_event_endpoints(self, ranks: int) -> list[str]:
         if not self.kv_events:
-            return []
+            config = self.kv_events_config or "{}"
+            first = msgspec.json.decode(config, type=_KvEventsConfig).endpoint
+            others = (f"{first}_dp{dp_rank}" for dp_rank in range(1, ranks))
+            return [first, *others] if first.startswith("ipc://") else []
         host, port = self.kv_events.endpoint_host.strip("[]"), self.kv_events.endpoint_port_base
         return [f"tcp://{Address(host, port + dp_rank)}" for dp_rank in range(ranks)]
 

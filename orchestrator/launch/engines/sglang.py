@@ -12,6 +12,7 @@ from orchestrator.launch.engines.contract import (
 )
 from wire_protocol.config.settings import ServeSettings
 from wire_protocol.errors import StartupError
+from wire_protocol.loopback import is_loopback
 from wire_protocol.ranks import Role
 from wire_protocol.request import Address
 
@@ -144,11 +145,10 @@ def _router_flags(start: EngineStart) -> Flags:
 def _placement_flags(start: EngineStart, node: Node, leader: Node) -> Flags:
     # Anyone who can reach SGLang's inner sockets can run code, so on one host they stay on it.
     meeting_host = leader.host if start.node_count > 1 else "127.0.0.1"
-    events = {
-        "publisher": "zmq",
-        "endpoint": f"tcp://{Address(node.host, node.ports[KV_EVENTS_PORT])}",
-        "bind": True,
-    }
+    endpoint = f"tcp://{Address(node.host, node.ports[KV_EVENTS_PORT])}"
+    if is_loopback(node.host):  # The events hold prompts, which other users are not to read.
+        endpoint = f"ipc://{node.folder / 'kv-events'}"
+    events = {"publisher": "zmq", "endpoint": endpoint, "bind": True}
     flags: Flags = {
         "--served-model-name": start.served_names[0],
         "--chat-template": node.template_file,

@@ -1,11 +1,13 @@
 """`twinpool route` with the tokenizer, before mock SGLang workers that take token ids."""
 
-import contextlib
 import json
 import types
 
+import msgspec
 import pytest
 
+from orchestrator.backends.proxy.worker import HttpWorkerInfo
+from orchestrator.backends.sglang.server_info import ServerInfo
 from tests.support.loops import background_loop
 from tests.support.mock_engines import KEY, toy_token
 from tests.support.mock_sglang import TokenSglang
@@ -190,3 +192,19 @@ def test_workers_with_no_mode_do_both_phases(worker):
 def test_a_decode_worker_cannot_serve_alone(worker):
     with worker("decode") as decode:
         assert "Give --prefill" in refusal("route", *pool_flags([], [decode]), *KEYS)
+
+
+@pytest.mark.parametrize(
+    ("given", "endpoints"),
+    [
+        ({}, []),
+        ({"kv_events_config": '{"endpoint": "ipc:///a"}'}, ["ipc:///a", "ipc:///a_dp1"]),
+        (
+            {"kv_events": {"endpoint_host": "[::1]", "endpoint_port_base": 7}},
+            ["tcp://[::1]:7", "tcp://[::1]:8"],
+        ),
+    ],
+)
+def test_kv_events_are_followed_for_the_ranks_on_the_first_node(given, endpoints):
+    info = msgspec.convert({"attn_dp_size": 4, "nnodes": 2} | given, ServerInfo)
+    assert info.added_to(HttpWorkerInfo([])).kv_events == endpoints

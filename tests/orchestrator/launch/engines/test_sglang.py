@@ -66,7 +66,8 @@ def test_a_group_over_two_hosts_meets_at_its_leader(launch):
 
 
 def test_the_key_and_the_inner_sockets_are_kept_from_others(launch):
-    flags, command, _ = launch(dp_size=2)
+    flags, command, _ = launch(host="127.0.0.1", dp_size=2)
+    assert json.loads(flags["--kv-events-config"])["endpoint"].startswith("ipc://")
     assert KEY not in " ".join(command.arguments)
     assert json.loads(Path(flags["--config"]).read_text()) == {"api-key": KEY}
     assert flags["--dist-init-addr"].startswith("127.0.0.1:")
