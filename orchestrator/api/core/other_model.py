@@ -34,6 +34,7 @@ class OtherEngineModel:
     vision: None = None
     input_hook: None = None
     max_positions: int = 0
+    layer_input_size: int = 0
 
     @classmethod
     def load(cls, folder: Path, overrides: Mapping[str, Any] | None = None) -> Self:
