@@ -24,7 +24,7 @@ class EnginePools:
 
     async def check_start(self) -> str | None:
         """Says what the start is waiting for, until every engine is up. Raises if one fails."""
-        await self._update()
+        await self._update(is_starting=True)
         if missing := await self._deployment.check_start():
             return f"Waiting for Ray to find {missing}"
         if (up := len(self._engines)) < (groups := len(self._deployment.layout.groups)):
@@ -35,7 +35,7 @@ class EnginePools:
         """Runs until it is cancelled, or Ray is lost."""
         while True:
             try:
-                await self._update()
+                await self._update(is_starting=False)
             except RayLost:
                 return
             except Exception:
@@ -43,8 +43,8 @@ class EnginePools:
                 await asyncio.sleep(RETRY_SECONDS)
             await asyncio.sleep(FOLLOW_SECONDS)
 
-    async def _update(self) -> None:
-        before, self._engines = self._engines, await self._deployment.tend_engines()
+    async def _update(self, is_starting: bool) -> None:
+        before, self._engines = self._engines, await self._deployment.tend_engines(is_starting)
         for group in before.keys() - self._engines.keys():
             self._discovery.remove(group.id)
         for group, engine in self._engines.items() - before.items():

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from engine_core.loading.model_files import fetch_model
 from orchestrator.launch.ray.janitor import is_alive
 from tests.deploy.ray_cluster import documented, ray_cluster, ready_router
-from tests.support.server import START_SECONDS, Server, serve, wait_until
+from tests.support.server import START_SECONDS, Server, launch, serve, wait_until
 from tests.support.streams import Stream
 from tests.support.tiny_models import REAL_MODEL, make_tiny_model
 
@@ -141,6 +141,30 @@ def test_serve():
         router.process.kill()
         assert_all_end(engines)
         router.process.wait()
+
+
+def test_dp_ranks_come_back_after_an_engine_core_is_killed(ernie):
+    with serve(ernie, *ENGINE, "--prefill", 0, "--dp-size", 2) as router:
+        first = ready(router)["decode-0"]
+        assert len(router.workers()) == 2 and pulled_tokens(first) == 0
+        family = family_of(first)
+        os.kill(int(router.wait_for_output(r"EngineCore_DP1 pid=(\d+)")[1]), signal.SIGKILL)
+        assert_all_end(family)
+        wait_until(
+            lambda: ready(router).get("decode-0", first)["pid"] != first["pid"], START_SECONDS
+        )
+        answers = [router.post("/generate", request(8) | {"data_parallel_rank": n}) for n in (0, 1)]
+        assert answers[0]["output_ids"] == answers[1]["output_ids"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [("--no-such-flag", "unrecognized arguments: --no-such-flag"), ("--max-model-len 1M", "2048")],
+)
+def test_a_bad_flag_gives_one_line(ernie, flags, said):
+    with launch(ernie, *ENGINE, "--prefill", 0, "--decode-engine-args", flags) as router:
+        assert router.process.wait(START_SECONDS) == 1
+        assert said in router.wait_for_output("twinpool: vLLM in decode-0 could not start.*")[0]
 
 
 def test_a_job(ernie):

@@ -125,9 +125,8 @@ class Deployment:
 
         await self._start(place)
 
-    async def tend_engines(self) -> dict[GroupLayout, RunningEngine]:
-        """Restarts the engines that have failed, and returns those that are up."""
-        return await self._call(self._engines.tend)
+    async def tend_engines(self, is_starting: bool) -> dict[GroupLayout, RunningEngine]:
+        return await self._call(partial(self._engines.tend, is_starting))
 
     async def check_start(self) -> str | None:
         return await self._call(self._actors.check_start)

@@ -51,7 +51,7 @@ class _Run:
     ends: list[Any]  # Each of these calls returns when a node's part has failed.
     until_up: Any
     engine: RunningEngine | None = None
-    failure: str | None = None
+    has_failed: bool = False
 
 
 class EngineActors(PlacedGroups):
@@ -60,34 +60,26 @@ class EngineActors(PlacedGroups):
     ) -> None:
         self._launcher, self._starts = launcher, starts
         self._runs: dict[GroupLayout, _Run] = {}
-        self._is_starting = True  # Until every group has been up, a failure ends the server.
         super().__init__(layout, site)
 
-    def tend(self) -> dict[GroupLayout, RunningEngine]:
-        """Restarts failed groups, which keep their place, and returns the engines that are up."""
+    def tend(self, is_starting: bool) -> dict[GroupLayout, RunningEngine]:
+        """Returns the engines that are up. One that fails restarts in place, or ends the start."""
         for group, run in list(self._runs.items()):
-            if run.failure:
-                if not self._is_starting and time.monotonic() > run.started + RESTART_SECONDS:
+            if run.has_failed:
+                if time.monotonic() > run.started + RESTART_SECONDS:
                     self._actors[group] = self._start(group)
             elif failure := self._poll(run):
-                run.failure = f"{self._launcher.name} in {group.id} {failure}"
-                run.engine = None
+                failure = f"{self._launcher.name} in {group.id} {failure}"
+                if is_starting:
+                    raise StartupError(failure)
+                log.warning("%s It will be restarted", failure)
+                run.engine, run.has_failed = None, True
                 self._stop(group)
-                if not self._is_starting:
-                    log.warning("%s It will be restarted", run.failure)
-        engines = {group: run.engine for group, run in self._runs.items() if run.engine}
-        self._is_starting &= len(engines) < len(self._runs)
-        return engines
+        return {group: run.engine for group, run in self._runs.items() if run.engine}
 
     def remove(self, group: GroupLayout) -> None:
         self._runs.pop(group, None)
         super().remove(group)
-
-    def check_start(self) -> str | None:
-        for run in self._runs.values():
-            if run.failure and self._is_starting:
-                raise StartupError(run.failure)
-        return super().check_start()
 
     def _poll(self, run: _Run) -> str | None:
         """Notes the engine's address once it is up, and returns how it failed, if it has."""
