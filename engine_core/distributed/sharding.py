@@ -62,6 +62,8 @@ class Shard:
 
     def weight_bytes(self, config: ModelConfig) -> int:
         """Returns the size of a leading shard's slices, and of the whole embeddings and head."""
+        if self.count == 1:
+            return config.weight_bytes
         config = self.narrow(config)
         if experts := config.experts:
             experts = replace(experts, count=-(-experts.count // self.count))
