@@ -134,15 +134,6 @@ def show_everything(router, tokens):
     return [process for worker in ready(router).values() for process in family_of(worker)]
 
 
-def test_serve():
-    fetch_model(REAL_MODEL)
-    with serve(REAL_MODEL, *ENGINE, *POOLS, env={"HF_HUB_OFFLINE": "1"}) as router:
-        engines = show_everything(router, tokens=48)
-        router.process.kill()
-        assert_all_end(engines)
-        router.process.wait()
-
-
 def test_dp_ranks_come_back_after_an_engine_core_is_killed(ernie):
     with serve(ernie, *ENGINE, "--prefill", 0, "--dp-size", 2) as router:
         first = ready(router)["decode-0"]
@@ -167,16 +158,6 @@ def test_a_bad_flag_gives_one_line(ernie, flags, said):
         assert said in router.wait_for_output("twinpool: vLLM in decode-0 could not start.*")[0]
 
 
-def test_a_job(ernie):
-    with ray_cluster() as cluster:
-        for name in "ab":
-            cluster.add_node(name, "decode")
-        cluster.submit_engine(ernie, *ENGINE, *POOLS)
-        engines = show_everything(ready_router(cluster), tokens=400)
-        assert "was stopped" in cluster.run(documented("stop"))
-        assert_all_end(engines)
-
-
 def test_a_group_that_spans_two_nodes(ernie):
     with ray_cluster() as cluster:
         nodes = [cluster.add_node(name, "decode") for name in "ab"]
@@ -186,3 +167,22 @@ def test_a_group_that_spans_two_nodes(ernie):
         for node in nodes:
             lines = [each.cmdline() for each in family_of({"pid": node.pid}) if is_alive(each)]
             assert sum("--node-rank" in line for line in lines) == 1, lines
+
+
+def test_serve():
+    fetch_model(REAL_MODEL)
+    with serve(REAL_MODEL, *ENGINE, *POOLS, env={"HF_HUB_OFFLINE": "1"}) as router:
+        engines = show_everything(router, tokens=48)
+        router.process.kill()
+        assert_all_end(engines)
+        router.process.wait()
+
+
+def test_a_job(ernie):
+    with ray_cluster() as cluster:
+        for name in "ab":
+            cluster.add_node(name, "decode")
+        cluster.submit_engine(ernie, *ENGINE, *POOLS)
+        engines = show_everything(ready_router(cluster), tokens=400)
+        assert "was stopped" in cluster.run(documented("stop"))
+        assert_all_end(engines)
