@@ -38,7 +38,7 @@ _BOUND_SIGNS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMi
 
 def narrow_bounds(schema: Schema) -> None:
     """Moves bounds that llguidance cannot hold inward, so that what matches is still valid."""
-    for part in _subschemas(schema):
+    for part in subschemas(schema):
         for key, sign in _BOUND_SIGNS.items():
             if type(bound := part.get(key)) not in (int, float):
                 continue
@@ -74,7 +74,7 @@ def _is_lenient(schema: Schema) -> bool:
 
 
 def _drop_what_fails_alone(schema: Schema) -> None:
-    for part in _subschemas(schema):
+    for part in subschemas(schema):
         # References are then plain pointers into the root, and no dialect has to be fetched.
         for key in ("$schema", "$id", "id"):
             part.pop(key, None)
@@ -106,7 +106,7 @@ def _repair(part: Schema, key: str) -> None:
 
 def _drop_intersections(schema: Schema) -> None:
     """llguidance cannot intersect a recursive schema with another, so one side is kept."""
-    for part in _subschemas(schema):
+    for part in subschemas(schema):
         own = ["properties"] if "properties" in part and "$ref" not in part else []
         joined = [key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in part]
         if not joined:
@@ -121,7 +121,7 @@ def _drop_intersections(schema: Schema) -> None:
 
 
 def _drop_what_may_clash(schema: Schema) -> None:
-    for part in _subschemas(schema):
+    for part in subschemas(schema):
         for key in (*_ASSERTIONS, "patternProperties"):
             if key in part and key not in _PLAIN:
                 _drop(part, key)
@@ -134,7 +134,7 @@ def _outline(root: Schema, part: Any, depth: int, followed: set[str]) -> Schema:
         return {}
     if isinstance(reference := part.get("$ref"), str) and reference not in followed:
         followed.add(reference)
-        return _outline(root, _resolve(root, reference), depth, followed)
+        return _outline(root, resolve(root, reference), depth, followed)
     given = part.get("type")
     types = [each for each in _TYPES if each in (given if isinstance(given, list) else [given])]
     outline: Schema = {"type": types} if types else {}
@@ -166,13 +166,16 @@ def _drop(part: Schema, key: str) -> None:
 
 
 def _drop_dangling_references(schema: Schema) -> None:
-    for part in _subschemas(schema):
-        if "$ref" in part and not _is_schema(_resolve(schema, part["$ref"])):
+    for part in subschemas(schema):
+        if "$ref" in part and not _is_schema(resolve(schema, part["$ref"])):
             del part["$ref"]
 
 
-def _subschemas(root: Schema) -> Iterator[Schema]:
-    """Yields each subschema once, before its children are looked for, so the caller may edit it."""
+def subschemas(root: Schema, follow: bool = True) -> Iterator[Schema]:
+    """Yields each subschema once, before its children are looked for, so the caller may edit it.
+
+    With `follow`, the targets of references count too.
+    """
     pending: list[Any] = [root]
     seen: dict[int, Schema] = {}
     while pending:
@@ -180,14 +183,15 @@ def _subschemas(root: Schema) -> Iterator[Schema]:
             continue
         seen[id(part)] = part
         yield part
-        pending.append(_resolve(root, part.get("$ref")))
+        if follow:
+            pending.append(resolve(root, part.get("$ref")))
         for key in _ONE_OR_LIST:
             pending += value if isinstance(value := part.get(key), list) else [value]
         for key in (*_BY_NAME, "$defs", "definitions"):
             pending += value.values() if isinstance(value := part.get(key), dict) else ()
 
 
-def _resolve(root: Schema, reference: Any) -> Any:
+def resolve(root: Schema, reference: Any) -> Any:
     """Returns the target of a pointer into the root, or None for any other reference."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None

@@ -2,7 +2,18 @@
 
 from engine_core.sampling.vocabulary import Vocabulary
 
-_MARKERS = [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")]
+TAGS = [
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|channel>", "<channel|>"),
+]
+LABELS = {"<|channel>": "thought"}  # This word follows its opener.
+
+
+def opens_thinking(prompt: str, opener: str) -> bool:
+    """A prompt opens a block only with its very end, so that a marker in a user's text does not."""
+    return prompt.rstrip().removesuffix(LABELS.get(opener, "")).endswith(opener)
 
 
 class Thinking:
@@ -22,14 +33,11 @@ class Thinking:
 
 
 def start_thinking(vocabulary: Vocabulary, prompt_tail: list[int]) -> Thinking | None:
-    """Returns the state of thinking after the prompt, or None for a model with no such tokens.
-
-    A prompt opens a block only with its very end, so that a marker in a user's text does not.
-    """
+    """Returns the state of thinking after the prompt, or None for a model with no such tokens."""
     special_ids = vocabulary.special_ids
-    for start, end in _MARKERS:
+    for start, end in TAGS:
         if start in special_ids and end in special_ids:
             known = [token for token in prompt_tail if 0 <= token < vocabulary.size]
-            inside = vocabulary.tokenizer.decode_str(known).rstrip().endswith(start)
+            inside = opens_thinking(vocabulary.tokenizer.decode_str(known), start)
             return Thinking(special_ids[start], special_ids[end], inside)
     return None

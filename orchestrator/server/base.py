@@ -125,6 +125,8 @@ class Server(ABC, Generic[HttpSettings]):
         service = Service(pools, folder, config, name, hosts, aliases, template)
         if template:
             check_template(service.chat)
+        if self._has_chat(folder):
+            self._progress.say(f"Tool calls: {service.chat.tool_summary}")
         return service
 
     def _has_chat(self, folder: Path) -> bool:

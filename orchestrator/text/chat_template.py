@@ -10,6 +10,7 @@ import jinja2.ext
 import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
+import jinja2.utils
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from wire_protocol.errors import RequestError, StartupError
@@ -39,10 +40,26 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-_SANDBOX = ImmutableSandboxedEnvironment(
+class _OwnList(list[Any]):
+    """A list that a template made in a `namespace`, and so may change. Kimi's queues ids in one."""
+
+
+def _namespace(*mappings: Any, **values: Any) -> jinja2.utils.Namespace:
+    own = {name: _OwnList(each) if type(each) is list else each for name, each in values.items()}
+    return jinja2.utils.Namespace(*mappings, **own)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own or super().is_safe_attribute(obj, attr, value)
+
+
+_SANDBOX = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
 )
 _SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.globals["namespace"] = _namespace
 _SANDBOX.globals["raise_exception"] = _raise_exception
 _SANDBOX.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from operator import is_
 
-from orchestrator.text.messages import Content, Message, as_parts, images_in, joined
+from orchestrator.text.messages import Content, Message, as_parts, images_in, joined, turns
 from orchestrator.text.template_traits import TemplateTraits
 from wire_protocol.errors import RequestError
 
@@ -11,7 +11,7 @@ from wire_protocol.errors import RequestError
 def fit_history(messages: list[Message], traits: TemplateTraits) -> list[Message]:
     fitted = _fit_system(messages, traits)
     if any("tool_calls" in message for message in fitted):
-        fitted = [each for turn in _turns(fitted) for each in _fit_calls(turn, traits)]
+        fitted = [each for turn in turns(fitted) for each in _fit_calls(turn, traits)]
     if traits.alternates:
         fitted = _alternating(fitted)
     # Images are matched to their markers by order.
@@ -24,7 +24,7 @@ def fit_history(messages: list[Message], traits: TemplateTraits) -> list[Message
 def shape_contents(messages: list[Message], traits: TemplateTraits) -> list[Message]:
     """Gives each content as a string or as parts, whichever the template reads in its role."""
     if not traits.needs_parts and all(type(each["content"]) is str for each in messages):
-        return messages
+        return [*map(traits.shape_calls, messages)]
     shaped = []
     for message in messages:
         role, content = message["role"], message["content"]
@@ -36,7 +36,7 @@ def shape_contents(messages: list[Message], traits: TemplateTraits) -> list[Mess
         if role in traits.needs_parts:
             content = as_parts(content)
         shaped.append(message if content is message["content"] else message | {"content": content})
-    return shaped
+    return [*map(traits.shape_calls, shaped)]
 
 
 def _paragraphs(*contents: Content) -> Content:
@@ -63,17 +63,6 @@ def _fit_system(messages: list[Message], traits: TemplateTraits) -> list[Message
     at = users[0] if traits.drops_system else users[-1]
     others[at] = others[at] | {"content": _paragraphs(text, others[at]["content"])}
     return others
-
-
-def _turns(messages: list[Message]) -> list[list[Message]]:
-    """Groups each message with the tool results that follow it."""
-    turns: list[list[Message]] = []
-    for message in messages:
-        if message["role"] == "tool" and turns:
-            turns[-1].append(message)
-        else:
-            turns.append([message])
-    return turns
 
 
 def _fit_calls(turn: list[Message], traits: TemplateTraits) -> Iterator[Message]:

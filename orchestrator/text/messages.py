@@ -38,3 +38,14 @@ def map_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {change(key): map_texts(each, change) for key, each in value.items()}
     return [map_texts(each, change) for each in value] if isinstance(value, list) else value
+
+
+def turns(messages: list[Message]) -> list[list[Message]]:
+    """Groups each message with the tool results that follow it."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        if message["role"] == "tool" and groups:
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return groups

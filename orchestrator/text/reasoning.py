@@ -3,6 +3,7 @@
 import enum
 from typing import NamedTuple
 
+from engine_core.sampling.thinking import LABELS, TAGS, opens_thinking
 from orchestrator.text.scanner import Scanner
 
 
@@ -14,9 +15,16 @@ class ThinkingTags(NamedTuple):
     def of_template(cls, source: str) -> "ThinkingTags":
         return next((tags for tags in _OTHER_TAGS if tags.opener in source), _USUAL_TAGS)
 
+    @property
+    def label(self) -> str:
+        """The word that follows the opener, and is no part of the reasoning."""
+        return LABELS.get(self.opener, "")
 
-_USUAL_TAGS = ThinkingTags("<think>", "</think>")
-_OTHER_TAGS = (ThinkingTags("[THINK]", "[/THINK]"), ThinkingTags("<seed:think>", "</seed:think>"))
+    def opened_by(self, prompt: str) -> bool:
+        return opens_thinking(prompt, self.opener)
+
+
+_USUAL_TAGS, *_OTHER_TAGS = (ThinkingTags(*pair) for pair in TAGS)
 
 
 class _Stage(enum.Enum):
@@ -30,6 +38,7 @@ class ReasoningParser:
 
     def __init__(self, tags: ThinkingTags, opened_by_prompt: bool) -> None:
         self._opener = tags.opener
+        self._labelled = tags.opener + tags.label
         self._closer = Scanner(tags.closer, "\n" + tags.closer)
         self._stage = _Stage.THINKING if opened_by_prompt else _Stage.UNDECIDED
         self._after_tag = opened_by_prompt
@@ -60,11 +69,12 @@ class ReasoningParser:
             self._blanks.append(text[: len(text) - len(visible)])
             text = visible
         self._start += text
-        if self._start.startswith(self._opener):
-            self._stage, self._after_tag = _Stage.THINKING, True
-            return self._start.removeprefix(self._opener)
-        if self._opener.startswith(self._start) and not is_last:
+        if self._labelled[:-1].startswith(self._start) and not is_last:
             return ""
+        for opening in (self._labelled, self._opener):
+            if self._start.startswith(opening):
+                self._stage, self._after_tag = _Stage.THINKING, True
+                return self._start.removeprefix(opening)
         self._stage = _Stage.ANSWERING
         return "".join(self._blanks) + self._start
 

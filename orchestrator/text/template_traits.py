@@ -3,41 +3,41 @@
 A template says nothing when it drops a message, and its source is too free to be read for that.
 """
 
+import json
 import re
 from typing import Any
 
 from orchestrator.text.chat_template import ChatTemplate
 from orchestrator.text.messages import Message, as_parts
+from orchestrator.text.tool_formats import Tool
 from wire_protocol.errors import RequestError
 
 _WORD = re.compile(r"sample\d+x")
 # A template that takes parts for a string prints them as Python or JSON.
 _PRINTED_PART = re.compile(r"""text\\?["']: \\?["']sample""")
-_SAMPLE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "look",
-        "description": "Looks",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
+_PARAMETERS = {"type": "object", "properties": {}}
+_FUNCTION = {"name": "look", "description": "Looks closely", "parameters": _PARAMETERS}
+SAMPLE_TOOL = Tool("look", _PARAMETERS, False, {"type": "function", "function": _FUNCTION})
 
 
 class TemplateTraits:
     def __init__(self, template: ChatTemplate, with_tools: bool) -> None:
         self._template = template
-        self._variables = {"tools": [_SAMPLE_TOOL]} if with_tools else {}
+        self._variables = {"tools": [SAMPLE_TOOL.definition]} if with_tools else {}
         self._words = 0
         self.written = ""  # all that the samples came to, which shows the template's markers
         self.needs_parts: set[str] = set()  # the roles whose text is lost if it is a string
         self.takes_parts: set[str] = set()  # the roles in which it places an image
         self.image_marker = ""  # what it writes for an image in a user's message
+        self.needs_text_arguments = False
+        self.needs_null_content = False  # in a message that has only calls
 
         system, user, answer = (self._said(role) for role in ("system", "user", "assistant"))
         again, call, result = self._said("user"), self._calls(1), self._result(0)
         self._learn_content([], user, [])
         self._learn_content([user], answer, [again])
         self._learn_content([], system, [user])
+        self._learn_calls(user, call, result)
         self._learn_content([user, call], result, [])
 
         self.refuses_system = self._render([system, user]) is None
@@ -53,6 +53,34 @@ class TemplateTraits:
         self.one_call = self._loses([user, self._calls(2), result, self._result(1)], one_call)
         self.drops_text_of_calls = self._loses([user, call | answer, result], one_call)
         self.needs_object_arguments = self._loses([user, self._calls(1, True), result], one_call)
+
+        # This is the prompt from a user's words on, through a call, if the template writes calls.
+        after_user = (self._render(one_call) or "").partition(user["content"])[2]
+        self.sample_call = after_user if _WORD.findall(str(call))[0] in after_user else ""
+        self.writes_results = result["content"] in after_user
+
+    def shape_calls(self, message: Message) -> Message:
+        """Gives a message with calls the types that the template reads."""
+        if "tool_calls" not in message:
+            return message
+        if self.needs_text_arguments:
+            message = message | {"tool_calls": [*map(_with_text, message["tool_calls"])]}
+        is_null = self.needs_null_content and not message["content"]
+        return message | {"content": None} if is_null else message
+
+    def _learn_calls(self, user: Message, call: Message, result: Message) -> None:
+        """Takes the first types with which a call is kept. DeepSeek's templates need the later."""
+        sample = [user, call, result]
+        for types in ((False, False), (True, False), (False, True), (True, True), (False, False)):
+            self.needs_text_arguments, self.needs_null_content = types
+            if self._keeps(sample):
+                break
+        if not self.needs_null_content and self._keeps(sample):
+            # An empty text may be written as a turn of its own.
+            with_empty = self._render(sample) or ""
+            self.needs_null_content = True
+            is_shorter = len(self._render(sample) or "") < len(with_empty)
+            self.needs_null_content = is_shorter and self._keeps(sample)
 
     def _word(self) -> str:
         self._words += 1
@@ -103,9 +131,18 @@ class TemplateTraits:
             else each
             for each in sample
         ]
+        shaped = [*map(self.shape_calls, shaped)]
         try:
             prompt = self._template.render(shaped, add_generation_prompt=True, **self._variables)
         except RequestError:
             return None
         self.written += prompt
         return prompt
+
+
+def _with_text(call: Message) -> Message:
+    function = call["function"]
+    if isinstance(function["arguments"], str):
+        return call
+    text = json.dumps(function["arguments"], ensure_ascii=False)
+    return call | {"function": function | {"arguments": text}}

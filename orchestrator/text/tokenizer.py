@@ -88,6 +88,12 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        # A grammar's free text excludes these, since llguidance counts any <added> token as special.
+        self._control_ids = {
+            text: id
+            for text, id in self.added_ids.items()
+            if id in self.special_ids or (text.startswith("<") and text.endswith(">"))
+        }
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
 
         decoder = self._backend.decoder
@@ -124,6 +130,9 @@ class Tokenizer:
             if id in self.special_ids or (_PUNCTUATION.search(text) and text in template_text)
         )
         return partial(re.compile(_any_of(markers)).sub, _broken)
+
+    def control_ids_in(self, text: str) -> dict[str, int]:
+        return {token: id for token, id in self._control_ids.items() if token in text}
 
     def special_ids_but(self, shown: Iterable[str]) -> frozenset[int]:
         return self.special_ids.difference(map(self.added_ids.get, shown))

@@ -5,14 +5,32 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.text import harmony
+from orchestrator.text.argument_grammar import (
+    COMPACT,
+    SPACED,
+    QuotedRules,
+    Rules,
+    TaggedRules,
+    json_arguments,
+)
+from orchestrator.text.lark import Speller, literal
 from orchestrator.text.reasoning import ThinkingTags
-from orchestrator.text.tool_formats import HARMONY, Tool, ToolFormat
+from orchestrator.text.tool_formats import (
+    HARMONY,
+    Maybe,
+    Parts,
+    QuotedArguments,
+    Slot,
+    TaggedArguments,
+    Tool,
+    ToolFormat,
+)
 
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-# Chat templates write JSON this way. Free whitespace would let a small model pad for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = r"TEXT: /(.|\n)*/"
+_BEFORE_THOUGHT = r"\n?"
 _AFTER_THOUGHT = r"\n{0,2}"
+# Templates put blank lines before calls, and so models do.
+_BEFORE_CALLS = r"/\n{1,3}/?"
 
 
 class ToolGrammar:
@@ -24,72 +42,64 @@ class ToolGrammar:
         ids: Mapping[str, int],
         thinking: ThinkingTags | None = None,
     ) -> None:
-        """`ids` has the tokenizer's added tokens, which a grammar cannot spell as text.
+        """`ids` has the control tokens of the markers, which a grammar cannot spell as text.
 
         With `thinking`, the reply may open with one free block between those tags.
         """
         self._format = format
         self._tools = tools
         self._parallel = parallel
-        self._ids = ids
         self._thinking = thinking
-        self._markers = (*format.markers, *(thinking or ()))
+        self._speller = Speller(ids)
+        self._spell = self._speller.spell
 
     def calls_only(self) -> str:
-        return self._grammar("reply: calls")
+        return self._grammar(f"reply: {_BEFORE_CALLS} calls")
 
     def calls_or_json(self, schema: str) -> str:
-        return self._grammar("reply: calls | answer", f"answer: %json {schema}")
+        return self._grammar(f"reply: {_BEFORE_CALLS} calls | answer", f"answer: %json {schema}")
 
     def calls_or_text(self) -> str:
         format = self._format
-        if not format.needs_opener:
+        if format.optional_opener:
             return self._grammar("reply: calls | TEXT", r"TEXT: /[^{\s](.|\n)*/")
-        if format.opener in self._ids:
-            return self._grammar("reply: TEXT | TEXT calls", _ANY_TEXT)
-        return self._grammar(
-            f"reply: TEXT | opened {self._spell(format.opening[1:])} call_list",
-            f"opened[lazy]: TEXT {json.dumps(format.opener)}",
-            _ANY_TEXT,
-        )
+        reply = f"reply: TEXT | opened {self._spell(format.opening[1:])} call_list"
+        if self._speller.has_token(format.opener):
+            before, rest = self._speller.up_to("TEXT", format.opener)
+            return self._grammar(reply, f"opened: BEFORE {rest}", f"BEFORE: {before}", _ANY_TEXT)
+        return self._grammar(reply, f"opened[lazy]: TEXT {literal(format.opener)}", _ANY_TEXT)
 
     def _start_rules(self) -> list[str]:
         if not self._thinking:
             return ["start: reply"]
-        opener, closer = (self._spell([tag]) for tag in self._thinking)
+        opener, closer = (self._spell((tag,)) for tag in self._thinking)
         return [
-            f"start: ({opener} THOUGHT {closer} /{_AFTER_THOUGHT}/)? reply",
+            f"start: (/{_BEFORE_THOUGHT}/ {opener} THOUGHT {closer} /{_AFTER_THOUGHT}/)? reply",
             r"THOUGHT: /(.|\n)*/",
         ]
 
     def _grammar(self, *reply_rules: str) -> str:
-        format = self._format
+        format, rules = self._format, Rules()
         more = f"({self._spell(format.separator)} call)*" if self._parallel else ""
-        rules = [
-            *self._start_rules(),
-            *reply_rules,
-            f"calls: {self._spell(format.opening)} call_list",
-            f"call_list: call {more} {self._spell(format.closing)}",
-            "call: " + " | ".join(f"call_{index}" for index in range(len(self._tools))),
-        ]
-        for index, tool in enumerate(self._tools):
-            rules.append(f"call_{index}: {self._call(tool.name, f'arguments_{index}')}")
-            rules.append(f"arguments_{index}: %json {_arguments_schema(tool, _LAYOUT)}")
-        return "\n".join(rules)
+        rules.add(f"{self._spell(format.opening)} call_list", "calls")
+        rules.add(f"call {more} {self._spell(format.closing)}", "call_list")
+        rules.add(" | ".join(self._call(rules, tool) for tool in self._tools), "call")
+        return "\n".join([*self._start_rules(), *reply_rules, *rules.lines])
 
-    def _call(self, name: str, arguments_rule: str) -> str:
-        if marker := self._format.arguments_marker:
-            return f"{json.dumps(name)} {self._spell([marker])} {arguments_rule}"
-        head = f'{{"name": "{name}", "{self._format.arguments_key}": '
-        return f'{json.dumps(head)} {arguments_rule} "}}"'
-
-    def _spell(self, parts: Sequence[str]) -> str:
-        return " ".join(
-            f"<[{self._ids[part]}]>"
-            if part in self._markers and part in self._ids
-            else json.dumps(part)
-            for part in parts
-        )
+    def _call(self, rules: Rules, tool: Tool) -> str:
+        format, syntax = self._format, self._format.arguments
+        if isinstance(syntax, TaggedArguments):
+            arguments = TaggedRules(rules, self._speller, tool, syntax).write()
+        elif isinstance(syntax, QuotedArguments):
+            arguments = QuotedRules(rules, self._speller, tool, syntax).write()
+        else:
+            arguments = json_arguments(rules, tool, SPACED)
+        head, tail = format.head, format.tail
+        if format.call_key:
+            own_id: Parts = (Maybe((', "id": "', Slot.SHORT_ID, '"')),)
+            head = (f'{{"name": "{tool.name}", "{format.call_key}": ',)
+            tail = (*(own_id if format.ids == "short" else ()), "}")
+        return rules.add(f"{self._spell(head, tool.name)} {arguments} {self._spell(tail)}")
 
 
 class HarmonyGrammar(ToolGrammar):
@@ -101,7 +111,6 @@ class HarmonyGrammar(ToolGrammar):
 
     def __init__(self, tools: Sequence[Tool], ids: Mapping[str, int]) -> None:
         super().__init__(HARMONY, tools, False, ids)
-        self._markers = harmony.MARKERS
 
     def calls_only(self) -> str:
         return self._grammar("start: thought? call")
@@ -121,34 +130,34 @@ class HarmonyGrammar(ToolGrammar):
         return _in_sequence(before, format)
 
     def _grammar(self, *start_rules: str) -> str:
-        channel, message = self._spell([harmony.CHANNEL]), self._spell([harmony.MESSAGE])
-        next_header = self._spell([harmony.END, harmony.START, "assistant"])
+        channel, message = self._spell((harmony.CHANNEL,)), self._spell((harmony.MESSAGE,))
+        next_header = self._spell((harmony.END, harmony.START, "assistant"))
         rules = [
             *start_rules,
             f'thought: {channel} "analysis" {message} TEXT {next_header}',
             f'preamble: {channel} "commentary" {message} TEXT {next_header}',
             f'final: {channel} "final" body',
-            f'body: (" "? {self._spell([harmony.CONSTRAIN])} "json" | " json")? {message}',
+            f'body: (" "? {self._spell((harmony.CONSTRAIN,))} "json" | " json")? {message}',
             f'channel: {channel} ("commentary" | "analysis")',
             _ANY_TEXT,
         ]
-        calls = []
-        for index, tool in enumerate(self._tools):
-            to = f'" to=functions." {json.dumps(tool.name)}'
-            calls.append(f"(channel {to} | {to} channel) body arguments_{index}")
+        calls, own = [], Rules()
+        for tool in self._tools:
+            to = f'" to=functions." {literal(tool.name)}'
             # The model writes its arguments with no spaces.
-            schema = _arguments_schema(tool, {"whitespace_flexible": False})
-            rules.append(f"arguments_{index}: %json {schema}")
+            arguments = json_arguments(own, tool, COMPACT)
+            calls.append(f"(channel {to} | {to} channel) body {arguments}")
         if calls:
-            rules.append(f"call: {' | '.join(calls)}")
-        return "\n".join(rules)
+            own.add(" | ".join(calls), "call")
+        return "\n".join([*rules, *own.lines])
 
 
 def answer_after_thinking(tags: ThinkingTags, format: dict[str, Any]) -> str:
     """Returns a structural tag in which one thinking block may come before the part `format`."""
     block = {"type": "tag", "begin": tags.opener, "content": {"type": "any_text"}}
     gap = {"type": "regex", "pattern": _AFTER_THOUGHT}
-    thought = {"type": "sequence", "elements": [block | {"end": tags.closer}, gap]}
+    lead = {"type": "regex", "pattern": _BEFORE_THOUGHT}
+    thought = {"type": "sequence", "elements": [lead, block | {"end": tags.closer}, gap]}
     nothing = {"type": "const_string", "value": ""}
     return _in_sequence({"type": "or", "elements": [thought, nothing]}, format)
 
@@ -156,9 +165,3 @@ def answer_after_thinking(tags: ThinkingTags, format: dict[str, Any]) -> str:
 def _in_sequence(*parts: dict[str, Any]) -> str:
     whole = {"type": "sequence", "elements": parts}
     return json.dumps({"type": "structural_tag", "format": whole}, ensure_ascii=False)
-
-
-def _arguments_schema(tool: Tool, layout: dict[str, Any]) -> str:
-    options = layout | {"lenient": not tool.strict}
-    schema = {**(tool.parameters or _NO_PARAMETERS), "type": "object", "x-guidance": options}
-    return json.dumps(schema)

@@ -116,7 +116,7 @@ class GenerateReply(Reply):
             tail = b"".join(
                 map(tokenizer.token_bytes, (request.input_ids or [])[-_PROMPT_TAIL_TOKENS:])
             )
-            sent.is_thinking = tail.rstrip().endswith(tags.opener.encode())
+            sent.is_thinking = tags.opened_by(tail.decode(errors="replace"))
         for token in new_tokens:
             sent.is_thinking |= token.id == opener
             sent.reasoning_tokens += sent.is_thinking

@@ -27,7 +27,7 @@ def small_tokenizer(folder, pieces, decoder):
     vocabulary = {piece: id for id, piece in enumerate(pieces)}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     backend.decoder = decoder
-    backend.add_special_tokens(["<｜end▁of▁text｜>"])  # noqa: RUF001
+    backend.add_special_tokens(["<｜end▁of▁text｜>"])
     backend.save(str(folder / "tokenizer.json"))
     return Tokenizer(folder)
 

@@ -39,13 +39,6 @@ def _must_call(chat: ChatRequest) -> bool:
     return chat.tool_choice.mode == "required"
 
 
-def _holds_calls(chat: ChatRequest, prompt: ChatPrompt) -> bool:
-    """Whether even optional calls need a grammar: to keep to a schema, or off other tools."""
-    tools = prompt.callable_tools
-    is_narrowed = len(tools) < len(chat.tools)
-    return chat.tool_choice.always_constrained or is_narrowed or any(t.strict for t in tools)
-
-
 def _constrain_harmony(service: Service, chat: ChatRequest, prompt: ChatPrompt) -> None:
     """In Harmony a client's grammar is for the final message, which the reasoning precedes."""
     params, tools = chat.base.sampling_params, prompt.callable_tools
@@ -53,11 +46,11 @@ def _constrain_harmony(service: Service, chat: ChatRequest, prompt: ChatPrompt) 
         raise invalid("thinking_budget", "cannot be kept by this model. Use reasoning_effort")
     fields = grammar_fields(params)
     if not awaits_header(prompt.text):
-        if tools and (_must_call(chat) or fields or _holds_calls(chat, prompt)):
+        if prompt.has_grammar:
             raise invalid("tools", "need add_generation_prompt for a grammar on this model")
         return
 
-    grammar = HarmonyGrammar((), service.tokenizer.added_ids)
+    grammar = HarmonyGrammar((), service.chat.marker_ids)
     if not fields and chat.tools and chat.tool_choice.mode == "none":
         # Earlier calls in the history lead the model to call tools that it was not shown.
         params.ebnf, chat.spelling["ebnf"] = grammar.text_only(), "tool_choice"
@@ -101,7 +94,7 @@ def _constrain_calls(
     """Returns False if the client's own grammar is left in place to constrain the reply."""
     params, tools = chat.base.sampling_params, prompt.callable_tools
     field = next(iter(grammar_fields(params)), None)
-    ids, parallel = service.tokenizer.added_ids, chat.tool_choice.parallel
+    ids, parallel = service.chat.marker_ids, chat.tool_choice.parallel
     grammar = (
         HarmonyGrammar(tools, ids)
         if service.chat.is_harmony
@@ -119,7 +112,7 @@ def _constrain_calls(
     elif params.json_schema is not None:
         name = chat.spelling["ebnf"] = chat.spelling.get("json_schema", "json_schema")
         params.ebnf = grammar.calls_or_json(_embeddable(params.json_schema, name))
-    elif _holds_calls(chat, prompt):
+    elif prompt.holds_calls:
         params.ebnf = grammar.calls_or_text()
     # A schema describes the answer, and a reply that calls a tool has none.
     params.json_schema = None

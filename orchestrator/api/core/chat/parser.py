@@ -1,6 +1,6 @@
 """Parses the text of a chat's reply into events: reasoning, text and tool calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from engine_core.sampling.grammars import grammar_fields
 from orchestrator.api.core.chat.events import (
@@ -16,7 +16,9 @@ from orchestrator.api.core.chat.request import ChatRequest
 from orchestrator.api.core.generation import Choice, Ending
 from orchestrator.api.core.service import Service
 from orchestrator.text import harmony
+from orchestrator.text.call_ids import new_id
 from orchestrator.text.reasoning import ReasoningParser
+from orchestrator.text.response_template import ResponseTemplateParser
 from orchestrator.text.tool_parser import CallDelta, ToolCallParser
 
 
@@ -47,8 +49,8 @@ class ChatParser:
     def __init__(
         self,
         choice: Choice,
-        parser: _TaggedParser | harmony.HarmonyParser,
-        new_call_id: Callable[[], str],
+        parser: _TaggedParser | harmony.HarmonyParser | ResponseTemplateParser,
+        new_call_id: Callable[[str, int], str],
         is_padded: bool = False,
     ) -> None:
         """If `is_padded`, a space that opens the reply is the tokenizer's, and is dropped."""
@@ -56,6 +58,7 @@ class ChatParser:
         self._parser = parser
         self._new_call_id = new_call_id
         self._is_padded = is_padded
+        self._chars = 0
 
     @property
     def is_plain(self) -> bool:
@@ -64,6 +67,7 @@ class ChatParser:
 
     def feed(self, text: str) -> list[ChatEvent]:
         """Takes all of the choice's new text. Call it exactly once after the choice has ended."""
+        self._chars += len(text)
         if self._is_padded and text:
             text, self._is_padded = text.removeprefix(" "), False
         ending = self._choice.ending
@@ -82,9 +86,18 @@ class ChatParser:
             events.append(ChatFinish(ending, self._choice.matched, awaits_tools))
         return events
 
+    def is_quoted(self, marker: str, chars_after: int, ids: Mapping[str, int]) -> bool:
+        """Whether a marker, this far from the end of the text, lacks its control token in `ids`."""
+        start = self._chars - chars_after - len(marker)
+        return any(
+            self._choice.token_at(start + marker.index(token)).id != id
+            for token, id in ids.items()
+            if token in marker
+        )
+
     def _call_events(self, call: CallDelta) -> Iterator[ChatEvent]:
         if call.name is not None:
-            yield ToolCallStart(call.index, self._new_call_id(), call.name)
+            yield ToolCallStart(call.index, self._new_call_id(call.name, call.index), call.name)
         if arguments := "".join(call.arguments):
             yield ToolCallArguments(call.index, arguments)
 
@@ -93,19 +106,26 @@ class ReplyFormat:
     """Makes the parsers for the replies to one prompt, whose grammar has been set."""
 
     def __init__(
-        self, service: Service, chat: ChatRequest, prompt: ChatPrompt, starts_text: bool
+        self, service: Service, chat: ChatRequest, prompt: ChatPrompt, is_free: bool
     ) -> None:
-        """`starts_text` is False if a space that opens the reply must be kept."""
+        """`is_free` is False if a client's own grammar may force spaces, or spell out markers."""
         self._service = service
         self._parallel = chat.tool_choice.parallel
         self._splits_reasoning = chat.separate_reasoning
-        self._names = {tool.name for tool in prompt.callable_tools}
+        self._tools = prompt.callable_tools
+        self._earlier_calls = sum(len(each.get("tool_calls", ())) for each in chat.messages)
+        self._is_free = is_free
+        starts_text = is_free and not chat.continue_final_message
         self._is_padded = starts_text and service.tokenizer.pads_first_word
         self._in_header = harmony.awaits_header(prompt.text)
         # A grammar waits for the reasoning only where its tags are tokens.
-        opener, params = service.chat.thinking_tags.opener, chat.base.sampling_params
-        can_think = opener in service.tokenizer.added_ids or not grammar_fields(params)
-        self._is_thinking = can_think and prompt.text.rstrip().endswith(opener)
+        tags, params = service.chat.thinking_tags, chat.base.sampling_params
+        can_think = tags.opener in service.tokenizer.added_ids or not grammar_fields(params)
+        self._is_thinking = can_think and tags.opened_by(prompt.text)
+        # A `response_template` drops the tags that `separate_reasoning` false is meant to keep.
+        is_described = not grammar_fields(params) and (self._tools or self._splits_reasoning)
+        self._template = service.chat.response_template if is_described else None
+        self._prompt = prompt.text if self._template else ""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -113,22 +133,43 @@ class ReplyFormat:
         chat = self._service.chat
         if chat.is_harmony:
             return harmony.MARKERS
-        return (*chat.thinking_tags, *(chat.tool_format.markers if self._names else ()))
+        return (*chat.thinking_tags, *(chat.marker_ids if self._tools or self._template else ()))
 
     def parser(self, choice: Choice) -> ChatParser:
         chat, special_ids = self._service.chat, self._service.tokenizer.special_ids
-        format, tags = chat.tool_format, chat.thinking_tags
+        options = {"parallel": self._parallel, "splits_reasoning": self._splits_reasoning}
         if chat.is_harmony:
             channels = harmony.HarmonyParser(
-                self._names,
+                {tool.name for tool in self._tools},
                 lambda char: choice.token_at(char).id in special_ids,
                 in_header=self._in_header,
-                parallel=self._parallel,
-                splits_reasoning=self._splits_reasoning,
+                **options,
             )
-            return ChatParser(choice, channels, format.new_id)
-        tagged = _TaggedParser(
-            ReasoningParser(tags, self._is_thinking) if self._splits_reasoning else None,
-            ToolCallParser(format, self._names, self._parallel) if self._names else None,
+            return ChatParser(choice, channels, self._new_id)
+        if self._template:
+            regions = ResponseTemplateParser(
+                self._template,
+                self._prompt,
+                self._tools,
+                lambda: choice.ending is not Ending.STOP,
+                **options,
+            )
+            return ChatParser(choice, regions, self._new_id, self._is_padded)
+        reasoning = calls = None
+        if self._splits_reasoning:
+            reasoning = ReasoningParser(chat.thinking_tags, self._is_thinking)
+        if self._tools:
+            ids = chat.marker_ids if self._is_free else {}
+            calls = ToolCallParser(
+                chat.tool_format,
+                self._tools,
+                self._parallel,
+                lambda marker, chars_after: whole.is_quoted(marker, chars_after, ids),
+            )
+        whole: ChatParser = ChatParser(
+            choice, _TaggedParser(reasoning, calls), self._new_id, self._is_padded
         )
-        return ChatParser(choice, tagged, format.new_id, self._is_padded)
+        return whole
+
+    def _new_id(self, name: str, index: int) -> str:
+        return new_id(self._service.chat.tool_format, name, self._earlier_calls + index)

@@ -25,9 +25,7 @@ async def prepare_chat(service: Service, chat: ChatRequest) -> PreparedChat:
     """Raises `RequestError` in the client's spelling. It changes `chat.base`, so call it once."""
     params = chat.base.sampling_params
     chat.spelling.setdefault("input_ids", chat.spelling.get("messages", "messages"))
-    # A first space is real if the reply continues a text, or if a grammar may have forced it.
     is_free = grammar_fields(params)[:1] in ([], ["json_schema"])
-    starts_text = is_free and not chat.continue_final_message
     with spelled_as(chat.spelling):
         prompt = await render_chat(chat, service.chat)
         constrain(service, chat, prompt)
@@ -38,7 +36,7 @@ async def prepare_chat(service: Service, chat: ChatRequest) -> PreparedChat:
         request = await service.prepare(
             raw, clamp_length=chat.clamp_length, add_special_tokens=chat.add_special_tokens
         )
-    return PreparedChat(request, ReplyFormat(service, chat, prompt, starts_text))
+    return PreparedChat(request, ReplyFormat(service, chat, prompt, is_free))
 
 
 async def tokenize_chat(service: Service, chat: ChatRequest) -> list[int]:
