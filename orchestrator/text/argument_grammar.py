@@ -15,7 +15,7 @@ from wire_protocol.errors import RequestError
 
 # Chat templates write JSON this way. Free whitespace would let a small model pad for ever.
 SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-COMPACT = {"whitespace_flexible": False}
+SPACED_OR_NOT = SPACED | {"item_separator": ", ?", "key_separator": ": ?"}
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _FREE_KEY = r"/[\w$@.-]{1,128}/"

@@ -7,8 +7,13 @@ from typing import Any
 from engine_core.sampling.lenient_schemas import resolve
 
 _TYPE_NAMES = {
-    str: "string", int: "integer", float: "number", bool: "boolean",
-    type(None): "null", list: "array", dict: "object",
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
 }
 TYPES = frozenset(_TYPE_NAMES.values())
 

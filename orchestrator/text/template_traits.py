@@ -75,12 +75,6 @@ class TemplateTraits:
             self.needs_text_arguments, self.needs_null_content = types
             if self._keeps(sample):
                 break
-        if not self.needs_null_content and self._keeps(sample):
-            # An empty text may be written as a turn of its own.
-            with_empty = self._render(sample) or ""
-            self.needs_null_content = True
-            is_shorter = len(self._render(sample) or "") < len(with_empty)
-            self.needs_null_content = is_shorter and self._keeps(sample)
 
     def _word(self) -> str:
         self._words += 1

@@ -88,7 +88,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        # A grammar's free text excludes these, since llguidance counts any <added> token as special.
+        # A grammar's free text excludes these: llguidance counts any <added> token as special.
         self._control_ids = {
             text: id
             for text, id in self.added_ids.items()

@@ -128,7 +128,9 @@ def _read_bare_value(
     first_chars = "".join(_FIRST_CHARS.get(each, "") for each in types)
     nesting = JsonNesting()
     items: list[str] = []
-    while cursor.item and (cursor.item != tags.value_closer or (nesting.depth and nesting.in_string)):
+    while cursor.item:
+        if cursor.item == tags.value_closer and not (nesting.depth and nesting.in_string):
+            break
         if not may_be_text:
             nesting.push(cursor.item)
         elif items and (

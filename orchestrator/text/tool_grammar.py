@@ -6,8 +6,8 @@ from typing import Any
 
 from orchestrator.text import harmony
 from orchestrator.text.argument_grammar import (
-    COMPACT,
     SPACED,
+    SPACED_OR_NOT,
     QuotedRules,
     Rules,
     TaggedRules,
@@ -30,7 +30,7 @@ _ANY_TEXT = r"TEXT: /(.|\n)*/"
 _BEFORE_THOUGHT = r"\n?"
 _AFTER_THOUGHT = r"\n{0,2}"
 # Templates put blank lines before calls, and so models do.
-_BEFORE_CALLS = r"/\n{1,3}/?"
+_BEFORE_CALLS = r"/\n{1,4}/?"
 
 
 class ToolGrammar:
@@ -144,8 +144,8 @@ class HarmonyGrammar(ToolGrammar):
         calls, own = [], Rules()
         for tool in self._tools:
             to = f'" to=functions." {literal(tool.name)}'
-            # The model writes its arguments with no spaces.
-            arguments = json_arguments(own, tool, COMPACT)
+            # The model writes its arguments with no spaces, and its template with them.
+            arguments = json_arguments(own, tool, SPACED_OR_NOT)
             calls.append(f"(channel {to} | {to} channel) body {arguments}")
         if calls:
             own.add(" | ".join(calls), "call")

@@ -2,9 +2,9 @@
 
     python -m tests.support.templates FOLDER
 
-For each `*.jinja` there, it builds a model whose tokenizer has that template's markers. Our ids must
-equal `apply_chat_template`'s. Each reply that the template writes must parse back, however it is cut
-into tokens, and must be allowed by our grammars.
+For each `*.jinja` there, it builds a model whose tokenizer has that template's markers. Our ids
+must equal `apply_chat_template`'s. Each reply that the template writes must parse back, however it
+is cut into tokens, and must be allowed by our grammars.
 """
 
 import asyncio
@@ -83,10 +83,10 @@ CALLS = [
     ("get_weather", {"code": " 12\n"}),
 ]
 _THOUGHT = "Hm, so.\nLook it up."
-_USER = {"role": "user", "content": "How is the wéather?"}
+USER = {"role": "user", "content": "How is the wéather?"}
 
 
-def _calling(calls, content="", **more):
+def calling(calls, content="", **more):
     listed = [
         {"id": f"abcdefgh{n}", "type": "function", "function": {"name": name, "arguments": given}}
         for n, (name, given) in enumerate(calls)
@@ -101,18 +101,18 @@ _SYSTEM, _ANSWER = (
 )
 _AGAIN = {"role": "user", "content": "And now?"}
 _CHATS = {
-    "plain": ([_USER], []),
-    "turns": ([_SYSTEM, _USER, _ANSWER, _AGAIN], []),
-    "reasoning": ([_USER, _ANSWER | {"reasoning_content": _THOUGHT}, _AGAIN], []),
+    "plain": ([USER], []),
+    "turns": ([_SYSTEM, USER, _ANSWER, _AGAIN], []),
+    "reasoning": ([USER, _ANSWER | {"reasoning_content": _THOUGHT}, _AGAIN], []),
     "reasoning in text": (
-        [_USER, _ANSWER | {"content": "<think>\nHm\n</think>\n\nOk"}, _AGAIN],
+        [USER, _ANSWER | {"content": "<think>\nHm\n</think>\n\nOk"}, _AGAIN],
         [],
     ),
-    "tools": ([_SYSTEM, _USER], TOOLS),
-    "result": ([_USER, *_calling(CALLS[:1])], TOOLS),
-    "parallel": ([_USER, *_calling(CALLS)], TOOLS),
-    "reasoned call": ([_USER, *_calling(CALLS[:1], reasoning_content=_THOUGHT)], TOOLS),
-    "later turn": ([_USER, *_calling(CALLS[:1]), _ANSWER, _AGAIN], TOOLS),
+    "tools": ([_SYSTEM, USER], TOOLS),
+    "result": ([USER, *calling(CALLS[:1])], TOOLS),
+    "parallel": ([USER, *calling(CALLS)], TOOLS),
+    "reasoned call": ([USER, *calling(CALLS[:1], reasoning_content=_THOUGHT)], TOOLS),
+    "later turn": ([USER, *calling(CALLS[:1]), _ANSWER, _AGAIN], TOOLS),
 }
 
 
@@ -123,7 +123,7 @@ class TemplateModel:
         markers = sorted(set(_MARKER.findall(source))) if marker_tokens else []
         make_tiny_model("llama", folder)
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        backend.add_special_tokens(markers)
+        backend.add_special_tokens(["<s>", "</s>", *markers])
         backend.save(str(folder / "tokenizer.json"))
         size = backend.get_vocab_size()
         config = json.loads((folder / "config.json").read_bytes())
@@ -139,10 +139,12 @@ class TemplateModel:
         self._vocabulary = Vocabulary(folder, size, frozenset([EOS_TOKEN_ID]))
         self._compiler = GrammarCompiler(self._vocabulary)
         self.notes = set()
+        self.call_ids = []  # of the last reply parsed
 
-    def prepare(self, messages, tools=TOOLS, mode="auto", **variables):
+    def prepare(self, messages, tools=TOOLS, mode="auto", json_schema=None, **variables):
         """Returns the request and its `ReplyFormat`. The grammar is compiled only if it is used."""
         chat = ChatRequest(messages, (), tools, ToolChoice(mode), template_variables=variables)
+        chat.base.sampling_params.json_schema = json_schema
         with mock.patch.object(self.service._checks, "is_needed", return_value=False):
             return asyncio.run(prepare_chat(self.service, chat))
 
@@ -193,16 +195,17 @@ class TemplateModel:
             own = (e for e in events if isinstance(e, kind) and getattr(e, "index", None) == index)
             return "".join(event.text for event in own)
 
-        starts = (event for event in events if isinstance(event, ToolCallStart))
+        starts = [event for event in events if isinstance(event, ToolCallStart)]
+        self.call_ids = [each.id for each in starts]
         calls = [(each.name, text(ToolCallArguments, each.index)) for each in starts]
         return text(ReasoningDelta), text(TextDelta), calls
 
     def written_reply(self, messages, **variables):
         """Returns what the template writes for the first of `messages`, as a model would."""
-        prompt = self.oracle([_USER], TOOLS, **variables)
+        prompt = self.oracle([USER], TOOLS, **variables)
         messages = self.shaped(messages)
-        whole = self.oracle([_USER, *messages], TOOLS, prompts=False, **variables)
-        prompt, whole = (text.partition(_USER["content"])[2] for text in (prompt, whole))
+        whole = self.oracle([USER, *messages], TOOLS, prompts=False, **variables)
+        prompt, whole = (text.partition(USER["content"])[2] for text in (prompt, whole))
         tags = self.service.chat.thinking_tags
         if whole.startswith(prompt):
             reply = whole.removeprefix(prompt)
@@ -232,7 +235,7 @@ def check_prompts(model):
                 model.notes.add("both are given parallel calls one by one")
                 call, *results = given[1:]
                 pairs = zip(call["tool_calls"], results, strict=True)
-                filled = [_USER, *(m for c, r in pairs for m in (call | {"tool_calls": [c]}, r))]
+                filled = [USER, *(m for c, r in pairs for m in (call | {"tool_calls": [c]}, r))]
             text = model.oracle(filled, tools if layout.lists_tools else [], **thinks)
             mine = model.service.tokenizer.decode(ours)
             assert ours == model.oracle_ids(text), f"{name}: {mine!r} is not {text!r}"
@@ -249,9 +252,9 @@ def check_replies(model, seed=0, splits=20):
     for thinks in (True, False):
         for calls, said in turns[: 3 if chat._with_tools.traits.one_call else 4]:
             more = {"reasoning_content": _THOUGHT} if thinks and not said else {}
-            reply = model.written_reply(_calling(calls, said, **more), enable_thinking=thinks)
+            reply = model.written_reply(calling(calls, said, **more), enable_thinking=thinks)
             ids = model.ids(reply)
-            prepared = model.prepare([_USER], enable_thinking=thinks)
+            prepared = model.prepare([USER], enable_thinking=thinks)
             reasoning, content, found = parsed = model.parse(prepared, ids)
             assert [(name, json.loads(text)) for name, text in found] == calls, (reply, parsed)
             expected = [text for text in (_THOUGHT, said) if text and text in reply]
@@ -264,7 +267,7 @@ def check_replies(model, seed=0, splits=20):
                 assert model.parse(prepared, ids, rng) == parsed, reply
             assert model.allows(prepared.request, ids), f"auto refuses {reply!r}"
             if not content.strip():
-                forced = model.prepare([_USER], mode="required", enable_thinking=thinks).request
+                forced = model.prepare([USER], mode="required", enable_thinking=thinks).request
                 assert model.allows(forced, ids), f"required refuses {reply!r}"
             count += 1
     return count

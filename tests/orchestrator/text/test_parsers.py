@@ -1,12 +1,28 @@
 """Stop strings, reasoning and tool calls: the result never depends on how the text is split."""
 
+import cProfile
+import json
+import pstats
 import random
 
 import pytest
 
 from orchestrator.text.reasoning import ReasoningParser, ThinkingTags
 from orchestrator.text.scanner import Scanner
-from orchestrator.text.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from orchestrator.text.tool_formats import (
+    FORMATS,
+    GEMMA_4,
+    GLM_4_7,
+    HARMONY,
+    HERMES,
+    LLAMA3,
+    MINIMAX_M2,
+    MISTRAL,
+    MISTRAL_ARGS,
+    QWEN3_CODER,
+    Tool,
+    texts_of,
+)
 from orchestrator.text.tool_parser import ToolCallParser
 
 
@@ -75,8 +91,12 @@ def test_reasoning_of_any_split():
         assert reasoning_of(split(text, rng), opened) == reasoning_of([text], opened)
 
 
+_SCHEMA = {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}
+TOOLS = [Tool("f", _SCHEMA, False, {}), Tool("get_x", None, False, {})]
+
+
 def calls_of(format, pieces):
-    parser = ToolCallParser(format, {"f", "get_x"}, parallel=True)
+    parser = ToolCallParser(format, TOOLS, parallel=True)
     content, calls = "", []
     for text, deltas in fed(parser, pieces):
         content += text
@@ -90,6 +110,7 @@ def calls_of(format, pieces):
 
 TRICKY = '{"s": "}</tool_call>[TOOL_CALLS]\\"\\\\", "n": [{}]}'
 F, G = f'{{"name": "f", "arguments": {TRICKY}}}', '{"name":"get_x","parameters":{}}'
+XML = "<tool_call>\n<function=f>\n"
 BOTH = [("f", TRICKY), ("get_x", "{}")]
 
 
@@ -108,6 +129,16 @@ BOTH = [("f", TRICKY), ("get_x", "{}")]
         (MISTRAL, f"Sure[TOOL_CALLS] [{F}, {G}]", "Sure", BOTH),
         (MISTRAL, '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "x"}]', "", [("f", "{}")]),
         (MISTRAL_ARGS, f"[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]get_x[ARGS]{{}}", "", BOTH),
+        (HERMES, f"<tool_call>{F[:-1]}</tool_call> Done", " Done", BOTH[:1]),
+        (HERMES, f"<tool_call>{F[:-1]} and so}}", " and so}", BOTH[:1]),
+        (MISTRAL, f"[TOOL_CALLS][{F}] [1] Done", " [1] Done", BOTH[:1]),
+        (QWEN3_CODER, f"{XML}<parameter=s>\na\n", "", [("f", '{"s": "a\\n')]),
+        (QWEN3_CODER, f"{XML}<parameter=n>\n12", "", [("f", '{"n": 12')]),
+        (QWEN3_CODER, f"{XML}<parameter=ke", "<parameter=ke", [("f", "{")]),
+        (QWEN3_CODER, f"{XML}<parameter=n>1</parameter>Oops", "Oops", [("f", '{"n": 1')]),
+        (QWEN3_CODER, f"{XML}<parameter=s>a</parameter></tool_call>", "", [("f", '{"s": "a"}')]),
+        (GLM_4_7, "<tool_call>f\n</tool_call>Done", "Done", [("f", "{}")]),
+        (GEMMA_4, '<|tool_call>call:f{s: x y,n:[1,<|"|>a', "", [("f", '{"s": "x y", "n": [1, "a')]),
     ],
 )
 def test_tool_calls(format, text, content, calls):
@@ -124,19 +155,83 @@ def test_tool_calls(format, text, content, calls):
         (LLAMA3, '{"answer": {"name": "f"}}'),
         (LLAMA3, f"[1] For example {F}"),
         (MISTRAL_ARGS, "[TOOL_CALLS]unknown[ARGS]{}"),
+        (QWEN3_CODER, "<tool_call>\n<function=unknown>\n</function>\n</tool_call>"),
+        (GLM_4_7, "Write <tool_call>f and so on"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_what_is_not_a_call_stays_content(format, text):
     assert calls_of(format, [text]) == (text, [])
 
 
-@pytest.mark.parametrize("format", [HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS])
+every_format = pytest.mark.parametrize(
+    "format", [each for each in FORMATS if each is not HARMONY], ids=lambda each: each.name
+)
+
+
+def opening_of(format):
+    """The text of a call of `f`, up to its arguments."""
+    words = {"NAME": "f", "INDEX": "0"}
+    head = (p if isinstance(p, str) else words.get(getattr(p, "name", ""), "") for p in format.head)
+    own = '{"name": "f", "arguments": ' if format.call_key else "".join(head)
+    return "".join(texts_of(format.opening)) + own
+
+
+@every_format
 def test_tool_calls_of_any_split_and_no_text_lost(format):
     rng = random.Random(2)
-    parts = [*format.markers * 3, F, G, '{"name": "f"', ', "arguments": ', *'{}[]",;\\ \nf<']
-    for _ in range(1000):
-        text = "".join(rng.choices(parts, k=rng.randrange(10)))
+    parts = [*format.markers * 2, *[opening_of(format)] * 4, F, G, *'{{}[]",;:>\\ \nf<§§§§']
+    for _ in range(600):
+        text = "".join(rng.choices(parts, k=rng.randrange(14)))
         content, calls = calls_of(format, [text])
         assert calls_of(format, split(text, rng)) == (content, calls)
         assert calls or content == text
+        assert (content + str(calls)).count("§") == text.count("§"), text
+
+
+@every_format
+def test_the_work_is_linear_in_the_reply(format):
+    def steps(text):
+        profile = cProfile.Profile()
+        profile.runcall(calls_of, format, text)
+        return pstats.Stats(profile).total_calls
+
+    start = opening_of(format)
+    for first, again in [(start, "{["), ("", start), (start, " "), (start, format.markers[-1])]:
+        assert steps(first + again * 80) < 2.2 * steps(first + again * 40)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "integer"}, " 7 ", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "nullable", "nullable"),
+        ({"type": ["string", "null"]}, "3", "3"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"anyOf": [{"$ref": "#/$defs/text"}, {"type": "number"}]}, "3", 3),
+        ({"anyOf": [{"$ref": "#/$defs/text"}, {"$ref": "#/properties/a"}]}, "[3]", "[3]"),
+        ({"type": "array"}, '["</parameter>"]', ["</parameter>"]),
+        ({}, '{"b": 1}', {"b": 1}),
+        ({}, "{b}", "{b}"),
+    ],
+)
+def test_bare_text_takes_its_type_from_the_schema(schema, text, value):
+    tool = Tool(
+        "f", {"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}}, False, {}
+    )
+    reply = f'{opening_of(MINIMAX_M2)}<parameter name="a">{text}</parameter></invoke>'
+    _, (call,) = ToolCallParser(MINIMAX_M2, [tool], True).feed(reply, True)
+    assert json.dumps(json.loads("".join(call.arguments))) == json.dumps({"a": value})
+
+
+def test_a_string_streams_before_it_closes():
+    parser = ToolCallParser(QWEN3_CODER, TOOLS, True)
+    parser.feed(f"{XML}<parameter=s>\nOne", False)
+    assert "".join(parser.feed(' "two"\n', False)[1][0].arguments) == r" \"two\""
