@@ -248,10 +248,10 @@ class QuotedRules(_ArgumentRules):
         if _is_text(schema):
             return f"{self._speller.spell((self._quote,))} {self._text(schema, self._quote)}"
         match schema:
-            case {"const": dict(members)}:
-                properties = {key: {"const": value} for key, value in members.items()}
+            case {"const": dict(given)}:
+                properties = {key: {"const": value} for key, value in given.items()}
                 return self._value(
-                    {"type": "object", "properties": properties, "required": [*members]}
+                    {"type": "object", "properties": properties, "required": [*given]}
                 )
             case {"const": list(items)}:
                 values = ' "," '.join(self._value({"const": item}) for item in items)
