@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,14 +17,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.models import MODELS, write_config
+from benchmarks.gpu.parity.families import FAMILIES
 from engine_core.batch import Batch, Span
-from engine_core.config.cache_spec import CacheSpec
 from engine_core.config.model import ModelConfig
 from engine_core.config.quantization import WeightFormat
 from engine_core.loading.weights import Checkpoint
 from engine_core.ops.cuda import device, graphs, linear, sampling, thresholds
-from engine_core.ops.cuda.backend import CudaOps
-from engine_core.ops.cuda.pool import GpuKvPool
 from engine_core.ops.cuda.tuning import Tuning
 from engine_core.ops.transfers import upload
 from engine_core.quantization.base import Projection
@@ -55,6 +52,8 @@ class MetaCheckpoint(Checkpoint):
         super().__init__([])
 
     def take(self, name, *shape):
+        if shape == (1,):  # The host reads a scalar.
+            return torch.full(shape, 0.5)
         return self.take_packed(name, shape, [torch.bfloat16])
 
     def take_packed(self, name, shape, dtypes, dummy=None):
@@ -89,9 +88,9 @@ def spilled_bytes(kernel):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def launch_model(keys, folder, quantization=None):
+def launch_model(keys, folder, quantization=None, **overrides):
     """A graph, then a long prompt beside a stream."""
-    keys = keys | {"num_hidden_layers": 2, "tie_word_embeddings": True}
+    keys = keys | {"num_hidden_layers": 2, "tie_word_embeddings": True} | overrides
     config = ModelConfig.load(write_config(keys, folder, toy=False), quantization)
     model = engine.Engine(folder, config, 200, "cuda", dummy=True)
     spans = [
@@ -116,16 +115,11 @@ def launch_the_rest(model):
     model.pool.pull([0], [0], model.pool.page_bytes)
 
 
-def launch_unlike_layers(folder):
-    """Gemma 4's two shapes of attention, and a layer that only reads KV."""
-    config = ModelConfig.load(write_config(MODELS["Llama-3.1-8B"], folder, toy=False))
-    specs = CacheSpec(8, 256, 1024), CacheSpec(2, 512), CacheSpec(2, 512, source=1)
-    config = replace(config, heads=16, cache_specs=specs)
-    ops = CudaOps(config, GpuKvPool(specs, 8, MetaGpu(0)), 2)
-    metadata = ops.plan([(0, 0, 600), (1, 4999, 5000)])
-    for layer, spec in enumerate(specs):
-        qkv = ops.empty(601, (16 + 2 * spec.stored_heads) * spec.head_dim)
-        ops.attend(qkv, metadata, layer, ops.empty(601, 16 * spec.head_dim), None)
+def launch_routing_and_rope(folder):
+    """GLM's sigmoid router and partial RoPE, and Ministral's queries, which grow with position."""
+    launch_model(FAMILIES["glm4_moe"], folder)
+    keys = MODELS["Llama-3.1-8B"] | {"architectures": None, "model_type": "ministral3"}
+    launch_model(keys, folder)
 
 
 def launch_quantized(ops):
@@ -148,7 +142,11 @@ def main(capability, folder):
     for keys in MODELS.values():
         model = launch_model(keys, folder)
     launch_the_rest(model)
-    launch_unlike_layers(folder)
+    # Both of Gemma 4's shapes store KV in two layers, and only read it in two more.
+    sharing = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    sharing |= {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 256, "num_experts": 16}
+    launch_model(FAMILIES["gemma4_text"], folder, **sharing)
+    launch_routing_and_rope(folder)
     launch_quantized(model.ops)
     awq = {"num_experts": 16, "quantization_config": {"quant_method": "awq"}}
     launch_model(MODELS["Qwen3-30B-A3B"] | awq, folder)

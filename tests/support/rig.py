@@ -10,7 +10,7 @@ from engine_core.config.model import ModelConfig
 from engine_core.runner.engine import Engine
 from engine_core.runner.model_runner import Runner
 from tests.support import oracle
-from tests.support.tiny_models import VOCAB_SIZE
+from tests.support.tiny_models import VOCAB_SIZE, make_tiny_model
 from wire_protocol.request import SamplingParams, TokenizedGenerateReqInput
 
 PAGES = 64
@@ -50,7 +50,7 @@ VARIANTS = {
     "gpt-oss": ("gpt_oss", {}),
     "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "granite-moe": ("granitemoe", {}),
-    "granite-moe-shared": ("granitemoeshared", {}),
+    "granite-moe-shared": ("granitemoeshared", {"num_experts_per_tok": 3}),
     "granite-hybrid": ("granitemoehybrid", {}),
     "granite-hybrid-no-rope": (
         "granitemoehybrid",
@@ -92,6 +92,11 @@ VARIANTS = {
         },
     ),
 }
+
+
+def make_variant(variant, folder, **more):
+    family, overrides = VARIANTS[variant]
+    return make_tiny_model(family, folder, **overrides | more)
 
 
 class Rig:

@@ -46,9 +46,44 @@ _QWEN3_4B = _QWEN2_7B | {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+_GLM_4_5_AIR = LLAMA_8B | {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    "vocab_size": 151552,
+    "intermediate_size": 10944,
+    "num_attention_heads": 96,
+    "head_dim": 128,
+    "attention_bias": True,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 32,  # a quarter of its own
+    "num_experts_per_tok": 8,
+    "rope_theta": 1e6,
+}
+_GEMMA_4_26B = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "max_position_embeddings": 262144,
+    "sliding_window": WINDOW,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+_OTHERS = _MISTRAL_7B, _MIXTRAL_8X7B, _QWEN2_7B, _QWEN3_4B, _GLM_4_5_AIR, _GEMMA_4_26B
 FAMILIES: dict[str, dict[str, Any]] = {
-    config["model_type"]: config
-    for config in (*MODELS.values(), _MISTRAL_7B, _MIXTRAL_8X7B, _QWEN2_7B, _QWEN3_4B)
+    config["model_type"]: config for config in (*MODELS.values(), *_OTHERS)
 }
 
 

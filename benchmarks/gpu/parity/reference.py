@@ -15,6 +15,7 @@ CHUNK_TOKENS = 4096  # A pass has at most this many.
 HEAD_ROWS = 512
 BLOCK_SCORES = 1 << 26
 FP8 = torch.float8_e4m3fn
+ROUTERS = ".gate.weight", ".router.proj.weight"
 
 
 @torch.no_grad()
@@ -94,7 +95,7 @@ class _Fp8Products(TorchFunctionMode):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         named = model.named_parameters()
-        self._routers = {id(weight) for name, weight in named if name.endswith(".gate.weight")}
+        self._routers = {id(weight) for name, weight in named if name.endswith(ROUTERS)}
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -22,7 +22,7 @@ def logits_of(engine, tokens, start, end, threads):
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe", "minimax_m2"])
 def test_a_short_span_has_the_logits_of_one_token_at_a_time(
     family, quantization, tmp_path, monkeypatch
 ):

@@ -22,6 +22,7 @@ from engine_core.kv_cache.page_tables import TableWrite
 from engine_core.ops.cpu import backend
 from engine_core.ops.cpu.backend import CpuOps
 from engine_core.ops.cpu.linear import INT8, INT16
+from engine_core.ops.interface import Expert, Routing
 from engine_core.ops.reference.backend import Ops
 from engine_core.quantization import rounded
 from engine_core.quantization.base import FLOATS, Projection
@@ -170,6 +171,26 @@ def test_the_gate_is_silu_even_far_from_zero(ops, reference, outputs, gain):
     expected = product(reference, x, gate, up, gated=True)
     actual = apply(ops, x, ops.matrix(gate, up, gated=True))
     assert_close(actual, expected, atol=1e-5 * gain, rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"], ids=["softmax", "sigmoid"])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_experts_of_unlike_kinds_skip_other_shards_and_bad_rows(family, rows, tmp_path):
+    torch.manual_seed(0)
+    config = ModelConfig.load(make_tiny_model(family, tmp_path))
+    shapes, methods = [(40, 70), (40, 70), (70, 40)], [FLOATS, rounded.INT8, FLOATS]
+    experts = [Expert(*(projection(*s, bias=True, method=m) for s in shapes)) for m in methods]
+    experts[0].gate.weight[:, 0] *= 1e-4  # which keeps that matrix in fp16
+    routing = Routing(0.3 * torch.randn(5) if family == "glm4_moe" else None, torch.randn(5))
+    x, scores, start = (torch.randn(rows + 1, width) for width in (70, 5, 70))
+    x[-1] = scores[-1] = torch.nan
+    outputs = []
+    for kind in (CpuOps, Ops):
+        ops, out = kind(config, HostKvPool(config.cache_specs, 1)), start.clone()
+        with ops.step(3):
+            ops.mix(x, scores, ops.experts(experts, range(1, 4), routing), out, True)
+        outputs.append(out[:-1])
+    assert_close(*outputs, atol=5e-3, rtol=0)
 
 
 def test_embed_reads_rows_back_from_a_packed_matrix(ops):

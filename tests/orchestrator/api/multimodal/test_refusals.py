@@ -14,6 +14,7 @@ from engine_core.config.model import ModelConfig
 from orchestrator.api import multimodal as inputs
 from orchestrator.api.core.service import Service
 from tests.support.images import EDGE, IMAGE_TOKEN_ID, TILE_TOKENS, data_url, encoded, noise
+from tests.support.rig import make_variant
 from tests.support.scripted_pools import ScriptedPools, eventually, http_endpoint
 from tests.support.tiny_models import make_tiny_model
 from wire_protocol.config import limits
@@ -71,6 +72,11 @@ def refusal(endpoint, body, field):
     assert (answer.status, answer.json["error"]["param"]) == (400, field), answer.body
     assert len(endpoint.pools.handles) == submitted
     return answer.json["error"]["message"]
+
+
+def test_a_model_with_per_layer_embeddings_takes_no_input_embeds(tmp_path):
+    with http_endpoint(service_for(make_variant("gemma4-small", tmp_path))) as endpoint:
+        assert "per-layer" in refusal(endpoint, {"input_embeds": [[0.0] * 64]}, "input_embeds")
 
 
 def showing(*urls):
