@@ -23,6 +23,7 @@ class PagePool(PageAllocator):
     ) -> None:
         super().__init__(total, groups)
         self.page_tokens = page_tokens
+        self._count = groups.count
         self.longest_tokens = groups.longest(total) * page_tokens
         self._fingerprint = fingerprint
         self._copies: list[tuple[int, int]] = []
@@ -43,12 +44,12 @@ class PagePool(PageAllocator):
         return self.groups.cells(tokens, self.page_tokens)
 
     def cell_keys(self, sequence: Sequence, cells: Iterable[int]) -> list[bytes]:
-        keys, count = self.keys(sequence), self.groups.count
+        keys, count = self.keys(sequence), self._count
         return [group_key(keys[cell // count], cell % count) for cell in cells]
 
     def bytes_of(self, cells: Iterable[int], tokens: int) -> int:
         """Returns the size of the KV in those cells, of a sequence that has `tokens`."""
-        size, count, each = self.page_tokens, self.groups.count, self.groups.token_bytes
+        size, count, each = self.page_tokens, self._count, self.groups.token_bytes
         return sum(min(size, tokens - cell // count * size) * each[cell % count] for cell in cells)
 
     def lookup(self, sequence: Sequence, limit: int) -> list[int]:
@@ -101,7 +102,7 @@ class PagePool(PageAllocator):
         A window lends its first new pages, which `arrive` moves into place. Until then, the
         sequence can still be computed from where it is.
         """
-        count, end, targets = self.groups.count, self.pages_for(tokens), {}
+        count, end, targets = self._count, self.pages_for(tokens), {}
         for group in range(count):
             first, pages = self._after_pull(sequence, group, tokens)
             for index, page in zip(range(first, end), pages, strict=False):
@@ -128,7 +129,7 @@ class PagePool(PageAllocator):
 
     def share(self, source: Sequence, target: Sequence, tokens: int) -> None:
         """Starts `target` on the KV of the first `tokens` of `source`."""
-        target.pages = source.pages[: self.pages_for(tokens) * self.groups.count]
+        target.pages = source.pages[: self.pages_for(tokens) * self._count]
         target.page_keys = source.page_keys[: tokens // self.page_tokens]
         hide_from_collector(target.pages)
         hide_from_collector(target.page_keys)
@@ -137,14 +138,16 @@ class PagePool(PageAllocator):
 
     def grow(self, sequence: Sequence, position: int) -> bool:
         """Makes room to write the KV of the first position that has none yet, if there is any."""
-        pages, count = sequence.pages, self.groups.count
+        pages, count = sequence.pages, self._count
         if (first := position // self.page_tokens * count) == len(pages):
             return self._append(sequence, spare=0)
+        if self._is_private(pages[first]) and (
+            count == 1 or all(map(self._is_private, pages[first : first + count]))
+        ):
+            return True
+        if self.available < count:
+            return False
         for cell in range(first, first + count):
-            if self._is_private(pages[cell]):
-                continue
-            if not self.available:
-                return False
             # Copy on write. The copy inherits the reference to its source, and takes one of its
             # own to its target, so neither can be reused before it has run.
             self._copies.append((pages[cell], page := self._allocate()))
@@ -154,10 +157,10 @@ class PagePool(PageAllocator):
 
     def extend(self, sequence: Sequence, end: int, drafted: int, spare: int) -> int:
         """Makes room, after `grow`, for draft tokens from `end` on, and returns how many fit."""
-        needed = self.pages_for(end + drafted) * self.groups.count
+        needed = self.pages_for(end + drafted) * self._count
         while len(sequence.pages) < needed and self._append(sequence, spare):
             pass
-        return min(drafted, len(sequence.pages) // self.groups.count * self.page_tokens - end)
+        return min(drafted, len(sequence.pages) // self._count * self.page_tokens - end)
 
     def take_copies(self) -> list[tuple[int, int]]:
         """Returns the pending page copies. Release both pages of each once it has run."""
@@ -170,7 +173,7 @@ class PagePool(PageAllocator):
         sequence.computed = computed
         if start == end:
             return
-        for group in range(self.groups.count):
+        for group in range(self._count):
             # Until a prompt has its last pages, no other may take a hold on its window, as the
             # pages that it leaves behind must pay for those ahead.
             if not sequence.unreserved or group not in self.groups.sliding:
@@ -192,7 +195,7 @@ class PagePool(PageAllocator):
         most = min(PAGE_TOKENS - 1, reuse_limit - sequence.computed) if index else 0
         for filled in range(most, 0, -1):
             tails = self.find(self._tail_keys(sequence, index, filled))
-            if len(tails) == self.groups.count:
+            if len(tails) == self._count:
                 self.hold(tails + (own := self._pages_at(sequence, index)))
                 self._copies += zip(tails, own, strict=True)
                 sequence.computed += filled
@@ -239,21 +242,21 @@ class PagePool(PageAllocator):
 
     def _after_pull(self, sequence: Sequence, group: int, tokens: int) -> tuple[int, list[int]]:
         """Returns where a group's uncomputed pages will start once `tokens` are in, and those."""
-        start, count = sequence.computed // self.page_tokens, self.groups.count
+        start, count = sequence.computed // self.page_tokens, self._count
         pages = [page for page in sequence.pages[start * count + group :: count] if page != NO_PAGE]
         return max(start, self.groups.first_seen(group, tokens // self.page_tokens)), pages
 
     def _append(self, sequence: Sequence, spare: int) -> bool:
-        if fits := self.available >= self.groups.count + spare:
-            sequence.pages += [self._allocate() for _ in range(self.groups.count)]
+        if fits := self.available >= self._count + spare:
+            sequence.pages += [self._allocate() for _ in range(self._count)]
         return fits
 
     def _place(self, pages: list[int], group: int, first: int, own: list[int]) -> None:
-        count = self.groups.count
+        count = self._count
         pages[first * count + group : (first + len(own)) * count : count] = own
 
     def _pages_at(self, sequence: Sequence, index: int) -> list[int]:
-        return sequence.pages[index * self.groups.count : (index + 1) * self.groups.count]
+        return sequence.pages[index * self._count : (index + 1) * self._count]
 
     def _find_in(self, group: int, keys: list[bytes]) -> list[int]:
         return self.find((group_key(key, group) for key in keys) if group else keys)
@@ -262,10 +265,10 @@ class PagePool(PageAllocator):
         start = index * self.page_tokens
         tokens = sequence.tokens[start : start + filled]
         key = page_key(self.keys(sequence)[index - 1], tokens, start, sequence.request)
-        return [group_key(key, group) for group in range(self.groups.count)]
+        return [group_key(key, group) for group in range(self._count)]
 
     def _publish_range(self, sequence: Sequence, group: int, start: int, end: int) -> None:
-        keys, count = self.keys(sequence), self.groups.count
+        keys, count = self.keys(sequence), self._count
         for index in range(start, end):
             if (page := sequence.pages[index * count + group]) != NO_PAGE:
                 self._publish(page, group_key(keys[index], group))

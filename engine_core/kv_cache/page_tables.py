@@ -27,8 +27,9 @@ class _Table:
 class SequenceTables:
     """The leader's record of what the shards' page tables hold.
 
-    Only the pages that a span writes can be new to its table: no kernel reads the entries that a
-    window has left behind. So a step's cost does not grow with its contexts.
+    A list of pages changes by growing, where a span starts and shared pages are replaced by their
+    copies, or where it ends and a prompt's window has moved on. No kernel reads what a window has
+    left behind. So a step's cost does not grow with its contexts.
     """
 
     def __init__(self, pool_pages: int, groups: int = 1) -> None:
@@ -45,11 +46,17 @@ class SequenceTables:
         for span, key in zip(spans, keys, strict=True):
             table, place = self._tables[key], span.start // PAGE_TOKENS * groups
             pages, written = table.pages, table.written
-            own = slice(place, -(-span.reach // PAGE_TOKENS) * groups)
-            if len(written) != len(pages) or written[own] != pages[own]:
+            last = (span.end - 1) // PAGE_TOKENS * groups + groups - 1
+            if (
+                len(written) != len(pages)
+                or written[place] != pages[place]
+                or written[last] != pages[last]
+            ):
                 first = min(place, len(written))
                 changed = pages[first:]
-                writes.append(TableWrite(table.index, first, self._checked(changed, pages[own])))
+                writes.append(
+                    TableWrite(table.index, first, self._checked(changed, pages[place : last + 1]))
+                )
                 written[first:] = changed
             indices.append(table.index)
         return indices, writes
