@@ -25,7 +25,7 @@ COMMON = {"max_position_embeddings": 131072, "num_attention_heads": 8, "num_key_
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt-oss-120b": ("gpt_oss", {"num_hidden_layers": 36, "head_dim": 64, "sliding_window": 128}),
     "Gemma-4-26B": (
-        "gemma4_text",
+        "gemma4_unified_text",
         {
             "num_hidden_layers": 30,
             "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5,

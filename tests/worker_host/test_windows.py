@@ -6,20 +6,23 @@ import pytest
 
 from tests.support.cluster import Answer, cluster, make_request
 from tests.support.lone_rank import LoneRank
+from tests.support.rig import VARIANTS
 from tests.support.tiny_models import make_tiny_model
 from tests.worker_host.test_handoff import assert_matches_oracle, random_prompt
 from tests.worker_host.test_overlap import serve
+from wire_protocol.ranks import Role
 
 MODELS = {
-    "gemma3_text": {"num_hidden_layers": 3, "sliding_window_pattern": 3},
-    "gpt_oss": {},
-    "mistral": {},
+    "gemma4-small": VARIANTS["gemma4-small"],  # Its layers differ in shape, and some share KV.
+    "gpt-oss": ("gpt_oss", {}),
+    "mistral": ("mistral", {}),
 }
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request, tmp_path_factory):
-    return make_tiny_model(request.param, tmp_path_factory.mktemp("m"), **MODELS[request.param])
+    family, keys = MODELS[request.param]
+    return make_tiny_model(family, tmp_path_factory.mktemp("m"), **keys)
 
 
 def test_a_prompt_longer_than_the_pool_is_handed_off_reused_and_recovered(folder):
@@ -48,6 +51,18 @@ def test_a_prompt_longer_than_the_pool_is_handed_off_reused_and_recovered(folder
             moved.on_token = drain_midway
             assert (await moved).route.decode_worker == "prefill-0"
             assert_matches_oracle(folder, prompt, moved)
+
+    asyncio.run(check())
+
+
+def test_layers_of_unlike_shapes_cross_between_unequal_tensor_parallelism(tmp_path):
+    folder, prompt = make_tiny_model("gemma4_unified_text", tmp_path), random_prompt(150)
+
+    async def check():
+        async with cluster(folder, pools={Role.DECODE: {"tp_size": 2}}) as router:
+            answer = await Answer(router, make_request(prompt, 30, return_logprob=True))
+            assert answer.route.transport and answer.route.attempts == 1
+            assert_matches_oracle(folder, prompt, answer)
 
     asyncio.run(check())
 
