@@ -197,7 +197,7 @@ def _registration(service: Service) -> dict[str, Any]:
         "max_model_len": service.pools.context_length,
         "num_gpu_blocks": pages,
         "prefix_granularity": PAGE_TOKENS,
-        "kv_cache_size_tokens": pages * PAGE_TOKENS,
+        "kv_cache_size_tokens": pages * PAGE_TOKENS // len(service.config.sliding_windows),
         "dtype": "float32",  # a frontend casts images to this
         "vllm_version": f"twinpool-{version()}",
         "instance_id": service.model_name,
