@@ -32,6 +32,7 @@ HARMLESS_KEYS = {
     "id2label",
     "initial_context_length",
     "initializer_range",
+    "name_or_path",
     "is_llama_config",
     "label2id",
     "max_sequence_length",

@@ -1,6 +1,7 @@
 """Splits the reasoning that opens a reply from the answer that follows it."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 from engine_core.sampling.thinking import LABELS, TAGS, opens_thinking
@@ -36,10 +37,19 @@ class _Stage(enum.Enum):
 class ReasoningParser:
     """Drops the tags, and the blank lines around them. A later opener is ordinary text."""
 
-    def __init__(self, tags: ThinkingTags, opened_by_prompt: bool) -> None:
+    def __init__(
+        self,
+        tags: ThinkingTags,
+        opened_by_prompt: bool,
+        call_opener: str | None = None,
+        is_quoted: Callable[[str, int], bool] = lambda marker, chars_after: False,
+    ) -> None:
+        """Models may call a tool with no closing tag, so a line that opens a call also ends it."""
         self._opener = tags.opener
         self._labelled = tags.opener + tags.label
-        self._closer = Scanner(tags.closer, "\n" + tags.closer)
+        self._call_line = call_opener and "\n" + call_opener
+        self._closer = Scanner(tags.closer, "\n" + tags.closer, *filter(None, [self._call_line]))
+        self._is_quoted = is_quoted
         self._stage = _Stage.THINKING if opened_by_prompt else _Stage.UNDECIDED
         self._after_tag = opened_by_prompt
         self._blanks: list[str] = []  # these two hold the reply so far, while undecided
@@ -55,12 +65,17 @@ class ReasoningParser:
         reasoning = ""
         if self._stage is _Stage.UNDECIDED:
             text = self._decide(text, is_last)
-        if self._stage is _Stage.THINKING:
-            reasoning, closer, text = self._closer.feed(self._trim(text))
-            if closer:
-                self._stage, self._after_tag = _Stage.ANSWERING, True
-            elif is_last:
-                reasoning += self._closer.flush()
+        while self._stage is _Stage.THINKING:
+            before, closer, text = self._closer.feed(self._trim(text))
+            reasoning += before
+            if not closer:
+                return reasoning + (self._closer.flush() if is_last else ""), ""
+            if closer == self._call_line:
+                if self._is_quoted(closer, len(text)):
+                    reasoning += closer
+                    continue
+                text = closer + text
+            self._stage, self._after_tag = _Stage.ANSWERING, True
         return reasoning, self._trim(text)
 
     def _decide(self, text: str, is_last: bool) -> str:

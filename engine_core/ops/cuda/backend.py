@@ -69,7 +69,8 @@ class CudaOps(Ops):
     def router(self, part: Projection) -> Matrix:
         """Models with sigmoid scores are trained to route in fp32, as close calls are common."""
         assert self._config.experts
-        return self.floats(part.weight) if self._config.experts.sigmoid else super().router(part)
+        in_fp32 = self._config.experts.sigmoid and part.scales is None
+        return self.floats(part.weight) if in_fp32 else super().router(part)
 
     def scores(self, x: Tensor, router: Matrix) -> Tensor:
         return x.float() @ router.T if isinstance(router, Tensor) else super().scores(x, router)

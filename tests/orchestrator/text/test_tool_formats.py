@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 
 import jsonschema
@@ -15,6 +16,7 @@ from orchestrator.text.tool_formats import FORMATS, Tool
 from tests.support.small_templates import TEMPLATES
 from tests.support.templates import (
     CALLS,
+    TOOLS,
     USER,
     TemplateModel,
     calling,
@@ -197,6 +199,21 @@ def test_a_call_that_is_spelled_in_ordinary_tokens_stays_text(model_of, format):
     reply = model.written_reply(calling(CALLS[:1]))
     spelled = [id for char in reply for id in model.ids(char)]
     assert model.parse(model.prepare([USER]), spelled, random.Random(0)) == ("", reply, [])
+
+
+@each_of([formats.HERMES, formats.QWEN3_CODER, formats.GLM_4_7])
+def test_a_call_that_begins_a_line_ends_the_reasoning(model_of, format):
+    model = model_of(format)
+    prepared = model.prepare([USER], [replace(each, strict=False) for each in TOOLS])
+    call = model.written_reply(calling(CALLS[:1])).lstrip()
+    thought = model.ids("<think>I write <tool_call> next.\n")
+    *_, calls = model.parse(prepared, model.ids(call))
+    spelled = [id for char in call for id in model.ids(char)]
+    for seed in range(5):
+        parsed = model.parse(prepared, thought + model.ids(call), random.Random(seed))
+        assert calls and parsed == ("I write <tool_call> next.", "", calls)
+        parsed = model.parse(prepared, thought + spelled, random.Random(seed))
+        assert parsed == (f"I write <tool_call> next.\n{call}", "", [])
 
 
 def test_kimi_reads_back_numbered_ids(model_of):

@@ -122,6 +122,7 @@ class ReplyFormat:
         tags, params = service.chat.thinking_tags, chat.base.sampling_params
         can_think = tags.opener in service.tokenizer.added_ids or not grammar_fields(params)
         self._is_thinking = can_think and tags.opened_by(prompt.text)
+        self._calls_end_thinking = bool(self._tools) and not grammar_fields(params)
         # A `response_template` drops the tags that `separate_reasoning` false is meant to keep.
         is_described = not grammar_fields(params) and (self._tools or self._splits_reasoning)
         self._template = service.chat.response_template if is_described else None
@@ -155,17 +156,17 @@ class ReplyFormat:
                 **options,
             )
             return ChatParser(choice, regions, self._new_id, self._is_padded)
+        ids = chat.marker_ids if self._is_free else {}
+
+        def is_quoted(marker: str, chars_after: int) -> bool:
+            return whole.is_quoted(marker, chars_after, ids)
+
         reasoning = calls = None
         if self._splits_reasoning:
-            reasoning = ReasoningParser(chat.thinking_tags, self._is_thinking)
+            opener = chat.tool_format.opener if self._calls_end_thinking else None
+            reasoning = ReasoningParser(chat.thinking_tags, self._is_thinking, opener, is_quoted)
         if self._tools:
-            ids = chat.marker_ids if self._is_free else {}
-            calls = ToolCallParser(
-                chat.tool_format,
-                self._tools,
-                self._parallel,
-                lambda marker, chars_after: whole.is_quoted(marker, chars_after, ids),
-            )
+            calls = ToolCallParser(chat.tool_format, self._tools, self._parallel, is_quoted)
         whole: ChatParser = ChatParser(
             choice, _TaggedParser(reasoning, calls), self._new_id, self._is_padded
         )
