@@ -12,6 +12,7 @@ import zmq
 import zmq.asyncio
 
 from engine_core.batch import PAGE_TOKENS
+from engine_core.config.model import ModelConfig
 from orchestrator.api.core.service import Service
 from orchestrator.api.engine_wire.engine import WireEngine, count_pages, encode
 from orchestrator.api.engine_wire.inputs import Unreadable, decode
@@ -192,12 +193,13 @@ def _status(status: str) -> bytes:
 
 
 def _registration(service: Service) -> dict[str, Any]:
-    _, pages = count_pages(service)
+    (_, pages), config = count_pages(service), service.config
+    groups = len(config.sliding_windows) if isinstance(config, ModelConfig) else 1
     return {
         "max_model_len": service.pools.context_length,
         "num_gpu_blocks": pages,
         "prefix_granularity": PAGE_TOKENS,
-        "kv_cache_size_tokens": pages * PAGE_TOKENS // len(service.config.sliding_windows),
+        "kv_cache_size_tokens": pages * PAGE_TOKENS // groups,
         "dtype": "float32",  # a frontend casts images to this
         "vllm_version": f"twinpool-{version()}",
         "instance_id": service.model_name,
