@@ -186,3 +186,13 @@ def test_a_job(ernie):
         engines = show_everything(ready_router(cluster), tokens=400)
         assert "was stopped" in cluster.run(documented("stop"))
         assert_all_end(engines)
+
+
+def test_seeded_prompts_that_overfill_a_step_restart_no_worker(ernie):
+    options = [*ENGINE[:-1], "8192", "--prefill", "0", "--decode", "1"]
+    with serve(ernie, *options, "--hf-overrides", '{"max_position_embeddings": 8192}') as router:
+        before = ready(router)["decode-0"]["pid"]
+        params = {"max_new_tokens": 4, "ignore_eos": True, "temperature": 1, "seed": 1}
+        body = {"input_ids": [[token] * 5000 for token in (7, 8)], "sampling_params": params}
+        assert [len(each["output_ids"]) for each in router.post("/generate", body)] == [4, 4]
+        assert ready(router)["decode-0"]["pid"] == before

@@ -83,15 +83,17 @@ class HttpBackend(Backend[HttpWorkerInfo], HandoffProtocol, TokenProtocol):
         if self.settings.disaggregate == "never" and not self.does_both_phases:
             raise StartupError(f"--disaggregate never needs {self.name} to do both phases.")
         self._refuse(_NEED_OWN_WORKERS, f"Twinpool workers, and these are {self.name}'s")
-        listing = {card.get("id") for card in next(iter(ready.values())).models}
-        for name in set(self.settings.served_model_name) - listing:
+        first, info = next(iter(ready.items()))
+        # A worker that this server started was given all the names that its engine takes.
+        names = set(() if first.pid else self.settings.served_model_name)
+        for name in names - {card.get("id") for card in info.models}:
             raise StartupError(f"Give --served-model-name {name} to the {self.name} workers too.")
         traits = EngineTraits(
             self.does_both_phases,
             pulls_any_kv=False,
             can_continue=lambda request: not self.obstacle_to_continuing(request),
         )
-        self.channel, self._first = HttpChannel(traits, self._flush), next(iter(ready.items()))
+        self.channel, self._first = HttpChannel(traits, self._flush), (first, info)
         self._onboarding = Onboarding(self, self, self.channel, self.session, self.model_name)
         length = min(info.context_length for info in ready.values())
         return Connection(self.channel, self.model_name, length)

@@ -13,11 +13,9 @@ from orchestrator.backends.proxy.gateway import Gateway
 from orchestrator.backends.proxy.tokenizer import WorkersModel
 from wire_protocol.errors import RequestError
 
-# With 502, a reply that the client has seen none of could not be continued, so it starts afresh.
-_ENGINE_MAY_ANSWER = (400, 404, 502)
+_ENGINE_MAY_ANSWER = (400, 404)
 # The engine would refuse these too, but only once a prefill worker had read the prompt.
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "min_tokens")
-_GRAMMAR_FIELDS = ("response_format", "structured_outputs")
 
 
 def fall_back(gateway: Gateway, model: WorkersModel, foreign: Mapping[str, Any]) -> Middleware:
@@ -34,6 +32,9 @@ def fall_back(gateway: Gateway, model: WorkersModel, foreign: Mapping[str, Any])
             try:
                 return await handler(request)
             except RequestError as error:
+                # The client has seen none of a reply that could not be continued.
+                if error.status == 502:
+                    return await handler(request)
                 is_final = error.status not in _ENGINE_MAY_ANSWER or error.field in _LENGTH_FIELDS
                 # A session's history is in the router, so the engine would answer without it.
                 if is_final or (await read_object(request)).get("session_params") is not None:
@@ -59,4 +60,5 @@ async def _is_the_engines_chat(http: web.Request, model: WorkersModel) -> bool:
         return True
     # An engine decides for itself, by its own reasoning parser, at which token a grammar starts.
     forces_call = body.get("tool_choice") not in (None, "auto", "none")
-    return chat.may_reason and (forces_call or any(map(body.get, _GRAMMAR_FIELDS)))
+    has_format = body.get("response_format") not in (None, {"type": "text"})
+    return chat.may_reason and (forces_call or has_format or bool(body.get("structured_outputs")))

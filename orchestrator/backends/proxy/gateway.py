@@ -36,7 +36,8 @@ MAX_ATTEMPTS = 3
 # A client's own values for these would choose which host a worker dials.
 _PLACING = (
     *BOOTSTRAP_FIELDS,
-    *("kv_transfer_params", "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"),
+    *("kv_transfer_params", "ec_transfer_params", "encoder_urls"),
+    *("data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"),
 )
 # These fields decide a prompt's KV, in this order.
 _PROMPT_KEYS = ("model", "cache_salt", "tools", "messages", "prompt", "text", "input_ids")
@@ -70,6 +71,7 @@ class Gateway:
     async def generate(self, http: web.Request) -> web.StreamResponse:
         given, protocol, tenant = await read_object(http), self.protocol, tenants.current()
         Fields(given).take("stream", bool)
+        protocol.check_body(given)
         pins = self._pins(Fields(given), http)
         body = {key: value for key, value in given.items() if key not in _PLACING}
         if tenant.among > 1:

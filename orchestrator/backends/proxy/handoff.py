@@ -47,6 +47,9 @@ class HandoffProtocol(ABC):
         """Raises a `RequestError` if a trial handoff was answered, although no KV moved."""
         return
 
+    def check_body(self, body: Json) -> None:  # noqa: B027 (optional)
+        """Raises a `RequestError` for a client's field that would harm a worker."""
+
     def runs_whole(self, body: Json) -> bool:
         """Whether the request cannot be handed off, so that a decode worker runs both phases."""
         return False

@@ -60,8 +60,9 @@ async def read_workers_model(
 
     if await differs(await tokenizer.encode(_TEXT), {"prompt": _TEXT}):
         raise StartupError(f"The workers do not tokenize as {name} does. Name theirs with --model.")
+    chat = ChatFormat(folder, False, tokenizer, template)
     try:
-        prompt = ChatFormat(folder, False, tokenizer, template).render(Conversation(_MESSAGES))
+        prompt = chat.render(Conversation(_MESSAGES))
     except (RequestError, StartupError):
         return WorkersModel(folder, config, renders_chats=False)
     ours = await tokenizer.encode(prompt, add_special_tokens=False)

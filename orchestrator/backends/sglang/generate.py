@@ -25,6 +25,8 @@ FOREIGN_FIELDS: dict[str, Any] = {
     **OWN_FIELDS,
     **dict.fromkeys(("structured_outputs", "allowed_token_ids", "prompt_logprobs")),
     "bad_words": [],
+    "include_stop_str_in_output": False,
+    "add_generation_prompt": True,
 }
 _SAME_NAMES = (
     *("max_new_tokens", "temperature", "top_p", "min_p", "ignore_eos"),
@@ -56,7 +58,8 @@ def generate_body(request: TokenizedGenerateReqInput) -> Json:
         "sampling_seed": params.seed,
     }
     body: Json = {
-        "rid": request.rid,
+        # A rid begins with the client's own text, and SGLang drops one that looks like its probe.
+        "rid": f"twinpool-{request.rid}",
         "input_ids": request.input_ids,
         "sampling_params": sampling,
         "stream": True,

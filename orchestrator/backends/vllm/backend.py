@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 
 from orchestrator.api.core.fields import Fields
+from orchestrator.api.errors import invalid
 from orchestrator.backends.base import ASK_SECONDS, Connection, ListedWorker
 from orchestrator.backends.proxy.backend import HttpBackend
 from orchestrator.backends.proxy.fan_out import COMPLETIONS
@@ -104,6 +105,12 @@ class VllmBackend(HttpBackend):
         if request_id := body.take("request_id", str):
             fields["request_id"] = prefixed(tenant, request_id)
         return fields
+
+    def check_body(self, body: Json) -> None:
+        """vLLM gives these to its connectors unchecked, and a bad one ends the engine."""
+        extra = Fields(body.copy()).take("vllm_xargs", dict[str, Any]) or {}
+        for name in extra.keys() & {"kv_transfer_params", "ec_transfer_params"}:
+            raise invalid("vllm_xargs", f"cannot set {name}, which only the router may")
 
     def runs_whole(self, body: Json) -> bool:
         """A worker scores only a prompt that it prefilled. Beams and embeddings cannot be split."""

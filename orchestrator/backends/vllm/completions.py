@@ -29,7 +29,8 @@ _FINISHES = {None: None, "stop": Finish.STOP, "length": Finish.LENGTH}
 
 FOREIGN_FIELDS: dict[str, Any] = {
     **OWN_FIELDS,
-    "return_hidden_states": False,
+    **dict.fromkeys(("return_hidden_states", "no_stop_trim"), False),
+    "separate_reasoning": True,
     "custom_logit_processor": None,
     **dict.fromkeys(("json_schema", "regex", "ebnf")),
 }

@@ -113,6 +113,9 @@ def _model_flags(start: EngineStart) -> Flags:
     }
     if not start.gives("--gpu-memory-utilization"):  # On CPUs, that is a share of all memory.
         flags["--kv-cache-memory-bytes"] = start.kv_cache_bytes
+    # vLLM's CPU runner dies on a seeded request whose prompt is split over steps.
+    if start.device == "cpu" and not start.gives("--enable-chunked-prefill"):
+        flags["--no-enable-chunked-prefill"] = True
     if options.draft_model:
         draft = {"method": "draft_model", "model": options.draft_model}
         more = {"revision": options.draft_revision, "num_speculative_tokens": options.draft_tokens}

@@ -341,3 +341,10 @@ def test_an_option_that_needs_the_tokenizer_says_so(mocks, tmp_path):
         assert "--grpc-port needs the workers' tokenizer" in refusal(
             "route", *options, "--grpc-port", 0
         )
+
+
+def test_a_client_cannot_reach_the_connector_through_extra_arguments(pools):
+    body = GREEDY | {"prompt_logprobs": 0, "vllm_xargs": {"kv_transfer_params": 0}}
+    status, answer = pools.router.request(COMPLETIONS, body)
+    assert (status, answer["error"]["param"]) == (400, "vllm_xargs")
+    assert not any(each.calls for each in pools.everyone)

@@ -106,6 +106,14 @@ def test_a_connector_of_the_users_own_replaces_ours_and_a_dotted_key_joins_it():
     assert not found["prefill-0"][0].has("Nixl") and found["decode-0"][0].has("Nixl")
 
 
+def test_only_cpus_read_prompts_whole():
+    def is_whole(where, **options):
+        return lines(where, **options)["decode-0"][0].has("--no-enable-chunked-prefill")
+
+    assert is_whole(CPUS) and not is_whole(gpus(2))
+    assert not is_whole(CPUS, engine_args="--enable-chunked-prefill")
+
+
 def test_groups_that_share_a_gpu_or_the_cpus_divide_them():
     assert lines(gpus(1), prefill=1)["decode-0"][0]["gpu-memory-utilization"] == "0.45"
     found = lines(CPUS, decode_tp_size=3)
