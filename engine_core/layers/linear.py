@@ -23,6 +23,10 @@ def load_projection(
     """Reads a whole matrix. Floats are held in `weight_format`, or as other linear layers are."""
     if form := _quantized_format(scope, by_config=weight_format is None):
         part = load_quantized(scope.checkpoint, scope.name, form, outputs, inputs)
+        # AutoGPTQ wrote a bias of zeros for each matrix that has none.
+        has_stray_bias = not bias and f"{scope.name}.bias" in scope.checkpoint
+        if has_stray_bias and scope.take("bias", outputs).any():
+            raise StartupError(f"{scope.name}.bias is not zero, but the config asks for no bias.")
     else:
         method = LINEAR_METHODS[weight_format or scope.config.linear_format]
         part = Projection(scope.take("weight", outputs, inputs), method=method)

@@ -140,6 +140,15 @@ def test_a_bad_tensor_is_named(form, name, change, cause, tmp_path):
         Engine(folder, ModelConfig.load(folder), 2)
 
 
+def test_a_bias_that_the_model_lacks_is_taken_only_if_it_is_zero(tmp_path):
+    folder, twin = make_quantized_model("llama", tmp_path, "gptq")
+    edit(folder, lambda tensors: {f"{MODULE}.bias": 0 * tensors[f"{MODULE}.scales"][0]})
+    assert_matches(folder, twin)
+    edit(folder, lambda tensors: {f"{MODULE}.bias": 1 + tensors[f"{MODULE}.bias"]})
+    with pytest.raises(StartupError, match=f"{MODULE}.bias is not zero"):
+        Engine(folder, ModelConfig.load(folder), 2)
+
+
 def test_scales_of_kv_are_skipped_but_one_of_inputs_that_changes_the_answer_is_not(tmp_path):
     folder, _ = make_quantized_model("llama", tmp_path, "modelopt-nvfp4")
     edit(folder, lambda _: {f"{MODULE}.{x}_scale": torch.ones(1) for x in ("k", "pre_quant")})
